@@ -1,0 +1,163 @@
+"""Recipes: the settings of a quantization job, from YAML and from flags."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypedDict
+
+import yaml
+
+from mlaquant.errors import InputError, did_you_mean, explained
+from mlaquant.scheme import COMPRESSED_TENSORS, INT4_GROUPS, MODELOPT, NVFP4_BLOCK, Scheme
+
+RECIPE_VERSION = 1
+MAX_RECIPE_BYTES = 2**20
+NAMED_RECIPES = Path(__file__).parent / "recipes"
+
+CHOICES = {
+    "format": ("nvfp4a16", "int4"),
+    "group_size": tuple(map(str, INT4_GROUPS)),
+    "layout": (MODELOPT, COMPRESSED_TENSORS),
+    "scope": ("experts", "mlp", "all"),
+    "method": ("rtn", "search", "modelopt"),
+    "engine": ("vllm", "sglang", "ktransformers", "transformers"),
+}
+
+
+class Settings(TypedDict, total=False):
+    """A recipe's fields as keyword arguments. None leaves the recipe's value."""
+
+    format: str | None
+    group_size: int | None
+    layout: str | None
+    scope: str | None
+    include: Sequence[str] | None
+    exclude: Sequence[str] | None
+    method: str | None
+    engine: Sequence[str] | None
+    tp: int | None
+    ep: int | None
+    eplb: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What to quantize, how, and where the result must load. Each field is the flag of the same name."""
+
+    format: str = "nvfp4a16"
+    group_size: int | None = None
+    layout: str | None = None
+    scope: str = "experts"
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    method: str = "search"
+    engine: Sequence[str] = ()
+    tp: int | None = None
+    ep: int | None = None
+    eplb: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            object.__setattr__(self, field.name, field.default if value is None else _clean(field.name, value))
+        if self.format == "int4" and self.layout == MODELOPT:
+            raise InputError("The modelopt layout holds NVFP4 only. Drop --layout, or use --format nvfp4a16.")
+        if self.format != "int4" and self.group_size is not None:
+            raise InputError("--group-size is for INT4; NVFP4 blocks hold 16. Drop it, or use --format int4.")
+
+    @property
+    def scheme(self) -> Scheme:
+        if self.format == "int4":
+            return Scheme(self.format, self.group_size or INT4_GROUPS[0], COMPRESSED_TENSORS)
+        return Scheme(self.format, NVFP4_BLOCK, self.layout or MODELOPT)
+
+    def resolved(self) -> dict[str, Any]:
+        """The settings that decide the output's bytes, with defaults filled in."""
+        chosen = {"scope": self.scope, "include": sorted(self.include), "exclude": sorted(self.exclude)}
+        return vars(self.scheme) | chosen | {"method": self.method}
+
+    def override(self, settings: Mapping[str, Any]) -> "Recipe":
+        """This recipe with the given settings in place of its own."""
+        _reject_unknown(settings)
+        given = {key: value for key, value in settings.items() if value is not None}
+        own = dict(vars(self))
+        if _clean("format", given.get("format", self.format)) != self.format:
+            own |= {"group_size": None, "layout": None}  # they belonged to the other format
+        return Recipe(**own | given)
+
+
+def _reject_unknown(keys: Iterable[str]) -> None:
+    known = [field.name for field in fields(Recipe)]
+    for key in keys:
+        if key not in known:
+            raise InputError(f"Unknown key '{key}'.{did_you_mean(key, known)} The keys: {', '.join(known)}.")
+
+
+def _choice(key: str, value: object) -> str:
+    word = str(value).strip().lower().replace("_", "-") if isinstance(value, str | int) else "..."
+    if word not in CHOICES[key]:
+        raise InputError(f"'{key}' cannot be '{word}'. Choose from: {', '.join(CHOICES[key])}.")
+    return word
+
+
+def _clean(key: str, value: object) -> object:
+    if key in ("include", "exclude", "engine"):
+        items = [value] if isinstance(value, str) else value
+        if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+            raise InputError(f"'{key}' must be a text or a list of texts.")
+        return tuple(dict.fromkeys(_choice(key, item) if key in CHOICES else item for item in items))
+    if key in CHOICES:
+        return int(_choice(key, value)) if key == "group_size" else _choice(key, value)
+    if key == "eplb":
+        if not isinstance(value, bool):
+            raise InputError("'eplb' must be true or false.")
+    elif type(value) is not int or value < 1:
+        raise InputError(f"'{key}' must be a positive whole number.")
+    return value
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in NAMED_RECIPES.glob("*.yaml"))
+
+
+def load_recipe(name: str | os.PathLike[str]) -> Recipe:
+    """Read a YAML file, or one of the recipes that ship with mlaquant."""
+    path, names = Path(name), recipe_names()
+    if path.is_dir() or not path.exists():
+        word = str(name).lower()
+        if word not in names:
+            raise InputError(
+                f"Recipe '{name}' is neither a file nor a named recipe.{did_you_mean(word, names)} "
+                f"The named ones: {', '.join(names)}."
+            )
+        path = NAMED_RECIPES / f"{word}.yaml"
+    with explained(f"reading the recipe {path}"), path.open("rb") as file:
+        data = file.read(MAX_RECIPE_BYTES + 1)
+    try:
+        return _parse(data)
+    except (InputError, yaml.YAMLError, RecursionError, ValueError) as error:
+        hint = "\nA pattern that starts with * needs quotes in YAML." if "alias" in str(error) else ""
+        raise InputError(f"Recipe {path}: {error}{hint}") from error
+
+
+def _parse(data: bytes) -> Recipe:
+    if len(data) > MAX_RECIPE_BYTES:
+        raise InputError("It is larger than the limit of 1 MiB.")
+    # The node tree still shows a key given twice, which a loaded mapping would hide.
+    loader = yaml.SafeLoader(data)
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError("It must hold lines of 'key: value', such as 'format: int4'.")
+    settings: dict[str, Any] = {}
+    for key_node, value_node in root.value:
+        line = key_node.start_mark.line + 1
+        if not isinstance(key_node, yaml.ScalarNode):
+            raise InputError(f"The key on line {line} is not a word.")
+        key = key_node.value.lower().replace("-", "_")
+        if key in settings:
+            raise InputError(f"'{key}' is given twice, the second time on line {line}. Keep one.")
+        settings[key] = loader.construct_object(value_node, deep=True)
+    if settings.pop("version", RECIPE_VERSION) != RECIPE_VERSION:
+        raise InputError(f"This mlaquant reads recipes of 'version: {RECIPE_VERSION}'. Upgrade it.")
+    return Recipe().override(settings)

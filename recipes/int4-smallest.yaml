@@ -1,0 +1,5 @@
+# The fewest bytes, at the largest loss: MLPs and attention too, 128 weights to a scale.
+version: 1
+format: int4
+group_size: 128
+scope: all
