@@ -1,0 +1,134 @@
+"""The packing kernel for GPUs, in Triton: one pass from the weights to packed codes and scales.
+
+FP8 and FP4 are made with integer operations, so cards without those types run it too.
+"""
+
+import threading
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaquant.formats import int4, nvfp4
+from mlaquant.formats.packing import Quantized
+from mlaquant.kernels.candidates import EMPHASIS, INT4_RATIOS, NVFP4_STEPS
+from mlaquant.scheme import Scheme
+
+WEIGHTS_PER_PROGRAM = 2048
+_LOWEST, _HIGHEST = tl.constexpr(nvfp4.MIN_SCALE), tl.constexpr(nvfp4.MAX_SCALE)
+_TINY = tl.constexpr(int4.MIN_SCALE)
+_launching = threading.Lock()  # or every worker would compile the kernel for itself
+
+
+@triton.jit
+def _round_bits(value: tl.tensor, dropped: tl.constexpr) -> tl.tensor:
+    """The bits of a positive float32 without its last `dropped`, rounded to nearest even."""
+    bits = value.to(tl.int32, bitcast=True)
+    return (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
+
+
+@triton.jit
+def _candidate(ideal: tl.tensor, choice: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
+    if fp4:
+        stepped = _round_bits(tl.minimum(tl.maximum(ideal, _LOWEST), _HIGHEST), 20) + choice.to(tl.int32)
+        scale = tl.minimum(tl.maximum((stepped << 20).to(tl.float32, bitcast=True), _LOWEST), _HIGHEST)
+    else:
+        scale = (_round_bits(tl.maximum(ideal * choice, _TINY), 16) << 16).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def _nearest(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
+    """Adding and subtracting a large number rounds to nearest even. For FP4, `scaled` is a magnitude."""
+    if fp4:
+        kept = tl.minimum(scaled, 6.0)
+        power = tl.maximum(kept, 1.0).to(tl.int32, bitcast=True) & 0x7F800000
+        shift = (power + (22 << 23)).to(tl.float32, bitcast=True)
+    else:
+        kept = tl.minimum(tl.maximum(scaled, -8.0), 7.0)
+        shift = 1.5 * 2**23
+    return (kept + shift) - shift
+
+
+@triton.jit(do_not_specialize=["count", "groups_in_row"])
+def _pack(
+    source: tl.tensor, importance: tl.tensor, choices: tl.tensor, codes: tl.tensor, scale_bits: tl.tensor,
+    count: int, groups_in_row: int, global_scale: float, divisor: float, emphasis: float,
+    fp4: tl.constexpr, size: tl.constexpr, tile: tl.constexpr, tries: tl.constexpr,
+) -> None:  # fmt: skip
+    group = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)[:, None]
+    inside, column = group < count, tl.arange(0, size)[None, :]
+    weight = tl.load(source + group * size + column, mask=inside, other=0)
+    if weight.dtype == tl.int16:  # BF16
+        weight = (weight.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        weight = weight.to(tl.float32)
+
+    # div_rn, since Triton's `/` is approximate and the CPU must give the same bytes.
+    amax = tl.max(tl.abs(weight), 1, keep_dims=True)
+    ideal = tl.where(amax > 0, tl.div_rn(amax, tl.zeros_like(amax) + divisor), 1.0)
+    scale = _candidate(ideal, tl.load(choices), fp4)
+
+    if tries > 1:
+        unit = 1.0 / tl.maximum(amax, _TINY)
+        squares = (weight * unit) * (weight * unit)
+        factor = emphasis / tl.maximum(tl.sum(squares, 1, keep_dims=True) / size, _TINY)
+        weights = tl.load(importance + (group % groups_in_row) * size + column) * (1.0 + factor * squares)
+        lowest = tl.full((tile, 1), float("inf"), tl.float32)
+        for index in tl.static_range(tries):
+            trial = _candidate(ideal, tl.load(choices + index), fp4)
+            scaled = (tl.abs(weight) if fp4 else weight) * (1.0 / (trial * global_scale))
+            error = _nearest(scaled, fp4) - scaled
+            step = trial * global_scale * unit
+            cost = tl.sum(weights * error * error, 1, keep_dims=True) * step * step
+            scale = tl.where(cost < lowest, trial, scale)
+            lowest = tl.minimum(cost, lowest)
+
+    scaled = tl.div_rn(weight, tl.zeros_like(weight) + scale * global_scale)
+    bits = scale.to(tl.int32, bitcast=True)
+    if fp4:
+        value = _nearest(tl.abs(scaled), fp4)
+        code = tl.where(value < 1, (value * 2).to(tl.int32), (value.to(tl.int32, bitcast=True) >> 22) - 252)
+        code |= tl.where(scaled < 0, 8, 0)
+        tl.store(scale_bits + group, ((bits >> 20) - (120 << 3)).to(tl.uint8), mask=inside)
+    else:
+        code = _nearest(scaled, fp4).to(tl.int32) + 8
+        tl.store(scale_bits + group, (bits >> 16).to(tl.int16), mask=inside)
+    even, odd = tl.split(tl.reshape(code, (tile, size // 2, 2)))
+    pair = tl.arange(0, size // 2)[None, :]
+    tl.store(codes + group * (size // 2) + pair, (even | odd << 4).to(tl.uint8), mask=inside)
+
+
+@cache
+def _choices(fp4: bool, device: torch.device) -> Tensor:
+    return torch.tensor(NVFP4_STEPS if fp4 else INT4_RATIOS, dtype=torch.float32, device=device)
+
+
+def pack(weight: Tensor, scheme: Scheme, global_scale: float, importance: Tensor | None) -> Quantized:
+    """As `twin.pack`."""
+    rows, columns = weight.shape
+    size, fp4 = scheme.group_size, scheme.is_nvfp4
+    codes = weight.new_empty(rows, columns // 2, dtype=torch.uint8)
+    scales = weight.new_empty(rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
+    tile = WEIGHTS_PER_PROGRAM // size
+    with _launching, torch.cuda.device_of(weight):
+        choices = _choices(fp4, weight.device)
+        _pack[(triton.cdiv(scales.numel(), tile),)](
+            weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight,
+            importance,
+            choices,
+            codes,
+            scales.view(torch.uint8 if fp4 else torch.int16),
+            scales.numel(),
+            columns // size,
+            global_scale,
+            nvfp4.LARGEST * global_scale if fp4 else int4.HALF_RANGE,
+            EMPHASIS,
+            fp4,
+            size,
+            tile,
+            1 if importance is None else len(choices),
+        )
+    return Quantized(codes, scales, global_scale)

@@ -1,0 +1,1 @@
+"""Quantization methods: functions over tensors that know nothing of files or models."""
