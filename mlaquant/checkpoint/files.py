@@ -1,0 +1,81 @@
+"""Small files: JSON in and out, and writes that a crash cannot leave half done."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from mlaquant.errors import InputError
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+MANIFEST = "mlaquant.json"
+LOCK = ".mlaquant.lock"
+PARTIAL = ".mlaquant-partial"
+"""The ending of a file that is still being written. Engines do not glob it."""
+MAX_JSON_BYTES = 256 * 2**20
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than the limit of 256 MiB.")
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result and result[key] != value:
+                raise InputError(f"{path} gives '{key}' twice, with different values. Keep one.")
+            result[key] = value
+        return result
+
+    try:
+        value = json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return value
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def write_json(path: Path, value: object) -> None:
+    partial_of(path).write_bytes(json_bytes(value))
+    publish(path)
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file or folder is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(path: Path) -> None:
+    """Give a finished partial file its name, durably."""
+    flush(partial_of(path))
+    partial_of(path).replace(path)
+    flush(path.parent)
+
+
+def checksum(path: Path) -> str:
+    """The file's XXH3, as `xxhsum -H3` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def digest_of(value: object) -> str:
+    """A short hash of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -1,0 +1,132 @@
+"""The tensors that stand for one quantized matrix, in the modelopt and compressed-tensors layouts.
+
+docs/formats.md has the table.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mlaquant.checkpoint.tensors import FLOATS, Spec, Stored
+from mlaquant.errors import InputError
+from mlaquant.formats import fp8, int4, nvfp4
+from mlaquant.formats.packing import Quantized
+from mlaquant.scheme import MODELOPT, NVFP4_BLOCK, Scheme
+
+ACTIVATION_SCALES = {"input_scale", "input_global_scale", "input_zero_point", "k_scale", "v_scale"}
+# Parts of layouts that are not read: they must stop a job, not pass for tensors of their own.
+_UNREAD = {"qweight", "weight_g_idx", "pre_quant_scale"}
+PARTS = _UNREAD | {
+    "weight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_2",
+    "weight_scale_inv",
+    "weight_global_scale",
+    "weight_shape",
+    "weight_zero_point",
+}
+
+
+def packed_specs(module: str, shape: tuple[int, ...], scheme: Scheme) -> list[Spec]:
+    """The codes, the scales, and the global scale or the shape."""
+    rows, columns = shape
+    groups = (rows, columns // scheme.group_size)
+    if not scheme.is_nvfp4:
+        return [
+            Spec(f"{module}.weight_packed", "I32", (rows, columns // 8)),
+            Spec(f"{module}.weight_scale", "BF16", groups),
+            Spec(f"{module}.weight_shape", "I64", (2,)),
+        ]
+    modelopt = scheme.layout == MODELOPT
+    return [
+        Spec(f"{module}.weight" if modelopt else f"{module}.weight_packed", "U8", (rows, columns // 2)),
+        Spec(f"{module}.weight_scale", "F8_E4M3", groups),
+        Spec(f"{module}.weight_scale_2", "F32", ()) if modelopt else Spec(f"{module}.weight_global_scale", "F32", (1,)),
+    ]
+
+
+def packed_tensors(matrix: Quantized, scheme: Scheme) -> list[Tensor]:
+    """Tensors with the bytes of `packed_specs`, in the same order."""
+    if not scheme.is_nvfp4:
+        last = torch.tensor([len(matrix.codes), 2 * matrix.codes.shape[1]], dtype=torch.int64)
+    else:
+        scale = matrix.global_scale if scheme.layout == MODELOPT else 1 / matrix.global_scale
+        last = torch.tensor([scale], dtype=torch.float32)
+    return [matrix.codes, matrix.scales, last]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A quantized matrix on disk."""
+
+    format: Literal["nvfp4", "int4", "fp8"]
+    shape: tuple[int, ...]
+    codes: Stored
+    scales: Stored
+    others: Mapping[str, Stored]
+
+    @property
+    def parts(self) -> tuple[Stored, ...]:
+        return (self.codes, self.scales, *self.others.values())
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def decode(self, load: Callable[[Stored], Tensor]) -> Tensor:
+        """The float32 matrix."""
+        codes, scales = load(self.codes), load(self.scales)
+        others = {part: load(stored) for part, stored in self.others.items()}
+        if self.format == "fp8":
+            return fp8.decode(codes, scales.view(fp8.scale_grid(self.shape, scales.numel()) or ()))
+        if self.format == "int4":
+            if (declared := tuple(others["weight_shape"].tolist())) != self.shape:
+                raise InputError(f"{self.codes.name} is not 4-bit: its 'weight_shape' is {list(declared)}.")
+            return int4.decode(codes.view(torch.uint8), scales, others.get("weight_zero_point"))
+        if "weight_scale_2" in others:
+            return nvfp4.decode(codes, scales.float() * others["weight_scale_2"].float().view(()))
+        return nvfp4.decode(codes, scales.float() / others["weight_global_scale"].float().view(()))
+
+
+def recognise(module: str, parts: Mapping[str, Stored]) -> Stored | Packed:
+    """The weight that a module's tensors stand for, told by their names, types and shapes."""
+    if parts.keys() == {"weight"} and parts["weight"].dtype not in ("U8", "F8_E4M3"):
+        return parts["weight"]
+    others = dict(parts)
+    codes = others.pop("weight_packed" if "weight_packed" in others else "weight", None)
+    scales = others.pop("weight_scale" if "weight_scale" in others else "weight_scale_inv", None)
+    if codes and scales and len(codes.shape) == 2 and (packed := _match(codes, scales, others)):
+        return packed
+    found = ", ".join(f"{part} {tensor.dtype} {list(tensor.shape)}" for part, tensor in sorted(parts.items()))
+    raise InputError(
+        f"{module} is not a whole NVFP4, INT4 or FP8 matrix: a scale is missing or misshapen, or the "
+        f"format is another one. It has: {found}."
+    )
+
+
+def _match(codes: Stored, scales: Stored, others: Mapping[str, Stored]) -> Packed | None:
+    rows, width = codes.shape
+    if codes.dtype == "F8_E4M3":
+        fits = not others and scales.dtype in FLOATS and fp8.scale_grid(codes.shape, scales.numel) is not None
+        return Packed("fp8", codes.shape, codes, scales, others) if fits else None
+    if len(scales.shape) != 2 or scales.shape[0] != rows or not scales.numel:
+        return None
+    groups = scales.shape[1]
+    shapes = {part: tensor.shape for part, tensor in others.items()}
+    if codes.dtype == "U8" and scales.dtype == "F8_E4M3" and 2 * width == groups * NVFP4_BLOCK:
+        scalars = [{part: shape} for part in ("weight_scale_2", "weight_global_scale") for shape in ((), (1,))]
+        return Packed("nvfp4", (rows, 2 * width), codes, scales, others) if shapes in scalars else None
+    if codes.dtype == "I32" and scales.dtype in FLOATS and 8 * width % groups == 0:
+        symmetric = {"weight_shape": (2,)}
+        fits = shapes in (symmetric, symmetric | {"weight_zero_point": (-(-rows // 8), groups)})
+        return Packed("int4", (rows, 8 * width), codes, scales, others) if fits else None
+    return None

@@ -1,0 +1,90 @@
+"""mlaquant.json: what an output folder was made from, how far the job got, and what was measured on it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlaquant.checkpoint.files import MANIFEST, checksum, digest_of, read_json, write_json
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.errors import InputError
+from mlaquant.version import VERSION
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SourceIdentity:
+    """What tells one source from another without reading its weights. It holds no local path."""
+
+    repo: str | None
+    commit: str | None
+    fingerprint: str
+    """A hash of the config and of every tensor's name, type, shape and place."""
+    side_files: dict[str, str]
+    modified: str
+    """A hash of the shards' modification times, or the commit."""
+    touched: str
+    """The same for the change times, which no tool can set back. While it holds, no weight has changed."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "SourceIdentity":
+        location = checkpoint.location
+        stats = [(location.folder / shard).stat() for shard in checkpoint.shards]
+        layout = {
+            name: [(part.dtype, part.shape, part.offset) for part in weight.parts]
+            for name, weight in checkpoint.weights.items()
+        }
+        return cls(
+            repo=location.repo,
+            commit=location.commit,
+            fingerprint=digest_of([checkpoint.config, layout]),
+            side_files={name: checksum(location.folder / name) for name in checkpoint.side_files()[0]},
+            modified=location.commit or digest_of([stat.st_mtime_ns for stat in stats]),
+            touched=location.commit or digest_of([stat.st_ctime_ns for stat in stats]),
+        )
+
+
+@dataclass(frozen=True)
+class FinishedStage:
+    """A layer, or the tensors outside the layers, once it is safe on disk."""
+
+    shards: dict[str, str]
+    """File name to checksum."""
+    source_digest: str
+    """A hash of the source bytes that it was made from."""
+    fallbacks: dict[str, int]
+
+
+@dataclass
+class Manifest:
+    command: str
+    recipe: dict[str, Any]
+    source: SourceIdentity
+    files: list[str]
+    """Every file that the job writes. No other is ever replaced or removed."""
+    stages: dict[str, FinishedStage] = field(default_factory=dict)
+    complete: bool = False
+    validations: list[dict[str, Any]] = field(default_factory=list)
+    mlaquant: str = VERSION
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, {"version": FORMAT_VERSION} | asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest | None":
+        path = folder / MANIFEST
+        if not path.is_file():
+            return None
+        data = read_json(path)
+        if (version := data.pop("version", None)) != FORMAT_VERSION:
+            raise InputError(f"{path} has 'version' {version!r}; this mlaquant reads {FORMAT_VERSION}. Upgrade it.")
+        try:
+            data["source"] = SourceIdentity(**data["source"])
+            data["stages"] = {name: FinishedStage(**stage) for name, stage in data["stages"].items()}
+            manifest = cls(**data)
+            escapes = any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is damaged ({error}). Remove the folder, or choose another.") from error
+        if escapes:
+            raise InputError(f"{path} lists files outside its folder. Remove the folder, or choose another.")
+        return manifest

@@ -1,0 +1,141 @@
+"""The output folder: claiming it, resuming in it, and finishing it so that it is whole or visibly not."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mlaquant.checkpoint import files
+from mlaquant.checkpoint.files import CONFIG, INDEX, LOCK, MANIFEST, PARTIAL, partial_of
+from mlaquant.checkpoint.manifest import FinishedStage, Manifest
+from mlaquant.checkpoint.writer import write_index
+from mlaquant.errors import InputError, ResourceError, first_of
+
+STAGING = ".mlaquant-next"
+"""Where --overwrite builds the new output, so that the old one stays until the new one is whole."""
+_SPARE_BYTES = 16 * 2**20
+
+
+def check_destination(folder: Path, source: Path) -> None:
+    """Refuse a folder that overlaps the source, through links too, or that holds something else."""
+    real, real_source = folder.resolve(), source.resolve()
+    if real.is_relative_to(real_source) or real_source.is_relative_to(real):
+        raise InputError(f"The output {folder} overlaps the source {source}. Choose a folder apart from it.")
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise InputError(f"The output {folder} is a file. Choose a new or empty folder.")
+    manifest = Manifest.load(folder)
+    if manifest is None:
+        harmless = (LOCK, MANIFEST + PARTIAL, "lost+found")
+        foreign = sorted(path.name for path in folder.iterdir() if path.name not in harmless)
+    else:  # other files do no harm, but an engine would load these
+        foreign = sorted(path.name for path in folder.glob("*.safetensors") if path.name not in manifest.files)
+    if foreign:
+        raise InputError(
+            f"The output {folder} holds {first_of(foreign)}, which mlaquant did not write and will not "
+            "remove. Move it away, or choose a new or empty folder."
+        )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other mlaquant processes from writing in a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / LOCK, blocking=False):
+            try:
+                yield
+            finally:
+                (folder / LOCK).unlink(missing_ok=True)
+    except Timeout as error:
+        raise InputError(f"Another mlaquant is writing {folder}. Wait for it, or choose another.") from error
+
+
+class OutputFolder:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+
+    def intact(self, stage: str) -> bool:
+        """Whether a stage was finished, and its shards still are as they were written."""
+        finished = self.manifest.stages.get(stage)
+        return finished is not None and all(
+            (self.folder / name).is_file() and files.checksum(self.folder / name) == checksum
+            for name, checksum in finished.shards.items()
+        )
+
+    def missing(self) -> list[str]:
+        return [name for name in self.manifest.files if not (self.folder / name).is_file()]
+
+    def begin(self, needed_bytes: int) -> None:
+        """Check for room, then mark the folder as ours and as unfinished."""
+        self.folder.mkdir(exist_ok=True)
+        self._remove_partials()
+        free = shutil.disk_usage(self.folder).free
+        if free < needed_bytes + _SPARE_BYTES:
+            staged = " --overwrite keeps the old output until the new one is whole." * (self.folder.name == STAGING)
+            raise ResourceError(
+                f"Too little disk for {self.folder}: it needs {(needed_bytes + _SPARE_BYTES) / 1e6:,.0f} MB and "
+                f"{free / 1e6:,.0f} MB are free.{staged} Make room, or choose another disk."
+            )
+        (self.folder / CONFIG).unlink(missing_ok=True)
+        self.manifest.complete = False
+        self.manifest.save(self.folder)
+
+    def commit(self, stage: str, finished: FinishedStage) -> None:
+        """Name a stage's shards, which are on the disk already, and record them."""
+        for name in finished.shards:
+            partial_of(self.folder / name).replace(self.folder / name)
+        self.manifest.stages[stage] = finished
+        self.manifest.save(self.folder)
+
+    def finish(self, source: Path, configs: Mapping[str, dict[str, Any]]) -> None:
+        """Write all that is not a shard. config.json comes last: no engine loads a folder without it."""
+        for name in self.manifest.source.side_files:
+            if not (target := self.folder / name).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source / name, partial_of(target))
+                files.publish(target)
+        write_index(self.folder, [name for name in self.manifest.files if name.endswith(".safetensors")])
+        for name in configs.keys() - {CONFIG}:
+            files.write_json(self.folder / name, configs[name])
+        self.manifest.complete = True
+        self.manifest.save(self.folder)
+        files.write_json(self.folder / CONFIG, configs[CONFIG])
+
+    def clear(self) -> None:
+        """Remove the files that the job wrote, config.json first, but not the manifest."""
+        self._remove_partials()
+        for name in [CONFIG, *self.manifest.files]:
+            (self.folder / name).unlink(missing_ok=True)
+            for parent in Path(name).parents[:-1]:
+                with suppress(OSError):  # it still holds something
+                    (self.folder / parent).rmdir()
+
+    def discard(self) -> None:
+        self.clear()
+        (self.folder / MANIFEST).unlink(missing_ok=True)
+        if self.folder.name == STAGING:
+            self.folder.rmdir()
+
+    def replace(self, old: "OutputFolder") -> None:
+        """Move this finished output into the place of an earlier one."""
+        old.clear()
+        self.manifest.save(old.folder)
+        for name in sorted(self.manifest.files, key=lambda name: name == CONFIG):
+            os.renames(self.folder / name, old.folder / name)
+        files.flush(old.folder)
+        shutil.rmtree(self.folder)
+        self.folder = old.folder
+
+    def _remove_partials(self) -> None:
+        for name in self.manifest.files:
+            partial_of(self.folder / name).unlink(missing_ok=True)
+
+
+def output_files(shards: list[str], side_files: list[str], configs: Mapping[str, object]) -> list[str]:
+    return [*shards, *side_files, INDEX, *configs]

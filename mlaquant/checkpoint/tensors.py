@@ -1,0 +1,88 @@
+"""Tensors as safetensors files describe them."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from mlaquant.errors import InputError
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "F32": torch.float32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+FLOATS = ("BF16", "F16", "F32")
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Stored(Spec):
+    """A tensor, or a run of its rows, and where its bytes start."""
+
+    path: Path
+    offset: int
+
+    @property
+    def parts(self) -> tuple["Stored", ...]:
+        return (self,)
+
+    def rows(self, start: int, stop: int) -> "Stored":
+        """Rows of the tensor seen as a matrix; for a stack of matrices, they run through the stack."""
+        width = self.shape[-1]
+        offset = self.offset + start * width * DTYPES[self.dtype].itemsize
+        return Stored(self.name, self.dtype, (stop - start, width), self.path, offset)
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """The tensors of a file, after safetensors has checked the header against the file's size."""
+    try:
+        with safe_open(path, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise InputError(
+            f"{path} is cut short or is no safetensors file ({error}). Download it again; "
+            "in a git clone, run 'git lfs pull'."
+        ) from error
+    with path.open("rb") as file:  # the library does not give out offsets
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        if entry["dtype"] not in DTYPES:
+            raise InputError(f"{name} in {path} has the unsupported type {entry['dtype']}.")
+    return {
+        name: Stored(name, entry["dtype"], tuple(entry["shape"]), path, 8 + size + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
