@@ -1,0 +1,49 @@
+"""Quantize MLA and MoE checkpoints to NVFP4 or INT4, and measure what was lost."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mlaquant.errors import CheckFailed, InputError, MlaquantError, ResourceError
+from mlaquant.progress import Progress
+from mlaquant.recipe import Recipe, load_recipe
+from mlaquant.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from mlaquant.convert.dequantize import DequantizeResult, dequantize
+    from mlaquant.convert.summary import QuantizeResult
+    from mlaquant.evaluate.metrics import Validation
+    from mlaquant.evaluate.validate import validate
+    from mlaquant.job import quantize
+
+__all__ = [
+    "CheckFailed",
+    "DequantizeResult",
+    "InputError",
+    "MlaquantError",
+    "Progress",
+    "QuantizeResult",
+    "Recipe",
+    "ResourceError",
+    "Validation",
+    "__version__",
+    "dequantize",
+    "load_recipe",
+    "quantize",
+    "validate",
+]
+
+# These bring in torch, so they are imported on first use.
+_HOMES = {
+    "DequantizeResult": "convert.dequantize",
+    "QuantizeResult": "convert.summary",
+    "Validation": "evaluate.metrics",
+    "dequantize": "convert.dequantize",
+    "quantize": "job",
+    "validate": "evaluate.validate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mlaquant' has no attribute {name!r}")
+    return getattr(import_module(f"mlaquant.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from mlaquant.cli.main import main
+
+main()

@@ -1,0 +1,147 @@
+"""The commands. Each is a thin shell over the function of the same name in `mlaquant`."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import click
+
+import mlaquant
+from mlaquant.cli import summaries
+from mlaquant.cli.console import reporting
+from mlaquant.errors import CheckFailed, MlaquantError, explained
+from mlaquant.recipe import CHOICES, recipe_names
+
+INTERRUPTED = 130
+
+
+def _setting(name: str, text: str, **more: Any) -> Callable[[Any], Any]:
+    choice = click.Choice(CHOICES[name.replace("-", "_")], case_sensitive=False)
+    return click.option(f"--{name}", type=choice, help=text, **more)
+
+
+def _count(flag: str, text: str, least: int = 1) -> Callable[[Any], Any]:
+    return click.option(flag, type=click.IntRange(least), metavar="N", help=text)
+
+
+_TEXT = "A plain text file. [default: a short built-in text, as a smoke test]"
+_SAMPLES, _SEQ_LEN = "Windows of the text to use. [default: up to 32]", "Tokens in a window. [default: 2048]"
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+_device = click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="[default: auto]")
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output of mlaquant's.")
+_trust = click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own tokenizer code.")
+_max_kl = click.option("--max-kl", type=float, metavar="X", help="Exit 1 if the mean KL is above this.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(mlaquant.__version__, prog_name="mlaquant")
+def cli() -> None:
+    """Quantize MLA and MoE checkpoints to NVFP4 or INT4, and measure what was lost.
+
+    A checkpoint is a folder, or a Hub id written org/name[@revision].
+
+    Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 out of disk or memory, or the network failed.
+    """
+
+
+@cli.command()
+@click.argument("source")
+@click.argument("output")
+@click.option("--recipe", metavar="NAME|FILE", help=f"A YAML file, or one of: {', '.join(recipe_names())}.")
+@_setting("format", "[default: nvfp4a16]")
+@_setting("group-size", "Weights to a scale, in INT4. [default: 32]")
+@_setting("layout", "[default: modelopt for NVFP4, compressed-tensors for INT4]")
+@_setting("scope", "Routed experts; also shared and dense MLPs; also attention. [default: experts]")
+@click.option("--include", multiple=True, metavar="GLOB", help="Also quantize these modules. Repeatable.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these modules alone. Repeatable.")
+@_setting("method", "Round to nearest, search the scales, or call nvidia-modelopt. [default: search]")
+@_setting("engine", "Refuse what this engine would not load. Repeatable.", multiple=True)
+@_count("--tp", "Refuse what would not load at this tensor-parallel size.")
+@_count("--ep", "The expert-parallel size that the result must load at.")
+@click.option("--eplb", is_flag=True, default=None, help="The result must load under EPLB.")
+@click.option("--validate", is_flag=True, help="Measure the loss afterwards.")
+@click.option("--eval-text", metavar="FILE", help=_TEXT)
+@_count("--eval-samples", _SAMPLES)
+@_count("--eval-seq-len", _SEQ_LEN, least=2)
+@_max_kl
+@_trust
+@_device
+@_overwrite
+@_json
+def quantize(as_json: bool, **options: Any) -> None:
+    """Write a 4-bit checkpoint that engines load unchanged.
+
+    Flags override the recipe. The same command again goes on where it stopped.
+    """
+    given = {key: value for key, value in options.items() if value != ()}
+    with reporting() as progress:
+        result = mlaquant.quantize(**given, progress=progress)
+    _print(result, summaries.quantize_summary(result), as_json)
+    _apply_gate(result.validation)
+
+
+@cli.command()
+@click.argument("checkpoint")
+@click.option("--reference", required=True, metavar="SOURCE", help="The model that it was made from.")
+@click.option("--text", metavar="FILE", help=_TEXT)
+@_count("--samples", _SAMPLES)
+@_count("--seq-len", _SEQ_LEN, least=2)
+@_max_kl
+@_trust
+@_device
+@_json
+def validate(as_json: bool, **options: Any) -> None:
+    """Measure what a checkpoint lost, from the files on disk."""
+    with reporting() as progress:
+        result = mlaquant.validate(**options, progress=progress)
+    _print(result, summaries.validation_summary(result), as_json)
+    _apply_gate(result)
+
+
+@cli.command()
+@click.argument("checkpoint")
+@click.argument("output")
+@_device
+@_overwrite
+@_json
+def dequantize(as_json: bool, **options: Any) -> None:
+    """Turn a quantized checkpoint back into BF16, for transformers."""
+    with reporting() as progress:
+        result = mlaquant.dequantize(**options, progress=progress)
+    _print(result, summaries.dequantize_summary(result), as_json)
+
+
+def _print(result: Any, summary: Iterable[str], as_json: bool) -> None:
+    click.echo("\n".join(summary), err=as_json)
+    if as_json:
+        click.echo(json.dumps(asdict(result)))
+
+
+def _apply_gate(result: "mlaquant.Validation | None") -> None:
+    if result and not result.passed:
+        click.echo(f"Error: KL {result.kl:.5g} is above --max-kl {result.max_kl:g}.", err=True)
+        sys.exit(CheckFailed.exit_code)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with explained("running mlaquant"):
+            sys.exit(cli.main(arguments, prog_name="mlaquant", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        message, code = error.format_message(), error.exit_code
+    except MlaquantError as error:
+        message, code = str(error), error.exit_code
+        click.echo(f"Error: {message}", err=True)
+    except click.Abort:
+        message, code = (
+            "Interrupted. The same command again goes on from the last finished layer.",
+            INTERRUPTED,
+        )
+        click.echo(message, err=True)
+    if "--json" in arguments:
+        click.echo(json.dumps({"error": message, "exit_code": code}))
+    sys.exit(code)

@@ -1,0 +1,77 @@
+"""The closing summaries, for people. --json prints the same results for programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+if TYPE_CHECKING:
+    from mlaquant import DequantizeResult, QuantizeResult, Validation
+
+
+def _sizes(result: QuantizeResult | DequantizeResult) -> Iterator[str]:
+    if result.nothing_to_do:
+        yield f"Nothing to do: {result.output} is up to date."
+    else:
+        resumed = f", keeping {result.resumed_layers} finished layers" if result.resumed_layers else ""
+        yield f"Wrote {result.output}{resumed}."
+    before, after = (decimal(size, precision=2) for size in (result.source_bytes, result.output_bytes))
+    yield f"  Size        {before} -> {after} ({result.output_bytes / result.source_bytes:.0%})"
+    for name, reason in result.files_left_out.items():
+        yield f"  Not copied  {name}: {reason}"
+
+
+def quantize_summary(result: QuantizeResult) -> Iterator[str]:
+    yield from _sizes(result)
+    yield (
+        f"  Bits        {result.bits_per_weight:.2f} bits per weight; "
+        f"{result.bits_per_quantized_weight:.2f} in the {result.quantized_matrices} quantized matrices"
+    )
+    yield "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}, method {method}".format(
+        **result.recipe
+    )
+    yield f"  Time        {result.seconds:.1f} s on {result.device}"
+    yield "Left alone"
+    for kind in result.left_alone:
+        yield f"  {kind.what:16}{decimal(kind.bytes):>11}  {kind.why}"
+    yield "Fallbacks" if result.fallbacks else "Fallbacks: none"
+    for fallback, count in result.fallbacks.items():
+        yield f"  {count:,} {fallback}"
+    yield "Engines"
+    for engine, verdict in result.engines.items():
+        yield f"  {engine:15}" + (
+            "; ".join(["loads", *verdict.notes]) if verdict.loads else "no: " + "; ".join(verdict.problems)
+        )
+    if result.validation:
+        yield from validation_summary(result.validation)
+
+
+def validation_summary(result: Validation) -> Iterator[str]:
+    yield "Layer  Relative error  Router agreement"
+    for layer in result.layers:
+        routers = "dense" if layer.router_agreement is None else f"{layer.router_agreement:.2%}"
+        yield f"{layer.layer:5}  {layer.relative_error:14.2%}  {routers:>16}"
+    tokens = f"{result.samples} x {result.seq_len} tokens"
+    if result.smoke_test:
+        yield f"Smoke test on {tokens} of built-in text. Give a text of your own for a figure to quote."
+    else:
+        yield f"Measured on {tokens}."
+    error = "" if result.kl_standard_error is None else f" (standard error {result.kl_standard_error:.5f})"
+    yield f"  KL          {result.kl:.5f} nats per token{error}"
+    yield (
+        f"              median window {result.kl_median_window:.5f}, worst {result.kl_worst_window:.5f} "
+        f"(window {result.worst_window}), 99th percentile token {result.kl_p99_token:.4f}"
+    )
+    yield f"  Top-1       {result.top1_agreement:.2%} agreement"
+    yield f"  Perplexity  {result.reference_perplexity:.3f} -> {result.perplexity:.3f}"
+    if result.max_kl is not None:
+        yield f"  Gate        --max-kl {result.max_kl:g}: {'passed' if result.passed else 'FAILED'}"
+
+
+def dequantize_summary(result: DequantizeResult) -> Iterator[str]:
+    yield from _sizes(result)
+    yield f"  Decoded     {result.decoded_matrices} matrices, to BF16"
+    if result.dropped_scales:
+        yield f"  Dropped     {result.dropped_scales} input and KV cache scales"

@@ -1,0 +1,1 @@
+"""Writing one checkpoint from another: plans, the layer loop and resuming."""

@@ -1,0 +1,99 @@
+"""The layer loop. Worker threads each read, compute and write one step at a time, so the three overlap."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from mlaquant.checkpoint import files
+from mlaquant.checkpoint.manifest import FinishedStage
+from mlaquant.checkpoint.transfer import Lane
+from mlaquant.checkpoint.writer import ShardWriter
+from mlaquant.convert.stages import Stage
+from mlaquant.convert.steps import Step
+from mlaquant.errors import explained
+
+GPU_WORKERS = 8
+MAX_CPU_WORKERS = 32
+STAGES_IN_FLIGHT = 4
+"""Later layers are computed while earlier ones reach the disk."""
+
+Outcome = tuple[int, Counter[str]]
+"""The digest of what a step read, and its fallbacks."""
+
+
+def _digest(outcomes: Sequence[Outcome]) -> str:
+    return f"{sum(digest for digest, _ in outcomes) % 2**64:016x}"
+
+
+class Pipeline:
+    def __init__(self, device: torch.device) -> None:
+        # torch's count follows the cores and OMP_NUM_THREADS. One more covers waits for the disk.
+        count = min(torch.get_num_threads() + 1, GPU_WORKERS if device.type == "cuda" else MAX_CPU_WORKERS)
+        self._device = device
+        self._lanes = threading.local()
+        self._workers = ThreadPoolExecutor(count)
+        self._sealers = ThreadPoolExecutor(STAGES_IN_FLIGHT)
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+        self._sealers.shutdown(cancel_futures=True)
+
+    def write(self, stages: Sequence[Stage], folder: Path) -> Iterator[tuple[Stage, FinishedStage]]:
+        """Yield each stage, in order, once its partial files are whole and on the disk."""
+        flying: deque[tuple[Stage, Future[FinishedStage]]] = deque()
+        for stage in stages:
+            with explained(f"writing {stage.name}"):
+                flying.append((stage, self._start(stage, folder)))
+            while flying and (len(flying) == STAGES_IN_FLIGHT or stage is stages[-1]):
+                oldest, future = flying.popleft()
+                with explained(f"writing {oldest.name}"):
+                    finished = future.result()
+                yield oldest, finished
+
+    def source_digest(self, stage: Stage) -> str:
+        """The digest that writing a stage would record, from reading alone."""
+
+        def read(step: Step) -> Outcome:
+            return self._on_lane(lambda lane: _read_through(step, lane))
+
+        return _digest(list(self._workers.map(read, stage.steps)))
+
+    def _start(self, stage: Stage, folder: Path) -> Future[FinishedStage]:
+        def run(step: Step, shard: ShardWriter) -> Outcome:
+            return self._on_lane(lambda lane: step.run(lane, shard))
+
+        running = {}
+        for name, steps in stage.shards.items():
+            shard = ShardWriter(folder / name, [spec for step in steps for spec in step.writes])
+            shard.create()
+            running[shard.path] = [self._workers.submit(run, step, shard) for step in steps]
+        return self._sealers.submit(_seal, running)
+
+    def _on_lane(self, work: Callable[[Lane], Counter[str]]) -> Outcome:
+        if not hasattr(self._lanes, "own"):
+            self._lanes.own = Lane(self._device)
+        lane: Lane = self._lanes.own
+        lane.digest = 0
+        with lane.stream():
+            fallbacks = work(lane)
+        return lane.digest, fallbacks
+
+
+def _read_through(step: Step, lane: Lane) -> Counter[str]:
+    for stored in step.reads:
+        deque(lane.chunks(stored), maxlen=0)
+    return Counter()
+
+
+def _seal(running: dict[Path, list[Future[Outcome]]]) -> FinishedStage:
+    outcomes, checksums = [], {}
+    for path, futures in running.items():
+        outcomes += [future.result() for future in futures]
+        checksums[path.name] = files.checksum(files.partial_of(path))
+        files.flush(files.partial_of(path))
+    fallbacks = sum((counts for _, counts in outcomes), Counter[str]())
+    return FinishedStage(checksums, _digest(outcomes), dict(fallbacks))

@@ -1,0 +1,117 @@
+"""Deciding, from the headers alone, what becomes of every tensor, and refusing what cannot work."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mlaquant.checkpoint.layouts import Packed
+from mlaquant.checkpoint.location import Location
+from mlaquant.checkpoint.metadata import quantized_configs
+from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
+from mlaquant.checkpoint.tensors import FLOATS, Stored
+from mlaquant.checkpoint.weights import module_of
+from mlaquant.convert.resume import Conversion
+from mlaquant.convert.selection import select
+from mlaquant.convert.stages import into_stages, natural_order
+from mlaquant.convert.steps import Quantize, plain_steps
+from mlaquant.engines import SERVERS, Deployment, Verdict, require_target, verdicts
+from mlaquant.errors import InputError, first_of
+from mlaquant.families import Role, layer_prefix, split_layer
+from mlaquant.recipe import Recipe
+from mlaquant.scheme import SCHEMES, Scheme
+
+
+@dataclass(frozen=True)
+class Plan:
+    conversion: Conversion
+    quantized: list[Quantize]
+    kept: dict[str, tuple[Role, str]]
+    """Each tensor that is copied, with its role and the reason."""
+    engines: dict[str, Verdict]
+    warnings: list[str]
+
+
+def open_source(location: Location) -> Checkpoint:
+    """Open a checkpoint that must be unquantized. The config is asked first, to spare a download."""
+    way_out = "Give a BF16, FP16 or FP32 checkpoint; 'mlaquant dequantize' makes one."
+    if read_config(location)[0].get("quantization_config"):
+        raise InputError(f"{location.name} is quantized: its config has a 'quantization_config'. {way_out}")
+    source = open_checkpoint(location)
+    packed = [name for name, weight in source.weights.items() if isinstance(weight, Packed)]
+    if evidence := packed + [scale.name for scale in source.activation_scales]:
+        raise InputError(f"{location.name} is quantized, as {first_of(evidence)} shows. {way_out}")
+    return source
+
+
+def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
+    architecture, scheme = source.architecture, recipe.scheme
+    tensors = {
+        name: tensor
+        for name in sorted(source.weights, key=natural_order)
+        if isinstance(tensor := source.weights[name], Stored)
+    }
+    matrices = {module_of(n): x for n, x in tensors.items() if n.endswith(".weight") and len(x.shape) == 2}
+    roles = {module: architecture.role(module) for module in map(module_of, tensors)}
+    reasons, warnings = select(architecture, roles, recipe)
+    chosen = {module: matrix for module, matrix in matrices.items() if module not in reasons}
+    _require_quantizable(chosen, scheme)
+
+    plain_experts = (module for module in reasons if roles[module] is Role.EXPERT)
+    deployment = Deployment(
+        architecture,
+        scheme,
+        {m: x.shape for m, x in chosen.items() if roles[m] is not Role.EXPERT or m.split(".")[-2] == "0"},
+        tuple(dict.fromkeys(map(architecture.scheme_group, plain_experts))),
+        recipe.tp or 1,
+        recipe.ep or 1,
+        recipe.eplb,
+    )
+    if recipe.engine or recipe.tp or recipe.ep or recipe.eplb:
+        require_target(deployment, tuple(recipe.engine))
+    engines = verdicts(deployment)
+    for engine in SERVERS:
+        warnings += [f"{engine} will not load the result: {problem}" for problem in engines[engine].problems]
+    drafts = {prefix for module in roles if (prefix := architecture.mtp_prefix(module))}
+    if architecture.mtp_layers and not drafts:
+        warnings.append("The config declares an MTP layer, but the source has none: speculation will not work")
+    elif len(drafts) > architecture.mtp_layers:
+        warnings.append(
+            f"{max(drafts)}* is copied as an MTP layer, but 'num_nextn_predict_layers' is "
+            f"{architecture.mtp_layers}: engines may reject its tensors"
+        )
+
+    groups: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for module, matrix in chosen.items():
+        groups[architecture.fused_group(module)][module] = matrix
+    quantized = [
+        Quantize(group, _gain(source, group) if recipe.method == "search" else None, scheme, recipe.method)
+        for group in groups.values()
+    ]
+    copied = {name: x for name, x in tensors.items() if chosen.get(module_of(name)) is not x}
+    configs = quantized_configs(source.config, architecture, scheme, chosen, (m for m in matrices if m in reasons))
+    stages = into_stages([*quantized, *plain_steps(source, copied)])
+    kept = {name: (roles[module_of(name)], reasons.get(module_of(name), "biases and other vectors")) for name in copied}
+    return Plan(Conversion("quantize", recipe.resolved(), source, stages, configs), quantized, kept, engines, warnings)
+
+
+def _require_quantizable(matrices: Mapping[str, Stored], scheme: Scheme) -> None:
+    for module, matrix in matrices.items():
+        if matrix.dtype not in FLOATS:
+            raise InputError(f"{module}.weight is {matrix.dtype}, but only BF16, FP16 and FP32 are quantized.")
+    widths = {matrix.shape[1] for matrix in matrices.values()}
+    if uneven := [module for module, matrix in matrices.items() if matrix.shape[1] % scheme.group_size]:
+        fitting = [x.flags for x in SCHEMES if all(width % x.group_size == 0 for width in widths)]
+        raise InputError(
+            f"{first_of(uneven)} has {matrices[uneven[0]].shape[1]} inputs, which groups of {scheme.group_size} "
+            f"do not divide. Leave it unquantized with --exclude '{uneven[0]}'"
+            + (f", or use one of: {'; '.join(fitting)}." if fitting else ".")
+        )
+
+
+def _gain(source: Checkpoint, group: Mapping[str, Stored]) -> Stored | None:
+    module, matrix = next(iter(group.items()))
+    (layer, _), linear = split_layer(module), source.architecture.linear(module)
+    if layer is None or linear is None or linear.norm is None:
+        return None
+    gain = source.weights.get(f"{layer_prefix(layer)}{linear.norm}.weight")
+    return gain if isinstance(gain, Stored) and gain.shape == matrix.shape[1:] else None

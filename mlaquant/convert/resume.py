@@ -1,0 +1,131 @@
+"""Running a conversion into its folder: afresh, from where it stopped, or in place of an earlier one."""
+
+import shutil
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
+from mlaquant.checkpoint.output import STAGING, OutputFolder, check_destination, locked, output_files
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.convert.pipeline import Pipeline
+from mlaquant.convert.stages import OUTSIDE_LAYERS, Stage
+from mlaquant.errors import InputError, explained, first_of
+from mlaquant.progress import Progress, log
+
+_HEADER_BYTES_PER_TENSOR = 300  # its entries in a shard's header and in the index, rounded up
+
+
+@dataclass(frozen=True)
+class Conversion:
+    command: str
+    recipe: dict[str, Any]
+    source: Checkpoint
+    stages: list[Stage]
+    configs: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Converted:
+    manifest: Manifest
+    written: list[Stage]
+    """The stages that this run wrote."""
+    output_bytes: int
+    resumed_layers: int
+    nothing_to_do: bool
+    left_out: dict[str, str]
+
+
+def convert(job: Conversion, folder: Path, device: torch.device, overwrite: bool, progress: Progress) -> Converted:
+    side_files, left_out = job.source.side_files()
+    for name, reason in left_out.items():
+        log.warning("%s is not copied: %s", name, reason)
+    with explained(f"writing {folder}"), locked(folder), closing(Pipeline(device)) as pipeline:
+        check_destination(folder, job.source.location.folder)
+        shards = [name for stage in job.stages for name in stage.shards]
+        files = output_files(shards, side_files, job.configs)
+        fresh = Manifest(job.command, job.recipe, SourceIdentity.of(job.source), files)
+        output, old = _claim(job, fresh, folder, overwrite, pipeline)
+
+        todo = [stage for stage in job.stages if not output.intact(stage.name)]
+        nothing_to_do = not todo and not output.missing()
+        if not nothing_to_do:
+            _write(job, todo, output, pipeline, progress)
+        if old:
+            output.replace(old)
+    kept = {stage.name for stage in job.stages} - {stage.name for stage in todo} - {OUTSIDE_LAYERS}
+    size = sum((folder / name).stat().st_size for name in shards)
+    return Converted(output.manifest, todo, size, len(kept), nothing_to_do and not old, left_out)
+
+
+def _claim(
+    job: Conversion, fresh: Manifest, folder: Path, overwrite: bool, pipeline: Pipeline
+) -> tuple[OutputFolder, OutputFolder | None]:
+    """Where to write, and the earlier output that this will replace."""
+    earlier = Manifest.load(folder)
+    if earlier is None:
+        return OutputFolder(folder, fresh), None
+    difference = _difference(job, earlier, fresh, pipeline)
+    if not difference:
+        return OutputFolder(folder, replace(earlier, source=fresh.source)), None
+    if not overwrite:
+        raise InputError(
+            f"{folder} holds an earlier output, but {difference}. Pass --overwrite to replace it, "
+            "or choose another folder."
+        )
+    if foreign := [name for name in fresh.files if name not in earlier.files and (folder / name).exists()]:
+        raise InputError(f"{folder} holds {first_of(foreign)}, which mlaquant did not write. Move it away.")
+    staging = folder / STAGING
+    staged = Manifest.load(staging)
+    if staged is None or _difference(job, staged, fresh, pipeline):
+        staged = fresh
+        if staging.exists():
+            shutil.rmtree(staging)
+    return OutputFolder(staging, staged), OutputFolder(folder, earlier)
+
+
+def _difference(job: Conversion, earlier: Manifest, fresh: Manifest, pipeline: Pipeline) -> str | None:
+    """How this job differs from the one that a manifest records."""
+    if earlier.command != fresh.command:
+        return f"'mlaquant {earlier.command}' wrote it"
+    for key, value in fresh.recipe.items():
+        if earlier.recipe.get(key) != value:
+            return f"its recipe has {key} {earlier.recipe.get(key)!r}, not {value!r}"
+    was, now = earlier.source, fresh.source
+    if was.fingerprint != now.fingerprint:
+        return "its source had another config or other tensors"
+    if changed := sorted({name for name, _ in was.side_files.items() ^ now.side_files.items()}):
+        return f"the source's {first_of(changed)} has changed"
+    if earlier.files != fresh.files:
+        return f"mlaquant {earlier.mlaquant} laid it out in other files"
+    if not earlier.complete and was.modified != now.modified:
+        return "the source's weights were modified after that job began"
+    if was.touched != now.touched:
+        for stage in job.stages:
+            finished = earlier.stages.get(stage.name)
+            if finished and finished.source_digest != pipeline.source_digest(stage):
+                return f"the source's weights have changed, in {stage.name}"
+    return None
+
+
+def _write(job: Conversion, todo: list[Stage], output: OutputFolder, pipeline: Pipeline, progress: Progress) -> None:
+    source = job.source.location.folder
+    needed = sum((source / name).stat().st_size for name in output.manifest.source.side_files)
+    for stage in todo:
+        needed += stage.written_bytes + _HEADER_BYTES_PER_TENSOR * sum(len(step.writes) for step in stage.steps)
+    was_empty = not output.manifest.stages
+    output.begin(needed)
+    progress.start(f"Writing {output.folder}", sum(stage.read_bytes for stage in todo))
+    try:
+        for stage, finished in pipeline.write(todo, output.folder):
+            output.commit(stage.name, finished)
+            progress.advance(stage.read_bytes, stage.name)
+    except InputError:
+        if was_empty:  # the source needs mending, and a mended source would not resume this folder
+            pipeline.close()
+            output.discard()
+        raise
+    output.finish(source, job.configs)

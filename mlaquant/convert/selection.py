@@ -1,0 +1,76 @@
+"""Which modules a recipe quantizes, and why each of the others is left alone."""
+
+import fnmatch
+import re
+from collections.abc import Mapping
+
+from mlaquant.errors import InputError, first_of
+from mlaquant.families import Architecture, Role
+from mlaquant.recipe import Recipe
+
+SCOPES = {
+    "experts": {Role.EXPERT},
+    "mlp": {Role.EXPERT, Role.SHARED, Role.DENSE},
+    "all": {Role.EXPERT, Role.SHARED, Role.DENSE, Role.ATTENTION},
+}
+ALWAYS_KEPT = {
+    Role.ROUTER: "engines read them unquantized",
+    Role.EMBEDDING: "engines read them unquantized",
+    Role.NORM: "engines read them unquantized",
+    Role.MTP: "SGLang builds draft layers unquantized",
+    Role.UNKNOWN: "not a linear layer of this family",
+}
+_ON_REQUEST = {
+    Role.KV_B: "MLA absorbs it into attention; --include takes it",
+    Role.HEAD: "its error reaches the logits directly; --include takes it",
+}
+
+
+def select(architecture: Architecture, roles: Mapping[str, Role], recipe: Recipe) -> tuple[dict[str, str], list[str]]:
+    """The reason for each module that stays as it is, and warnings. --exclude wins over --include."""
+    candidates = {module for module, role in roles.items() if role not in ALWAYS_KEPT}
+    warnings: list[str] = []
+
+    def chosen_by(flag: str, pattern: str) -> set[str]:
+        matched = _matching(pattern, roles)
+        if not matched:
+            raise InputError(
+                f"{flag} '{pattern}' matches no module. Patterns are globs over whole names, "
+                f"such as {min(candidates, default='lm_head')} or '*.self_attn'."
+            )
+        usable = candidates.intersection(matched)
+        if not usable and flag == "--include":
+            role = roles[matched[0]]
+            raise InputError(
+                f"--include '{pattern}' matches only {first_of(matched)}, and {role} are never quantized: "
+                f"{ALWAYS_KEPT[role]}. Drop the pattern."
+            )
+        groups = {architecture.scheme_group(module) for module in usable}
+        whole = {module for module in candidates if architecture.scheme_group(module) in groups}
+        if added := sorted(whole - usable):
+            warnings.append(
+                f"{flag} '{pattern}' also covers {first_of(added)}: engines need one format for the "
+                "matrices that they fuse, and for all experts of a layer"
+            )
+        return whole
+
+    included = set().union(*(chosen_by("--include", pattern) for pattern in recipe.include))
+    excluded = set().union(*(chosen_by("--exclude", pattern) for pattern in recipe.exclude))
+    kept = {}
+    for module, role in roles.items():
+        if role in ALWAYS_KEPT:
+            kept[module] = ALWAYS_KEPT[role]
+        elif module in excluded:
+            kept[module] = "--exclude"
+        elif module not in included and role not in SCOPES[recipe.scope]:
+            kept[module] = _ON_REQUEST.get(role, f"outside --scope {recipe.scope}")
+    if len(kept) == len(roles):
+        advice = "".join(f" {warning}." for warning in warnings)
+        raise InputError(f"Nothing is left to quantize: widen --scope, or narrow --exclude.{advice}")
+    return kept, warnings
+
+
+def _matching(pattern: str, modules: Mapping[str, Role]) -> list[str]:
+    """The modules that a glob matches, or that lie inside one that it matches."""
+    either = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}")
+    return [module for module in modules if either.match(module)]

@@ -1,0 +1,64 @@
+"""Sorting steps into stages, one for each layer, and each stage into shards of its own."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlaquant.convert.steps import Step
+from mlaquant.families import split_layer
+
+MAX_SHARD_BYTES = 5 * 10**9
+OUTSIDE_LAYERS = "embeddings and head"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    shards: dict[str, list[Step]]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for steps in self.shards.values() for step in steps]
+
+    @cached_property
+    def read_bytes(self) -> int:
+        return sum(stored.nbytes for step in self.steps for stored in step.reads)
+
+    @cached_property
+    def written_bytes(self) -> int:
+        return sum(spec.nbytes for step in self.steps for spec in step.writes)
+
+
+def natural_order(name: str) -> list[str]:
+    """A sort key that puts expert 2 before expert 10."""
+    return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def into_stages(steps: Iterable[Step]) -> list[Stage]:
+    """The order follows from names alone, so the source's sharding leaves no mark on the output."""
+    layers: dict[int, list[Step]] = defaultdict(list)
+    for step in sorted(steps, key=lambda step: natural_order(step.writes[0].name)):
+        layer, _ = split_layer(step.writes[0].name)
+        layers[-1 if layer is None else layer].append(step)
+    cut = {layer: _cut(layers[layer]) for layer in sorted(layers)}
+    count = sum(map(len, cut.values()))
+    names = (f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count))
+    return [
+        Stage(OUTSIDE_LAYERS if layer < 0 else f"layer {layer}", {next(names): shard for shard in shards})
+        for layer, shards in cut.items()
+    ]
+
+
+def _cut(steps: list[Step]) -> list[list[Step]]:
+    shards: list[list[Step]] = [[]]
+    size = 0
+    for step in steps:
+        added = sum(spec.nbytes for spec in step.writes)
+        if size and size + added > MAX_SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(step)
+        size += added
+    return shards

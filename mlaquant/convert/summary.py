@@ -1,0 +1,88 @@
+"""What a quantization job did."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlaquant.convert.plan import Plan
+from mlaquant.convert.resume import Converted
+from mlaquant.engines import Verdict
+from mlaquant.evaluate.metrics import Validation
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    """Tensors of one kind that were copied bit for bit."""
+
+    what: str
+    why: str
+    tensors: int
+    bytes: int
+    example: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeResult:
+    output: str
+    recipe: dict[str, Any]
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float
+    """Over the whole model."""
+    bits_per_quantized_weight: float
+    """Over the quantized matrices, scales included."""
+    quantized_matrices: int
+    left_alone: list[LeftAlone]
+    files_left_out: dict[str, str]
+    fallbacks: dict[str, int]
+    engines: dict[str, Verdict]
+    warnings: list[str]
+    resumed_layers: int
+    experts_per_rank: list[int]
+    """How many routed experts each process quantized in this run."""
+    nothing_to_do: bool
+    device: str
+    seconds: float
+    validation: Validation | None = None
+
+
+def summarize(plan: Plan, done: Converted, folder: Path, device: str, seconds: float) -> QuantizeResult:
+    source, stages = plan.conversion.source, plan.conversion.stages
+    kinds = defaultdict(list)
+    for name, (role, reason) in plan.kept.items():
+        kinds[str(role), reason].append(name)
+    left_alone = [
+        LeftAlone(what, why, len(names), sum(source.weights[name].nbytes for name in names), names[0])
+        for (what, why), names in kinds.items()
+    ]
+    matrices = [matrix for step in plan.quantized for matrix in step.matrices.values()]
+    packed_bytes = sum(spec.nbytes for step in plan.quantized for spec in step.writes)
+    written = {spec.name for stage in done.written for step in stage.steps for spec in step.writes}
+    experts = {
+        module.rpartition(".")[0]
+        for step in plan.quantized
+        if step.writes[0].name in written
+        for module in step.matrices
+        if source.architecture.family.experts + "." in module
+    }
+    parameters = sum(weight.numel for weight in source.weights.values())
+    return QuantizeResult(
+        output=str(folder),
+        recipe=plan.conversion.recipe,
+        source_bytes=source.nbytes,
+        output_bytes=done.output_bytes,
+        bits_per_weight=8 * sum(stage.written_bytes for stage in stages) / parameters,
+        bits_per_quantized_weight=8 * packed_bytes / sum(matrix.numel for matrix in matrices),
+        quantized_matrices=len(matrices),
+        left_alone=sorted(left_alone, key=lambda kind: -kind.bytes),
+        files_left_out=done.left_out,
+        fallbacks=dict(sum((Counter(stage.fallbacks) for stage in done.manifest.stages.values()), Counter[str]())),
+        engines=plan.engines,
+        warnings=plan.warnings,
+        resumed_layers=done.resumed_layers,
+        experts_per_rank=[len(experts)],
+        nothing_to_do=done.nothing_to_do,
+        device=device,
+        seconds=seconds,
+    )

@@ -1,0 +1,69 @@
+"""The quantization job: plan, write and, on request, validate."""
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+from mlaquant.checkpoint.location import locate
+from mlaquant.checkpoint.output import check_destination
+from mlaquant.checkpoint.reader import open_checkpoint
+from mlaquant.convert.plan import make_plan, open_source
+from mlaquant.convert.resume import convert
+from mlaquant.convert.summary import QuantizeResult, summarize
+from mlaquant.devices import resolve_device
+from mlaquant.errors import InputError
+from mlaquant.progress import Progress, log
+from mlaquant.quant.modelopt import require_modelopt
+from mlaquant.recipe import Recipe, Settings, load_recipe
+
+
+def quantize(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    validate: bool = False,
+    eval_text: str | os.PathLike[str] | None = None,
+    eval_samples: int | None = None,
+    eval_seq_len: int | None = None,
+    max_kl: float | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+    **settings: Unpack[Settings],
+) -> QuantizeResult:
+    """Write a 4-bit checkpoint from a folder or Hub id. Settings, such as `format="int4"`, override the recipe.
+
+    The same call again goes on where it stopped, or finds nothing to do.
+    """
+    began, progress = time.monotonic(), progress or Progress()
+    if not isinstance(recipe, Recipe):
+        recipe = Recipe() if recipe is None else load_recipe(recipe)
+    recipe = recipe.override(settings)
+    if not validate and any(x is not None for x in (eval_text, eval_samples, eval_seq_len, max_kl)):
+        raise InputError("--eval-text, --eval-samples, --eval-seq-len and --max-kl need --validate.")
+    if recipe.method == "modelopt":
+        require_modelopt()
+    folder, where, location = Path(output).expanduser(), resolve_device(device), locate(source)
+    check_destination(folder, location.folder)
+    original = open_source(location)
+    plan = make_plan(original, recipe)
+
+    if validate:  # imported here, since transformers takes seconds; a bad text must stop the job before it starts
+        from mlaquant.evaluate.validate import check_gate, measure
+        from mlaquant.stream.text import load_windows
+
+        check_gate(max_kl)
+        windows = load_windows(original, eval_text, eval_samples, eval_seq_len, trust_remote_code)
+
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    done = convert(plan.conversion, folder, where, overwrite, progress)
+    result = summarize(plan, done, folder, str(where), time.monotonic() - began)
+    if validate:
+        written = open_checkpoint(locate(folder))
+        result = replace(result, validation=measure(written, original, windows, max_kl, where, progress, reuse=True))
+    return result

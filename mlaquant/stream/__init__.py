@@ -1,0 +1,1 @@
+"""transformers' own layers, run one at a time from the files on disk, and the text they run on."""

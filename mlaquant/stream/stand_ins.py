@@ -1,0 +1,52 @@
+"""Small modules that take the place of transformers' own, to bound memory or to steer a pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+
+BATCH_TOKENS = 2048
+_SLAB_ROWS = 8192
+
+
+class Call(nn.Module):
+    """A function in the place of a module."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def run_in_batches(module: nn.Module) -> None:
+    """Make a module take its windows a few at a time.
+
+    A layer is called once on all windows, so that each expert is read once. Attention and dense MLPs have
+    activations many times as wide as the hidden state, so they must not see all windows at once.
+    """
+    whole = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        windows, length, _ = (args[0] if args else kwargs["hidden_states"]).shape
+        step = max(1, BATCH_TOKENS // length)
+
+        def batch(start: int) -> Any:
+            def cut(tensor: Tensor) -> Tensor:
+                return tensor[start : start + step] if tensor.dim() > 1 and len(tensor) == windows else tensor
+
+            some_args, some_kwargs = tree_map_only(Tensor, cut, (args, kwargs))
+            return whole(*some_args, **some_kwargs)
+
+        results = [batch(start) for start in range(0, windows, step)]
+        return tree_map(lambda *parts: torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0], *results)
+
+    module.forward = forward
+
+
+def project(hidden: Tensor, head: Tensor) -> Tensor:
+    """float32 logits from a head that stays in its stored type."""
+    return torch.cat([hidden @ slab.float().T for slab in head.split(_SLAB_ROWS)], -1)
