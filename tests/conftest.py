@@ -1,0 +1,74 @@
+import json
+import os
+import random
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+
+from mlaquant.cli.main import main
+from tests.toys import make_toy
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A function that gives a toy checkpoint, made once. Tests must not change it."""
+    made = {}
+
+    def get(family="deepseek_v3", **options):
+        key = repr((family, sorted(options.items())))
+        if key not in made:
+            made[key] = make_toy(tmp_path_factory.mktemp(family), family, **options)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture
+def source(toy, tmp_path):
+    """A DeepSeek-V3 toy in several shards, which the test may change."""
+    return shutil.copytree(toy(shard_size="400KB"), tmp_path / "source")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    words = ["river", "stone", "é", "42", "bridge\n", "(x)", "and", "水"]
+    path = tmp_path_factory.mktemp("text") / "eval.txt"
+    path.write_text(" ".join(random.Random(0).choices(words, k=400)))
+    return path
+
+
+@pytest.fixture
+def run(capsys):
+    """Run the command line in this process, with --json."""
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([*map(str, arguments), "--json"])
+        printed = capsys.readouterr()
+        assert stopped.value.code == code, printed.err
+        return SimpleNamespace(json=json.loads(printed.out), err=printed.err)
+
+    return call
+
+
+@pytest.fixture
+def refused(run, out):
+    """Quantize, expect exit 2 with nothing left in the output, and give the message."""
+
+    def call(source, *flags):
+        message = run("quantize", source, out, *flags, code=2).json["error"]
+        assert not out.exists() or not list(out.iterdir())
+        return message
+
+    return call

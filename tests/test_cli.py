@@ -1,0 +1,60 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+
+import mlaquant
+
+
+def test_help_imports_no_torch():
+    for command in ([], ["quantize"]):
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "mlaquant", *command, "--help"], capture_output=True, text=True
+        )
+        imported = set(re.findall(r"\| +(\w+)", done.stderr))
+        assert done.returncode == 0 and "Usage: mlaquant" in done.stdout
+        assert "click" in imported and not imported & {"torch", "transformers", "numba", "numpy"}
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(mlaquant, name) for name in mlaquant.__all__)
+
+
+def test_away_from_a_terminal_there_are_plain_lines_and_a_summary(toy, out, run):
+    done = run("quantize", toy(), out)
+    assert re.findall(r"^layer (\d) done \(\d+%, about [\d:]+ left\)$", done.err, re.MULTILINE) == ["0", "1"]
+    for words in ("4.50 in the 12 quantized", "outside --scope experts", "Fallbacks: none", "transformers   no"):
+        assert words in done.err
+    assert "\x1b" not in done.err
+    assert done.json["output_bytes"] == sum(path.stat().st_size for path in out.glob("*.safetensors"))
+
+
+def test_at_a_terminal_there_is_a_bar_and_names_stay_text(toy, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "mlaquant", "quantize", toy(), tmp_path / "[bold]out"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "200"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment, text=True) as process:
+        os.close(theirs)
+        screen = b""
+        with pytest.raises(OSError):  # how Linux ends a terminal's output
+            while True:
+                screen += os.read(ours, 4096)
+        assert process.stdout.read().startswith("Wrote")
+    assert "━" in screen.decode() and b"100%" in screen and b"[bold]out" in screen
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        (["--format", "int8"], "--format"),
+        (["--device", "tpu"], "--device 'tpu'"),
+        (["--device", "cuda:99"], "cuda:99"),
+        (["--eval-samples", "3"], "need --validate"),
+        (["--tp", "0"], "--tp"),
+    ],
+)
+def test_bad_usage(toy, refused, flags, words):
+    assert words in refused(toy(), *flags)

@@ -1,0 +1,101 @@
+"""Hub ids, through the real huggingface_hub and a mock of the Hub on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from mlaquant import quantize
+from tests.toys import files_of, json_of, shards_of
+
+COMMIT, TOKEN = "c0ffee" + "0" * 34, "hf_not_a_real_token"
+
+
+@pytest.fixture
+def hub(source, tmp_path):
+    files = files_of(source) | {"pytorch_model.bin": b"pickle"}
+    state = SimpleNamespace(files=files, fetched=[], broken=False)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            resolved = re.fullmatch(f"/org/toy/resolve/(?:v1|{COMMIT})/(.+)", path)
+            if state.broken:
+                self.reply(507)
+            elif path.startswith("/api/models/org/toy/tree/"):
+                tree = [{"type": "file", "path": n, "size": len(x), "oid": etag(x)} for n, x in files.items()]
+                self.reply(200, json.dumps(tree).encode())
+            elif path.startswith("/api/models/org/toy/"):
+                listing = {"id": "org/toy", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                self.reply(200, json.dumps(listing).encode())
+            elif resolved and resolved[1] in files:
+                state.fetched.append(resolved[1])
+                self.reply(200, files[resolved[1]])
+            else:
+                self.reply(404)
+
+        do_HEAD = do_GET
+
+        def reply(self, status, body=b""):
+            self.send_response(status)
+            headers = {"Content-Length": len(body), "ETag": etag(body), "X-Repo-Commit": COMMIT}
+            for key, value in (headers | ({"X-Error-Code": "RepoNotFound"} if status == 404 else {})).items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    def run(*arguments, code=0):
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_CACHE": str(tmp_path / "home/hub"),
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": TOKEN,
+            "no_proxy": "127.0.0.1",
+        }
+        command = [sys.executable, "-m", "mlaquant", *arguments]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        assert done.returncode == code and TOKEN not in done.stdout + done.stderr, done.stderr
+        return done.stdout + done.stderr
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        state.run = run
+        yield state
+        server.shutdown()
+
+
+def etag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+def test_a_hub_id_gives_the_same_output_as_its_folder(hub, source, tmp_path, out):
+    hub.run("quantize", "org/toy@v1", out)
+    quantize(source, tmp_path / "local")
+    assert shards_of(out) == shards_of(tmp_path / "local") and "pytorch_model.bin" not in hub.fetched
+    assert not (out / "tokenizer.json").is_symlink()
+    assert json_of(out / "mlaquant.json")["source"]["commit"] == COMMIT
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, out):
+    hub.files["config.json"] = b'{"model_type": "llama"}'
+    assert "'llama' is not supported" in hub.run("quantize", "org/toy@v1", out, code=2)
+    assert set(hub.fetched) == {"config.json"}
+
+
+def test_an_unknown_id_is_bad_input_and_a_failing_hub_is_not(hub, out):
+    assert "'org/other' is not a folder here" in hub.run("quantize", "org/other", out, code=2)
+    hub.broken = True
+    assert "HTTP 507" in hub.run("quantize", "org/toy@v1", out, code=3)
