@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mlaquant.formats import fp8, int4, nvfp4
-from mlaquant.formats.floats import largest_magnitude
+from mlaquant.formats.floats import largest_magnitudes
 from mlaquant.formats.packing import pack_nibbles
 from tests.oracles import decode_int4, decode_nvfp4
 
@@ -42,8 +42,8 @@ def test_fp8_blocks_may_be_partial():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_largest_magnitude(dtype):
     values = torch.randn(999, generator=torch.Generator().manual_seed(0)).to(dtype)
-    for case in (values, -values, values.abs(), -values.abs(), values * 0):
-        assert largest_magnitude(case) == float(case.abs().max())
+    batch = torch.stack([values, -values, values.abs(), -values.abs(), values * 0])
+    assert torch.equal(largest_magnitudes(batch), batch.abs().amax(1))
     for bad in (math.nan, -math.nan, math.inf, -math.inf):
         values[500] = bad
-        assert not math.isfinite(largest_magnitude(values))
+        assert not math.isfinite(largest_magnitudes(values[None]))

@@ -1,6 +1,6 @@
 """The Numba and Triton kernels against their twin. Without a GPU, Triton runs in its interpreter."""
 
-from collections import Counter
+from collections import Counter, namedtuple
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from tests.oracles import E2M1, decode_int4, decode_nvfp4
 from tests.toys import same_bits
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Matrix = namedtuple("Matrix", "codes scales global_scale")
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES[1:], ids=lambda scheme: f"{scheme.format}-{scheme.group_size}")
 each_kernel = pytest.mark.parametrize("kernel", [cpu, gpu, twin], ids=["numba", "triton", "twin"])
 
@@ -28,10 +29,12 @@ def awkward_weights(seed, dtype=torch.bfloat16, rows=37):
 
 
 def pack(kernel, weight, scheme, importance=None, device=None):
-    scale = nvfp4.global_scale(float(weight.abs().max())) if scheme.is_nvfp4 else 1.0
+    """Pack a matrix as the second of a batch, and give its codes, scales and global scale."""
+    batch = torch.stack([weight.flip(0) / 3, weight])
+    scales = nvfp4.global_scales(batch.abs().amax((1, 2))) if scheme.is_nvfp4 else torch.ones(2)
     device = device or ("cpu" if kernel is cpu else DEVICE)
-    result = kernel.pack(weight.to(device), scheme, scale, None if importance is None else importance.to(device))
-    return result._replace(codes=result.codes.cpu(), scales=result.scales.cpu())
+    result = kernel.pack(batch.to(device), scheme, scales, None if importance is None else importance.to(device))
+    return Matrix(result.codes[1].cpu(), result.scales[1].cpu(), float(scales[1]))
 
 
 def decode(result, scheme):
@@ -103,9 +106,9 @@ def test_the_twin_takes_over_where_triton_fails(monkeypatch):
     def fail(*_):
         raise RuntimeError("no such architecture")
 
-    weight, fallbacks = awkward_weights(6).cuda(), Counter()
-    expected = gpu.pack(weight, SCHEMES[0], 0.01, None)
+    weight, fallbacks = awkward_weights(6).cuda()[None], Counter()
+    expected = gpu.pack(weight, SCHEMES[0], torch.tensor([0.01]), None)
     monkeypatch.setattr(gpu, "pack", fail)
     monkeypatch.setattr(dispatch, "_without_triton", set())
-    assert same_bits(dispatch.pack(weight, SCHEMES[0], 0.01, None, fallbacks).codes, expected.codes)
+    assert same_bits(dispatch.pack(weight, SCHEMES[0], torch.tensor([0.01]), None, fallbacks).codes, expected.codes)
     assert fallbacks == {dispatch.TWIN_FALLBACK: 1}

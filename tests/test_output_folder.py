@@ -206,10 +206,10 @@ def test_too_little_disk_is_reported_first(source, out, run, monkeypatch):
 def test_running_out_names_the_layer_and_resumes(source, out, run, monkeypatch, error):
     put = ShardWriter.put
 
-    def failing(self, name, *rest):
-        if name == UP:
+    def failing(self, specs, *rest):
+        if UP in [spec.name for spec in specs]:
             raise error
-        put(self, name, *rest)
+        put(self, specs, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(ShardWriter, "put", failing)

@@ -1,8 +1,9 @@
 """Small files: JSON in and out, and writes that a crash cannot leave half done."""
 
-import hashlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +55,20 @@ def partial_of(path: Path) -> Path:
     return path.with_name(path.name + PARTIAL)
 
 
-def flush(path: Path) -> None:
-    """Wait until a file or folder is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    """A bare file descriptor."""
+    descriptor = os.open(path, flags)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file or folder is on the disk."""
+    with opened(path, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
 
 
 def publish(path: Path) -> None:
@@ -72,8 +80,11 @@ def publish(path: Path) -> None:
 
 def checksum(path: Path) -> str:
     """The file's XXH3, as `xxhsum -H3` prints it."""
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(path.stat().st_size, 8 * 2**20)))
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        while count := file.readinto(buffer):  # hashlib.file_digest's small reads would starve the workers
+            digest.update(buffer[:count])
+    return digest.hexdigest()
 
 
 def digest_of(value: object) -> str:

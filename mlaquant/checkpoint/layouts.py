@@ -4,7 +4,7 @@ docs/formats.md has the table.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,14 +50,17 @@ def packed_specs(module: str, shape: tuple[int, ...], scheme: Scheme) -> list[Sp
     ]
 
 
-def packed_tensors(matrix: Quantized, scheme: Scheme) -> list[Tensor]:
-    """Tensors with the bytes of `packed_specs`, in the same order."""
-    if not scheme.is_nvfp4:
-        last = torch.tensor([len(matrix.codes), 2 * matrix.codes.shape[1]], dtype=torch.int64)
+def packed_tensors(batch: Quantized, rows: Sequence[int], scheme: Scheme) -> list[Tensor]:
+    """For each of the three `packed_specs`, the bytes of all modules in a batch, end to end.
+
+    Each matrix of the batch is a fused group, whose modules have these many `rows`.
+    """
+    if scheme.is_nvfp4:
+        scales = batch.global_scales if scheme.layout == MODELOPT else 1 / batch.global_scales
+        last = scales.repeat_interleave(len(rows))
     else:
-        scale = matrix.global_scale if scheme.layout == MODELOPT else 1 / matrix.global_scale
-        last = torch.tensor([scale], dtype=torch.float32)
-    return [matrix.codes, matrix.scales, last]
+        last = torch.tensor([[count, 2 * batch.codes.shape[2]] for count in rows] * len(batch.codes))
+    return [batch.codes, batch.scales, last]
 
 
 @dataclass(frozen=True)

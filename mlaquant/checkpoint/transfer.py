@@ -1,25 +1,26 @@
 """Moving tensors between files and a device.
 
 Files are read and written at offsets, never mapped, so resident memory is that of the tensors in hand.
+Every torch call and system call hands the GIL to another worker, which costs more than a small tensor's
+bytes do, so runs of tensors move together and are sliced as memoryviews.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
 from pathlib import Path
 
 import torch
 import xxhash
 from torch import Tensor
 
+from mlaquant.checkpoint.files import opened
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.tensors import DTYPES, Stored
 from mlaquant.errors import InputError
 
-CHUNK_BYTES = 4 * 2**20
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+CHUNK_BYTES = 16 * 2**20
 
 
 class Lane:
@@ -36,51 +37,50 @@ class Lane:
         """Inside this, the thread's GPU work overlaps with that of other lanes."""
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
-    def chunks(self, stored: Stored, into: Tensor | None = None) -> Iterator[Tensor]:
-        """A tensor's bytes on the host, piece by piece. Each piece overwrites the last, unless `into` is given."""
-        digest, size = xxhash.xxh3_64(f"{stored.name} {stored.offset}".encode()), stored.nbytes
-        with stored.path.open("rb") as file:
-            file.seek(stored.offset)
-            for start in range(0, size, CHUNK_BYTES):
-                count = min(CHUNK_BYTES, size - start)
-                chunk = self._buffer[:count] if into is None else into[start : start + count]
-                memory = chunk.numpy().data
-                if file.readinto(memory) != count:
-                    raise InputError(f"{stored.path} was cut short while {stored.name} was being read.")
-                digest.update(memory)
-                yield chunk
-        self.digest += digest.intdigest()
+    def chunks(self, tensors: Sequence[Stored], buffer: Tensor | None = None) -> Iterator[Tensor]:
+        """The tensors' bytes, end to end, a buffer at a time. Each chunk overwrites the last."""
+        buffer = self._buffer if buffer is None else buffer
+        memory, filled = buffer.numpy().data, 0
+        for path, run in groupby(tensors, lambda stored: stored.path):
+            with opened(path, os.O_RDONLY) as file:
+                for stored in run:
+                    digest = xxhash.xxh3_64(f"{stored.name} {stored.offset}".encode())
+                    position, end = stored.offset, stored.offset + stored.nbytes
+                    while position < end:
+                        count = os.preadv(file, [memory[filled : filled + end - position]], position)
+                        if not count:
+                            raise InputError(f"{path} was cut short while {stored.name} was being read.")
+                        digest.update(memory[filled : filled + count])
+                        position, filled = position + count, (filled + count) % len(memory)
+                        if not filled:
+                            yield buffer
+                    self.digest += digest.intdigest()
+        if filled:
+            yield buffer[:filled]
+
+    def load_flat(self, tensors: Sequence[Stored]) -> Tensor:
+        """The tensors' values, end to end, on the device; in float32 if their types differ."""
+        if len({stored.dtype for stored in tensors}) > 1:
+            return torch.cat([self.load_flat([stored]).float() for stored in tensors])
+        whole = torch.empty(sum(stored.nbytes for stored in tensors), dtype=torch.uint8, device=self.device)
+        for index, chunk in enumerate(self.chunks(tensors, whole if whole.is_cpu else None)):
+            if not whole.is_cpu:
+                whole[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES] = chunk
+        return whole.view(DTYPES[tensors[0].dtype])
 
     def load(self, stored: Stored) -> Tensor:
-        tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device=self.device)
-        self._fill(_bytes_of(tensor), stored)
-        return tensor
-
-    def load_rows(self, matrices: Sequence[Stored]) -> Tensor:
-        """Matrices of one width, one below the other; in float32 if their types differ."""
-        if len({matrix.dtype for matrix in matrices}) > 1:
-            return torch.cat([self.load(matrix).float() for matrix in matrices])
-        rows, first = [matrix.shape[0] for matrix in matrices], matrices[0]
-        whole = torch.empty(sum(rows), first.shape[1], dtype=DTYPES[first.dtype], device=self.device)
-        for part, matrix in zip(whole.split(rows), matrices, strict=True):
-            self._fill(_bytes_of(part), matrix)
-        return whole
+        return self.load_flat([stored]).view(stored.shape)
 
     def values(self, weight: Stored | Packed) -> Tensor:
         """A weight as it is stored, or decoded to float32 if it is packed."""
         return weight.decode(self.load) if isinstance(weight, Packed) else self.load(weight)
 
     def store(self, tensor: Tensor, path: Path, offset: int) -> None:
-        data = _bytes_of(tensor)
-        with path.open("r+b") as file:
-            file.seek(offset)
-            if data.is_cpu:
-                file.write(data.numpy().data)
-                return
-            for piece in data.split(CHUNK_BYTES):
-                file.write(self._buffer[: len(piece)].copy_(piece).numpy().data)
-
-    def _fill(self, target: Tensor, stored: Stored) -> None:
-        for index, chunk in enumerate(self.chunks(stored, target if target.is_cpu else None)):
-            if not target.is_cpu:
-                target.narrow(0, index * CHUNK_BYTES, len(chunk)).copy_(chunk)
+        data = tensor.flatten().view(torch.uint8)
+        staged = (self._buffer[: piece.nbytes].copy_(piece) for piece in data.split(CHUNK_BYTES))
+        with opened(path, os.O_WRONLY) as file:
+            for piece in [data] if data.is_cpu else staged:
+                memory = piece.numpy().data
+                while memory:
+                    count = os.pwrite(file, memory, offset)
+                    memory, offset = memory[count:], offset + count

@@ -44,13 +44,13 @@ class ShardWriter:
             file.write(self._header)
             file.truncate(len(self._header) + self._data_bytes)
 
-    def put(self, name: str, pieces: Iterable[Tensor], lane: Lane) -> None:
-        """Write one whole tensor, given as consecutive pieces."""
-        position, end = self._spans[name]
+    def put(self, specs: Sequence[Spec], pieces: Iterable[Tensor], lane: Lane) -> None:
+        """Write the bytes of whole tensors that have one type and were listed one after the other."""
+        position, end = self._spans[specs[0].name][0], self._spans[specs[-1].name][1]
         for piece in pieces:
             lane.store(piece, self._partial, len(self._header) + position)
             position += piece.nbytes
-        assert position == end, f"{name} does not have the planned size"
+        assert position == end, f"{specs[0].name} does not have the planned size"
 
 
 def write_index(folder: Path, shards: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -12,17 +13,19 @@ from mlaquant.checkpoint import files
 from mlaquant.checkpoint.manifest import FinishedStage
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.writer import ShardWriter
-from mlaquant.convert.stages import Stage
+from mlaquant.convert.stages import PARALLEL_SHARDS, Stage
 from mlaquant.convert.steps import Step
 from mlaquant.errors import explained
 
-GPU_WORKERS = 8
+GPU_WORKERS = 12
 MAX_CPU_WORKERS = 32
 STAGES_IN_FLIGHT = 4
 """Later layers are computed while earlier ones reach the disk."""
 
 Outcome = tuple[int, Counter[str]]
 """The digest of what a step read, and its fallbacks."""
+Sealed = tuple[str, list[Outcome]]
+"""A shard's checksum, and the outcomes of its steps."""
 
 
 def _digest(outcomes: Sequence[Outcome]) -> str:
@@ -36,7 +39,7 @@ class Pipeline:
         self._device = device
         self._lanes = threading.local()
         self._workers = ThreadPoolExecutor(count)
-        self._sealers = ThreadPoolExecutor(STAGES_IN_FLIGHT)
+        self._sealers = ThreadPoolExecutor(STAGES_IN_FLIGHT * PARALLEL_SHARDS)
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
@@ -44,14 +47,14 @@ class Pipeline:
 
     def write(self, stages: Sequence[Stage], folder: Path) -> Iterator[tuple[Stage, FinishedStage]]:
         """Yield each stage, in order, once its partial files are whole and on the disk."""
-        flying: deque[tuple[Stage, Future[FinishedStage]]] = deque()
+        flying: deque[tuple[Stage, dict[str, Future[Sealed]]]] = deque()
         for stage in stages:
             with explained(f"writing {stage.name}"):
                 flying.append((stage, self._start(stage, folder)))
             while flying and (len(flying) == STAGES_IN_FLIGHT or stage is stages[-1]):
-                oldest, future = flying.popleft()
+                oldest, shards = flying.popleft()
                 with explained(f"writing {oldest.name}"):
-                    finished = future.result()
+                    finished = _finished({name: shard.result() for name, shard in shards.items()})
                 yield oldest, finished
 
     def source_digest(self, stage: Stage) -> str:
@@ -62,16 +65,22 @@ class Pipeline:
 
         return _digest(list(self._workers.map(read, stage.steps)))
 
-    def _start(self, stage: Stage, folder: Path) -> Future[FinishedStage]:
+    def _start(self, stage: Stage, folder: Path) -> dict[str, Future[Sealed]]:
         def run(step: Step, shard: ShardWriter) -> Outcome:
             return self._on_lane(lambda lane: step.run(lane, shard))
 
-        running = {}
-        for name, steps in stage.shards.items():
-            shard = ShardWriter(folder / name, [spec for step in steps for spec in step.writes])
+        shards = [
+            ShardWriter(folder / name, (x for step in steps for x in step.writes))
+            for name, steps in stage.shards.items()
+        ]
+        running: dict[ShardWriter, list[Future[Outcome]]] = {shard: [] for shard in shards}
+        for shard in shards:
             shard.create()
-            running[shard.path] = [self._workers.submit(run, step, shard) for step in steps]
-        return self._sealers.submit(_seal, running)
+        for turn in zip_longest(*stage.shards.values()):
+            for shard, step in zip(shards, turn, strict=True):
+                if step:
+                    running[shard].append(self._workers.submit(run, step, shard))
+        return {shard.path.name: self._sealers.submit(_seal, shard.path, steps) for shard, steps in running.items()}
 
     def _on_lane(self, work: Callable[[Lane], Counter[str]]) -> Outcome:
         if not hasattr(self._lanes, "own"):
@@ -84,16 +93,18 @@ class Pipeline:
 
 
 def _read_through(step: Step, lane: Lane) -> Counter[str]:
-    for stored in step.reads:
-        deque(lane.chunks(stored), maxlen=0)
+    deque(lane.chunks(step.reads), maxlen=0)
     return Counter()
 
 
-def _seal(running: dict[Path, list[Future[Outcome]]]) -> FinishedStage:
-    outcomes, checksums = [], {}
-    for path, futures in running.items():
-        outcomes += [future.result() for future in futures]
-        checksums[path.name] = files.checksum(files.partial_of(path))
-        files.flush(files.partial_of(path))
+def _seal(path: Path, steps: list[Future[Outcome]]) -> Sealed:
+    outcomes = [step.result() for step in steps]
+    files.flush(files.partial_of(path))
+    return files.checksum(files.partial_of(path)), outcomes
+
+
+def _finished(shards: dict[str, Sealed]) -> FinishedStage:
+    outcomes = [outcome for _, of_shard in shards.values() for outcome in of_shard]
     fallbacks = sum((counts for _, counts in outcomes), Counter[str]())
+    checksums = {name: checksum for name, (checksum, _) in shards.items()}
     return FinishedStage(checksums, _digest(outcomes), dict(fallbacks))

@@ -1,5 +1,6 @@
 """Deciding, from the headers alone, what becomes of every tensor, and refusing what cannot work."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from mlaquant.errors import InputError, first_of
 from mlaquant.families import Role, layer_prefix, split_layer
 from mlaquant.recipe import Recipe
 from mlaquant.scheme import SCHEMES, Scheme
+
+BATCH_WEIGHTS = 2**25
+"""What a worker holds at once, unless one fused group is larger."""
 
 
 @dataclass(frozen=True)
@@ -80,13 +84,7 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
             f"{architecture.mtp_layers}: engines may reject its tensors"
         )
 
-    groups: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for module, matrix in chosen.items():
-        groups[architecture.fused_group(module)][module] = matrix
-    quantized = [
-        Quantize(group, _gain(source, group) if recipe.method == "search" else None, scheme, recipe.method)
-        for group in groups.values()
-    ]
+    quantized = _batches(source, chosen, recipe)
     copied = {name: x for name, x in tensors.items() if chosen.get(module_of(name)) is not x}
     configs = quantized_configs(source.config, architecture, scheme, chosen, (m for m in matrices if m in reasons))
     stages = into_stages([*quantized, *plain_steps(source, copied)])
@@ -106,6 +104,22 @@ def _require_quantizable(matrices: Mapping[str, Stored], scheme: Scheme) -> None
             f"do not divide. Leave it unquantized with --exclude '{uneven[0]}'"
             + (f", or use one of: {'; '.join(fitting)}." if fitting else ".")
         )
+
+
+def _batches(source: Checkpoint, chosen: Mapping[str, Stored], recipe: Recipe) -> list[Quantize]:
+    """Batch the fused groups of a layer that have the same shapes and the same norm before them."""
+    groups: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for module, matrix in chosen.items():
+        groups[source.architecture.fused_group(module)][module] = matrix
+    alike = defaultdict(list)
+    for name, group in groups.items():
+        gain = _gain(source, group) if recipe.method == "search" else None
+        alike[gain, split_layer(name)[0], tuple(matrix.shape for matrix in group.values())].append(group)
+    steps = []
+    for (gain, _, shapes), batch in alike.items():
+        size = max(1, BATCH_WEIGHTS // sum(map(math.prod, shapes)))
+        steps += [Quantize(batch[i : i + size], gain, recipe.scheme, recipe.method) for i in range(0, len(batch), size)]
+    return steps
 
 
 def _gain(source: Checkpoint, group: Mapping[str, Stored]) -> Stored | None:

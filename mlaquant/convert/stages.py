@@ -5,11 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from mlaquant.convert.steps import Step
 from mlaquant.families import split_layer
 
-MAX_SHARD_BYTES = 5 * 10**9
+MIN_SHARD_BYTES, MAX_SHARD_BYTES = 10**8, 5 * 10**9
+PARALLEL_SHARDS = 4
+"""Linux lets one thread at a time write a file, so a layer of any size is spread over several."""
 OUTSIDE_LAYERS = "embeddings and head"
 
 
@@ -52,13 +55,11 @@ def into_stages(steps: Iterable[Step]) -> list[Stage]:
 
 
 def _cut(steps: list[Step]) -> list[list[Step]]:
-    shards: list[list[Step]] = [[]]
-    size = 0
-    for step in steps:
-        added = sum(spec.nbytes for spec in step.writes)
-        if size and size + added > MAX_SHARD_BYTES:
-            shards.append([])
-            size = 0
-        shards[-1].append(step)
-        size += added
-    return shards
+    """Runs of steps of about equal size."""
+    sizes = [sum(spec.nbytes for spec in step.writes) for step in steps]
+    total = max(1, sum(sizes))
+    count = max(min(PARALLEL_SHARDS, -(-total // MIN_SHARD_BYTES)), -(-total // MAX_SHARD_BYTES))
+    shards: dict[int, list[Step]] = defaultdict(list)
+    for step, start in zip(steps, accumulate(sizes, initial=0), strict=False):
+        shards[start * count // total].append(step)
+    return list(shards.values())

@@ -1,6 +1,5 @@
 """The units of work of a conversion. Each reads some source tensors and writes whole output tensors."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +17,8 @@ from mlaquant.checkpoint.weights import STACKS, Weight, module_of
 from mlaquant.checkpoint.writer import ShardWriter
 from mlaquant.errors import InputError
 from mlaquant.families import Role
-from mlaquant.formats.floats import all_finite, largest_magnitude
-from mlaquant.quant.data_free import quantize_matrix
+from mlaquant.formats.floats import all_finite, largest_magnitudes
+from mlaquant.quant.data_free import quantize_batch
 from mlaquant.scheme import Scheme
 
 
@@ -55,13 +54,13 @@ class Plain:
         return [self.spec]
 
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
-        shard.put(self.spec.name, self._pieces(lane), lane)
+        shard.put(self.writes, self._pieces(lane), lane)
         return Counter()
 
     def _pieces(self, lane: Lane) -> Iterator[Tensor]:
         for name, part in self.parts.items():
             checked = name.endswith(".weight") and self.spec.dtype in FLOATS
-            pieces = [lane.values(part).to(torch.bfloat16)] if isinstance(part, Packed) else lane.chunks(part)
+            pieces = [lane.values(part).to(torch.bfloat16)] if isinstance(part, Packed) else lane.chunks([part])
             for piece in pieces:
                 if checked and not all_finite(piece.view(DTYPES[self.spec.dtype])):
                     raise not_finite(name)
@@ -70,13 +69,17 @@ class Plain:
 
 @dataclass(frozen=True)
 class Quantize:
-    """The matrices of one fused group, quantized as one so that they share their global scale."""
+    """A batch of fused groups of one shape. Each is quantized as one matrix, with one global scale."""
 
-    matrices: Mapping[str, Stored]
+    groups: Sequence[Mapping[str, Stored]]
     gain: Stored | None
     """The weight of the norm that feeds them, for a method that uses it."""
     scheme: Scheme
     method: str
+
+    @cached_property
+    def matrices(self) -> dict[str, Stored]:
+        return {module: matrix for group in self.groups for module, matrix in group.items()}
 
     @property
     def reads(self) -> list[Stored]:
@@ -84,21 +87,21 @@ class Quantize:
 
     @cached_property
     def writes(self) -> list[Spec]:
-        return [spec for name, x in self.matrices.items() for spec in packed_specs(name, x.shape, self.scheme)]
+        """All codes, then all scales, then the small tensors, so that each kind is written at once."""
+        specs = [packed_specs(module, matrix.shape, self.scheme) for module, matrix in self.matrices.items()]
+        return [spec for kind in zip(*specs, strict=True) for spec in kind]
 
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
-        rows = [matrix.shape[0] for matrix in self.matrices.values()]
-        weight = lane.load_rows(list(self.matrices.values()))
-        amax = largest_magnitude(weight)
-        if not math.isfinite(amax):
-            parts = zip(self.matrices, weight.split(rows), strict=True)
-            raise not_finite(next(f"{module}.weight" for module, part in parts if not all_finite(part)))
+        rows, count = [matrix.shape[0] for matrix in self.groups[0].values()], len(self.matrices)
+        weight = lane.load_flat(self.reads[:count]).view(len(self.groups), sum(rows), -1)
+        amax = largest_magnitudes(weight)
+        if not all_finite(amax):
+            raise not_finite(next(f"{m}.weight" for m, x in self.matrices.items() if not all_finite(lane.load(x))))
         fallbacks = Counter[str]()
         gain = lane.load(self.gain) if self.gain else None
-        result = quantize_matrix(weight, amax, gain, self.scheme, self.method, fallbacks)
-        tensors = [tensor for matrix in result.split(rows) for tensor in packed_tensors(matrix, self.scheme)]
-        for spec, tensor in zip(self.writes, tensors, strict=True):
-            shard.put(spec.name, [tensor], lane)
+        result = quantize_batch(weight, amax, gain, self.scheme, self.method, fallbacks)
+        for kind, tensor in enumerate(packed_tensors(result, rows, self.scheme)):
+            shard.put(self.writes[kind * count : (kind + 1) * count], [tensor], lane)
         return fallbacks
 
 

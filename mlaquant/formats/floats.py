@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 
-def largest_magnitude(values: Tensor) -> float:
-    """max(|x|), which is NaN or infinite if any value is."""
-    if not values.numel():
-        return 0.0
-    if not values.is_cpu:
-        return float(torch.linalg.vector_norm(values, math.inf))
+def largest_magnitudes(batch: Tensor) -> Tensor:
+    """max(|x|) over each entry of a batch, on the host. It is NaN or infinite where any value is."""
+    batch = batch.reshape(len(batch), -1)
+    if not batch.is_cpu:
+        return torch.linalg.vector_norm(batch, math.inf, 1).cpu()  # type: ignore[no-any-return]
     # Floats of one sign sort as their bits do, with NaN on top. Signed, the largest bits are the largest
     # positive value; unsigned, the most negative one. NumPy does this at memory speed, on one thread.
-    bits = values.view(torch.int16 if values.itemsize == 2 else torch.int32).numpy()
-    unsigned, mask = bits.view(f"u{values.itemsize}"), np.iinfo(bits.dtype).max
-    largest = max(int(bits.max()), int(unsigned.max()) & mask)
-    return float(torch.from_numpy(np.array(largest, bits.dtype)).view(values.dtype))
+    bits = batch.view(torch.int16 if batch.itemsize == 2 else torch.int32).numpy()
+    negative = bits.view(f"u{batch.itemsize}").max(1).view(bits.dtype) & np.iinfo(bits.dtype).max
+    return torch.from_numpy(np.maximum(bits.max(1), negative)).view(batch.dtype)
 
 
 def all_finite(values: Tensor) -> bool:
-    return math.isfinite(largest_magnitude(values))
+    return not values.numel() or math.isfinite(largest_magnitudes(values[None]))

@@ -17,11 +17,9 @@ MIN_SCALE_BYTE, MAX_SCALE_BYTE, UNIT_SCALE_BYTE = 0x08, 0x7E, 0x38
 _MIN_GLOBAL_SCALE = 2.0**-100
 
 
-def global_scale(amax: float) -> float:
-    """The scale that puts the largest weight of a fused group at the top of both ranges."""
-    if amax == 0:
-        return 1.0
-    return max(float(np.float32(amax) / np.float32(LARGEST * MAX_SCALE)), _MIN_GLOBAL_SCALE)
+def global_scales(amax: Tensor) -> Tensor:
+    """The scale that puts the largest weight of each fused group at the top of both ranges."""
+    return torch.where(amax == 0, 1.0, (amax.float() / (LARGEST * MAX_SCALE)).clamp_min(_MIN_GLOBAL_SCALE))
 
 
 def encode(scaled: Tensor) -> Tensor:

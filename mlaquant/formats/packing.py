@@ -7,18 +7,14 @@ from torch import Tensor
 
 
 class Quantized(NamedTuple):
-    """A matrix of N outputs and K inputs, packed."""
+    """A batch of B packed matrices, each of N outputs and K inputs."""
 
     codes: Tensor
-    """uint8 [N, K/2]; even columns take the low nibble."""
+    """uint8 [B, N, K/2]; even columns take the low nibble."""
     scales: Tensor
-    """[N, K/group]: float8_e4m3fn for NVFP4, bfloat16 for INT4."""
-    global_scale: float
-    """A float32 value that multiplies every scale. It is 1 for INT4."""
-
-    def split(self, rows: list[int]) -> list["Quantized"]:
-        parts = zip(self.codes.split(rows), self.scales.split(rows), strict=True)
-        return [Quantized(codes, scales, self.global_scale) for codes, scales in parts]
+    """[B, N, K/group]: float8_e4m3fn for NVFP4, bfloat16 for INT4."""
+    global_scales: Tensor
+    """float32 [B], on the host. Each multiplies its matrix's scales; they are 1 for INT4."""
 
 
 def pack_nibbles(nibbles: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ The first candidate is round to nearest's, and a later one must cost strictly le
 NVFP4_STEPS = (0, -1, 1, 2, 3, 4, 5, 6)
 """Steps along the E4M3 numbers. Four to six steps up put a block's largest weight near code 4, not 6."""
 
-INT4_RATIOS = (1.0, 1.07, 1.035, 0.97, 0.94, 0.91, 0.88, 0.85)
-"""Multiples of amax / 7.5."""
+INT4_RATIOS = (1.0, 1.15, 1.12, 1.09, 1.06, 1.03, 0.97, 0.94)
+"""Multiples of amax / 7.5. Smaller ones have less squared error, but lost to round to nearest on Granite."""
 
 EMPHASIS = 0.3
 """Clipping a group's largest weights lowers its plain squared error, but costs more at the logits."""

@@ -166,26 +166,21 @@ def _pack(
                 words[first + b, eighth] = word[b]
 
 
-def pack(weight: Tensor, scheme: Scheme, global_scale: float, importance: Tensor | None) -> Quantized:
+def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tensor | None) -> Quantized:
     """As `twin.pack`."""
-    rows, columns = weight.shape
+    count, rows, columns = weight.shape
     size, fp4 = scheme.group_size, scheme.is_nvfp4
     source = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float().view(torch.int32)
-    codes = torch.empty(rows, columns // 2, dtype=torch.uint8)
-    scales = torch.empty(rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
+    codes = torch.empty(count, rows, columns // 2, dtype=torch.uint8)
+    scales = torch.empty(count, rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
     choices = np.array(NVFP4_STEPS if fp4 else INT4_RATIOS, f32)
     if importance is None:
         choices, by_group = choices[:1], np.empty((size, 0), f32)
     else:
         by_group = importance.numpy().reshape(-1, size).T.take(range(columns // size + TILE), 1, mode="wrap")
-    _pack(
-        source.numpy().reshape(-1, size),
-        fp4,
-        f32(global_scale),
-        choices,
-        by_group,
-        f32(EMPHASIS),
-        codes.view(torch.int32).numpy().reshape(-1, size // 8),
-        scales.view(torch.uint8 if fp4 else torch.int16).numpy().reshape(-1),
-    )
-    return Quantized(codes, scales, global_scale)
+    matrices = source.numpy().reshape(count, -1, size)
+    words = codes.view(torch.int32).numpy().reshape(count, -1, size // 8)
+    scale_bits = scales.view(torch.uint8 if fp4 else torch.int16).numpy().reshape(count, -1)
+    for i, global_scale in enumerate(global_scales.numpy()):
+        _pack(matrices[i], fp4, global_scale, choices, by_group, f32(EMPHASIS), words[i], scale_bits[i])
+    return Quantized(codes, scales, global_scales)

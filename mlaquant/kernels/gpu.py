@@ -18,6 +18,7 @@ from mlaquant.scheme import Scheme
 
 WEIGHTS_PER_PROGRAM = 2048
 _LOWEST, _HIGHEST = tl.constexpr(nvfp4.MIN_SCALE), tl.constexpr(nvfp4.MAX_SCALE)
+_LARGEST, _HALF_RANGE = tl.constexpr(nvfp4.LARGEST), tl.constexpr(int4.HALF_RANGE)
 _TINY = tl.constexpr(int4.MIN_SCALE)
 _launching = threading.Lock()  # or every worker would compile the kernel for itself
 
@@ -43,7 +44,7 @@ def _candidate(ideal: tl.tensor, choice: tl.tensor, fp4: tl.constexpr) -> tl.ten
 def _nearest(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
     """Adding and subtracting a large number rounds to nearest even. For FP4, `scaled` is a magnitude."""
     if fp4:
-        kept = tl.minimum(scaled, 6.0)
+        kept = tl.minimum(scaled, _LARGEST)
         power = tl.maximum(kept, 1.0).to(tl.int32, bitcast=True) & 0x7F800000
         shift = (power + (22 << 23)).to(tl.float32, bitcast=True)
     else:
@@ -54,12 +55,16 @@ def _nearest(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["count", "groups_in_row"])
 def _pack(
-    source: tl.tensor, importance: tl.tensor, choices: tl.tensor, codes: tl.tensor, scale_bits: tl.tensor,
-    count: int, groups_in_row: int, global_scale: float, divisor: float, emphasis: float,
+    source: tl.tensor, global_scales: tl.tensor, importance: tl.tensor, choices: tl.tensor,
+    codes: tl.tensor, scale_bits: tl.tensor, count: int, groups_in_row: int, emphasis: float,
     fp4: tl.constexpr, size: tl.constexpr, tile: tl.constexpr, tries: tl.constexpr,
 ) -> None:  # fmt: skip
-    group = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)[:, None]
-    inside, column = group < count, tl.arange(0, size)[None, :]
+    """Each program takes `tile` of the `count` groups of one matrix."""
+    matrix = tl.program_id(1).to(tl.int64)
+    in_matrix = tl.program_id(0) * tile + tl.arange(0, tile)[:, None]
+    group, inside, column = matrix * count + in_matrix, in_matrix < count, tl.arange(0, size)[None, :]
+    global_scale = tl.load(global_scales + matrix)
+    divisor = global_scale * (_LARGEST if fp4 else _HALF_RANGE)
     weight = tl.load(source + group * size + column, mask=inside, other=0)
     if weight.dtype == tl.int16:  # BF16
         weight = (weight.to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -75,7 +80,7 @@ def _pack(
         unit = 1.0 / tl.maximum(amax, _TINY)
         squares = (weight * unit) * (weight * unit)
         factor = emphasis / tl.maximum(tl.sum(squares, 1, keep_dims=True) / size, _TINY)
-        weights = tl.load(importance + (group % groups_in_row) * size + column) * (1.0 + factor * squares)
+        weights = tl.load(importance + (in_matrix % groups_in_row) * size + column) * (1.0 + factor * squares)
         lowest = tl.full((tile, 1), float("inf"), tl.float32)
         for index in tl.static_range(tries):
             trial = _candidate(ideal, tl.load(choices + index), fp4)
@@ -106,29 +111,20 @@ def _choices(fp4: bool, device: torch.device) -> Tensor:
     return torch.tensor(NVFP4_STEPS if fp4 else INT4_RATIOS, dtype=torch.float32, device=device)
 
 
-def pack(weight: Tensor, scheme: Scheme, global_scale: float, importance: Tensor | None) -> Quantized:
+def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tensor | None) -> Quantized:
     """As `twin.pack`."""
-    rows, columns = weight.shape
+    count, rows, columns = weight.shape
     size, fp4 = scheme.group_size, scheme.is_nvfp4
-    codes = weight.new_empty(rows, columns // 2, dtype=torch.uint8)
-    scales = weight.new_empty(rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
-    tile = WEIGHTS_PER_PROGRAM // size
+    codes = weight.new_empty(count, rows, columns // 2, dtype=torch.uint8)
+    scales = weight.new_empty(count, rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
+    tile, groups = WEIGHTS_PER_PROGRAM // size, rows * columns // size
+    source = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight
+    on_device, scale_bits = global_scales.to(weight.device), scales.view(torch.uint8 if fp4 else torch.int16)
     with _launching, torch.cuda.device_of(weight):
         choices = _choices(fp4, weight.device)
-        _pack[(triton.cdiv(scales.numel(), tile),)](
-            weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight,
-            importance,
-            choices,
-            codes,
-            scales.view(torch.uint8 if fp4 else torch.int16),
-            scales.numel(),
-            columns // size,
-            global_scale,
-            nvfp4.LARGEST * global_scale if fp4 else int4.HALF_RANGE,
-            EMPHASIS,
-            fp4,
-            size,
-            tile,
-            1 if importance is None else len(choices),
-        )
-    return Quantized(codes, scales, global_scale)
+        tries = 1 if importance is None else len(choices)
+        _pack[triton.cdiv(groups, tile), count](
+            source, on_device, importance, choices, codes, scale_bits, groups, columns // size, EMPHASIS,
+            fp4, size, tile, tries,
+        )  # fmt: skip
+    return Quantized(codes, scales, global_scales)

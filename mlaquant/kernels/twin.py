@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from mlaquant.formats import int4, nvfp4
-from mlaquant.formats.packing import Quantized, grouped, pack_nibbles
+from mlaquant.formats.packing import Quantized, pack_nibbles
 from mlaquant.kernels.candidates import EMPHASIS, INT4_RATIOS, NVFP4_STEPS
 from mlaquant.scheme import Scheme
 
 
-def pack(weight: Tensor, scheme: Scheme, global_scale: float, importance: Tensor | None) -> Quantized:
-    """Round [N, K] to nearest or, given an importance [K] for each input, search the scales."""
-    groups = grouped(weight.float(), weight.shape[1] // scheme.group_size)
+def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tensor | None) -> Quantized:
+    """Round [B, N, K] to nearest or, given an importance [K] for each input, search the scales."""
+    groups: Tensor = weight.float().unflatten(2, (-1, scheme.group_size))
+    global_scale = global_scales.to(weight.device).view(-1, 1, 1, 1)
     amax = groups.abs().amax(-1, keepdim=True)
     scales, *candidates = _candidates(amax, scheme, global_scale)
 
@@ -36,13 +37,12 @@ def pack(weight: Tensor, scheme: Scheme, global_scale: float, importance: Tensor
 
     codes = (nvfp4 if scheme.is_nvfp4 else int4).encode(scaled(scales))
     scales = scales.squeeze(-1).to(torch.float8_e4m3fn if scheme.is_nvfp4 else torch.bfloat16)
-    return Quantized(pack_nibbles(codes.flatten(1)), scales, global_scale)
+    return Quantized(pack_nibbles(codes.flatten(2)), scales, global_scales)
 
 
-def _candidates(amax: Tensor, scheme: Scheme, global_scale: float) -> list[Tensor]:
+def _candidates(amax: Tensor, scheme: Scheme, global_scale: Tensor) -> list[Tensor]:
     """float32 scales that the stored type holds exactly. An all-zero group's scale is 1."""
-    # A tensor, since on a GPU torch divides by a Python number through its reciprocal.
-    divisor = amax.new_tensor(nvfp4.LARGEST * global_scale if scheme.is_nvfp4 else int4.HALF_RANGE)
+    divisor = global_scale * (nvfp4.LARGEST if scheme.is_nvfp4 else int4.HALF_RANGE)
     ideal = torch.where(amax == 0, 1.0, amax / divisor)
     if not scheme.is_nvfp4:
         return [(ideal * ratio).clamp_min(int4.MIN_SCALE).bfloat16().float() for ratio in INT4_RATIOS]

@@ -23,19 +23,18 @@ def importance_of_inputs(gain: Tensor) -> Tensor:
     return squares / squares.mean().clamp_min(1e-30) + _IMPORTANCE_FLOOR
 
 
-def quantize_matrix(
-    weight: Tensor, amax: float, gain: Tensor | None, scheme: Scheme, method: str, fallbacks: Counter[str]
+def quantize_batch(
+    weight: Tensor, amax: Tensor, gain: Tensor | None, scheme: Scheme, method: str, fallbacks: Counter[str]
 ) -> Quantized:
-    """Quantize [N, K], whose largest magnitude is `amax`. A fused group comes as one matrix."""
-    global_scale = nvfp4.global_scale(amax) if scheme.is_nvfp4 else 1.0
+    """Quantize [B, N, K], whose largest magnitudes are `amax` [B]. A fused group comes as one matrix."""
+    global_scales = nvfp4.global_scales(amax) if scheme.is_nvfp4 else torch.ones(len(weight))
     if method == "modelopt":
-        result = quantize_with_modelopt(weight, scheme, global_scale)
+        result = quantize_with_modelopt(weight, scheme, global_scales)
     else:
         importance = None
         if method == "search":
-            ones = torch.ones(weight.shape[1], device=weight.device)
-            importance = ones if gain is None else importance_of_inputs(gain)
-        result = pack(weight, scheme, global_scale, importance, fallbacks)
+            importance = weight.new_ones(weight.shape[2]).float() if gain is None else importance_of_inputs(gain)
+        result = pack(weight, scheme, global_scales, importance, fallbacks)
     if scheme.is_nvfp4:
         fallbacks[FLOORED_BLOCKS] += nvfp4.count_floored(result.scales)
     return result

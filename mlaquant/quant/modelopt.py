@@ -8,7 +8,7 @@ from torch import Tensor
 from mlaquant.errors import InputError
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized
-from mlaquant.scheme import Scheme
+from mlaquant.scheme import NVFP4_BLOCK, Scheme
 
 
 def require_modelopt() -> None:
@@ -21,20 +21,31 @@ def require_modelopt() -> None:
         ) from error
 
 
-def quantize_with_modelopt(weight: Tensor, scheme: Scheme, global_scale: float) -> Quantized:
-    from modelopt.torch.quantization.qtensor import INT4QTensor, NVFP4QTensor
+def quantize_with_modelopt(weight: Tensor, scheme: Scheme, global_scales: Tensor) -> Quantized:
+    matrices = [
+        _nvfp4(matrix, scale.to(weight.device)) if scheme.is_nvfp4 else _int4(matrix, scheme.group_size)
+        for matrix, scale in zip(weight, global_scales, strict=True)
+    ]
+    codes, scales = map(torch.stack, zip(*matrices, strict=True))
+    return Quantized(codes, scales, global_scales)
 
-    if scheme.is_nvfp4:
-        shared = torch.tensor(global_scale, device=weight.device)
-        scales, _ = NVFP4QTensor.get_weights_scaling_factor(weight, scheme.group_size, shared)
-        # modelopt goes down to 2^-9, which Marlin cannot hold.
-        scales = scales.float().clamp_min(nvfp4.MIN_SCALE).to(torch.float8_e4m3fn)
-        packed, *_ = NVFP4QTensor.quantize(weight, scheme.group_size, scales, shared)
-        return Quantized(packed._quantized_data, scales, global_scale)
 
-    packed, reciprocals = INT4QTensor.quantize(weight.float(), scheme.group_size)
+def _nvfp4(matrix: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    scales, _ = NVFP4QTensor.get_weights_scaling_factor(matrix, NVFP4_BLOCK, global_scale)
+    # modelopt goes down to 2^-9, which Marlin cannot hold.
+    scales = scales.float().clamp_min(nvfp4.MIN_SCALE).to(torch.float8_e4m3fn)
+    packed, *_ = NVFP4QTensor.quantize(matrix, NVFP4_BLOCK, scales, global_scale)
+    return packed._quantized_data, scales
+
+
+def _int4(matrix: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    from modelopt.torch.quantization.qtensor import INT4QTensor
+
+    packed, reciprocals = INT4QTensor.quantize(matrix.float(), group_size)
     pairs = packed._quantized_data.view(len(reciprocals), -1)
     usable = reciprocals < 1 / int4.MIN_SCALE  # it divides by zero on an all-zero group
     codes = torch.where(usable, pairs << 4 | pairs >> 4, 0x88)  # it puts even columns in the high nibble
     scales = torch.where(usable, 1 / reciprocals, 1.0).bfloat16()
-    return Quantized(codes.view(len(weight), -1), scales.view(len(weight), -1), 1.0)
+    return codes.view(len(matrix), -1), scales.view(len(matrix), -1)
