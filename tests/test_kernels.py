@@ -7,7 +7,7 @@ import torch
 
 from mlaquant.formats import nvfp4
 from mlaquant.kernels import cpu, dispatch, gpu, twin
-from mlaquant.kernels.candidates import EMPHASIS
+from mlaquant.kernels.candidates import emphasis_for
 from mlaquant.scheme import SCHEMES
 from tests.oracles import E2M1, decode_int4, decode_nvfp4
 from tests.toys import same_bits
@@ -45,7 +45,7 @@ def decode(result, scheme):
 
 def search_cost(result, weight, importance, scheme):
     groups = weight.double().view(len(weight), -1, scheme.group_size)
-    emphasis = 1 + EMPHASIS * (groups**2 / (groups**2).mean(-1, keepdim=True)).nan_to_num()
+    emphasis = 1 + emphasis_for(scheme) * (groups**2 / (groups**2).mean(-1, keepdim=True)).nan_to_num()
     error = decode(result, scheme).view_as(groups) - groups
     return (importance.view(-1, scheme.group_size) * emphasis * error**2).sum(-1)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized
-from mlaquant.kernels.candidates import EMPHASIS, INT4_RATIOS, NVFP4_STEPS
+from mlaquant.kernels.candidates import INT4_RATIOS, NVFP4_STEPS, emphasis_for
 from mlaquant.scheme import Scheme
 
 Array = NDArray[Any]
@@ -182,5 +182,5 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     words = codes.view(torch.int32).numpy().reshape(count, -1, size // 8)
     scale_bits = scales.view(torch.uint8 if fp4 else torch.int16).numpy().reshape(count, -1)
     for i, global_scale in enumerate(global_scales.numpy()):
-        _pack(matrices[i], fp4, global_scale, choices, by_group, f32(EMPHASIS), words[i], scale_bits[i])
+        _pack(matrices[i], fp4, global_scale, choices, by_group, f32(emphasis_for(scheme)), words[i], scale_bits[i])
     return Quantized(codes, scales, global_scales)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized
-from mlaquant.kernels.candidates import EMPHASIS, INT4_RATIOS, NVFP4_STEPS
+from mlaquant.kernels.candidates import INT4_RATIOS, NVFP4_STEPS, emphasis_for
 from mlaquant.scheme import Scheme
 
 WEIGHTS_PER_PROGRAM = 2048
@@ -124,7 +124,7 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
         choices = _choices(fp4, weight.device)
         tries = 1 if importance is None else len(choices)
         _pack[triton.cdiv(groups, tile), count](
-            source, on_device, importance, choices, codes, scale_bits, groups, columns // size, EMPHASIS,
+            source, on_device, importance, choices, codes, scale_bits, groups, columns // size, emphasis_for(scheme),
             fp4, size, tile, tries,
         )  # fmt: skip
     return Quantized(codes, scales, global_scales)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized, pack_nibbles
-from mlaquant.kernels.candidates import EMPHASIS, INT4_RATIOS, NVFP4_STEPS
+from mlaquant.kernels.candidates import INT4_RATIOS, NVFP4_STEPS, emphasis_for
 from mlaquant.scheme import Scheme
 
 
@@ -22,7 +22,7 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     if importance is not None:
         unit = amax.clamp_min(int4.MIN_SCALE)  # costs are relative to it, so that no square overflows
         squares = (groups / unit).square()
-        emphasis = 1 + EMPHASIS * squares / squares.mean(-1, keepdim=True).clamp_min(int4.MIN_SCALE)
+        emphasis = 1 + emphasis_for(scheme) * squares / squares.mean(-1, keepdim=True).clamp_min(int4.MIN_SCALE)
         weights = importance.view(-1, scheme.group_size) * emphasis
 
         def cost(scales: Tensor) -> Tensor:
