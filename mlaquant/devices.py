@@ -1,10 +1,16 @@
-"""Choosing the device to compute on."""
+"""The device to compute on, and its memory."""
 
 import re
 
+import numpy as np
 import torch
 
 from mlaquant.errors import InputError
+
+
+def host_bytes(count: int) -> torch.Tensor:
+    """An empty buffer. NumPy asks Linux for huge pages; torch's small ones take longer to fault in than to fill."""
+    return torch.from_numpy(np.empty(max(count, 1), np.uint8))[:count]
 
 
 def resolve_device(name: str) -> torch.device:

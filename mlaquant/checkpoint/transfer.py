@@ -6,6 +6,7 @@ bytes do, so runs of tensors move together and are sliced as memoryviews.
 """
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
@@ -18,6 +19,7 @@ from torch import Tensor
 from mlaquant.checkpoint.files import opened
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.tensors import DTYPES, Stored
+from mlaquant.devices import host_bytes
 from mlaquant.errors import InputError
 
 CHUNK_BYTES = 16 * 2**20
@@ -62,9 +64,12 @@ class Lane:
         """The tensors' values, end to end, on the device; in float32 if their types differ."""
         if len({stored.dtype for stored in tensors}) > 1:
             return torch.cat([self.load_flat([stored]).float() for stored in tensors])
-        whole = torch.empty(sum(stored.nbytes for stored in tensors), dtype=torch.uint8, device=self.device)
-        for index, chunk in enumerate(self.chunks(tensors, whole if whole.is_cpu else None)):
-            if not whole.is_cpu:
+        size = sum(stored.nbytes for stored in tensors)
+        if self.device.type == "cpu":
+            deque(self.chunks(tensors, whole := host_bytes(size)), maxlen=0)
+        else:
+            whole = torch.empty(size, dtype=torch.uint8, device=self.device)
+            for index, chunk in enumerate(self.chunks(tensors)):
                 whole[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES] = chunk
         return whole.view(DTYPES[tensors[0].dtype])
 

@@ -15,6 +15,7 @@ from numpy import int32 as i32
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mlaquant.devices import host_bytes
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized
 from mlaquant.kernels.candidates import INT4_RATIOS, NVFP4_STEPS, emphasis_for
@@ -171,7 +172,7 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     count, rows, columns = weight.shape
     size, fp4 = scheme.group_size, scheme.is_nvfp4
     source = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float().view(torch.int32)
-    codes = torch.empty(count, rows, columns // 2, dtype=torch.uint8)
+    codes = host_bytes(count * rows * columns // 2).view(count, rows, -1)
     scales = torch.empty(count, rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
     choices = np.array(NVFP4_STEPS if fp4 else INT4_RATIOS, f32)
     if importance is None:
