@@ -39,7 +39,7 @@ def quantize(
 
     The same call again goes on where it stopped, or finds nothing to do.
     """
-    began, progress = time.monotonic(), progress or Progress()
+    progress = progress or Progress()
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else load_recipe(recipe)
     recipe = recipe.override(settings)
@@ -61,6 +61,7 @@ def quantize(
 
     for warning in plan.warnings:
         log.warning("%s", warning)
+    began = time.monotonic()
     done = convert(plan.conversion, folder, where, overwrite, progress)
     result = summarize(plan, done, folder, str(where), time.monotonic() - began)
     if validate:

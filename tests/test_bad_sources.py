@@ -103,7 +103,6 @@ def test_transposed_stack(toy, tmp_path, refused):
         ({"hidden_size": "wide"}, "'hidden_size'"),
         ({"num_hidden_layers": 10**12}, "model.layers.2.* is missing"),
         ({"n_routed_experts": 3}, "experts.3"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "mlaquant dequantize"),
     ],
 )
 def test_config_that_does_not_fit(source, refused, change, words):
@@ -117,6 +116,18 @@ def test_config_that_does_not_fit(source, refused, change, words):
 def test_broken_json(source, refused, name, content):
     (source / name).write_text(content)
     assert name in refused(source)
+
+
+def test_a_quantized_source(source, tmp_path, refused):
+    quantize(source, tmp_path / "packed")
+    assert "mlaquant dequantize" in refused(tmp_path / "packed")
+
+
+def test_a_bf16_copy_that_kept_its_fp8_config(source, out):
+    with editing_json(source / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert "is replaced" in quantize(source, out).warnings[0]
+    assert "weight_block_size" not in json_of(out / "config.json")["quantization_config"]
 
 
 def test_fp8_without_its_scale(source, refused):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from mlaquant import quantize
-from tests.toys import files_of, json_of, shards_of
+from tests.toys import INDEX, files_of, json_of, shards_of
 
 COMMIT, TOKEN = "c0ffee" + "0" * 34, "hf_not_a_real_token"
 
@@ -21,16 +22,18 @@ COMMIT, TOKEN = "c0ffee" + "0" * 34, "hf_not_a_real_token"
 @pytest.fixture
 def hub(source, tmp_path):
     files = files_of(source) | {"pytorch_model.bin": b"pickle"}
-    state = SimpleNamespace(files=files, fetched=[], broken=False)
+    state = SimpleNamespace(files=files, fetched=[], scale=1, broken=None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
             resolved = re.fullmatch(f"/org/toy/resolve/(?:v1|{COMMIT})/(.+)", path)
-            if state.broken:
+            if state.broken and state.broken in path:
                 self.reply(507)
             elif path.startswith("/api/models/org/toy/tree/"):
-                tree = [{"type": "file", "path": n, "size": len(x), "oid": etag(x)} for n, x in files.items()]
+                tree = [
+                    {"type": "file", "path": n, "size": len(x) * state.scale, "oid": etag(x)} for n, x in files.items()
+                ]
                 self.reply(200, json.dumps(tree).encode())
             elif path.startswith("/api/models/org/toy/"):
                 listing = {"id": "org/toy", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
@@ -97,5 +100,20 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
 
 def test_an_unknown_id_is_bad_input_and_a_failing_hub_is_not(hub, out):
     assert "'org/other' is not a folder here" in hub.run("quantize", "org/other", out, code=2)
-    hub.broken = True
-    assert "HTTP 507" in hub.run("quantize", "org/toy@v1", out, code=3)
+    for hub.broken in ("config.json", "/tree/", "00002"):
+        assert "HTTP 507" in hub.run("quantize", "org/toy@v1", out, code=3)
+    hub.broken = None
+    hub.run("quantize", "org/toy@v1", out)
+    hub.broken = "/tree/"
+    assert "Nothing to do" in hub.run("quantize", f"org/toy@{COMMIT}", out)
+
+
+def test_a_download_that_cannot_fit_or_is_quantized_does_not_start(hub, out):
+    hub.scale = 10**12
+    assert "Too little disk" in hub.run("quantize", "org/toy@v1", out, code=3)
+    hub.scale = 1
+    hub.files["config.json"] = hub.files["config.json"][:-1] + b', "quantization_config": {"quant_method": "fp8"}}'
+    hub.files[INDEX] = hub.files[INDEX].replace(b"o_proj.weight", b"o_proj.weight_scale_inv")
+    shutil.rmtree(out.parent / "home")
+    assert "quantized already" in hub.run("quantize", "org/toy@v1", out, code=2)
+    assert set(hub.fetched) == {"config.json", INDEX}

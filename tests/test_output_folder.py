@@ -151,6 +151,14 @@ def test_overwrite_keeps_the_old_output_until_the_new_one_is_whole(source, out):
     assert files_of(out) == old
 
 
+def test_overwrite_of_an_unfinished_job_and_an_overwrite_given_up(source, out):
+    interrupt(source, out, "layer 0", format="int4")
+    assert quantize(source, out, overwrite=True).resumed_layers == 0
+    whole = files_of(out)
+    interrupt(source, out, "layer 0", format="int4", overwrite=True)
+    assert quantize(source, out).nothing_to_do and files_of(out) == whole
+
+
 def test_an_interrupted_overwrite_resumes(source, out):
     quantize(source, out)
     interrupt(source, out, "layer 0", format="int4", overwrite=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from mlaquant.errors import InputError
+from mlaquant.errors import InputError, ResourceError
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -19,6 +20,7 @@ LOCK = ".mlaquant.lock"
 PARTIAL = ".mlaquant-partial"
 """The ending of a file that is still being written. Engines do not glob it."""
 MAX_JSON_BYTES = 256 * 2**20
+_SPARE_BYTES = 16 * 2**20
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -76,6 +78,15 @@ def publish(path: Path) -> None:
     flush(partial_of(path))
     partial_of(path).replace(path)
     flush(path.parent)
+
+
+def require_room(folder: Path, size: int, note: str = "") -> None:
+    needed, free = size + _SPARE_BYTES, shutil.disk_usage(folder).free
+    if free < needed:
+        raise ResourceError(
+            f"Too little disk for {folder}: it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free. "
+            f"Make room, or choose another disk. {note}".strip()
+        )
 
 
 def checksum(path: Path) -> str:

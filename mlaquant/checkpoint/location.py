@@ -1,17 +1,18 @@
 """Finding a checkpoint: a folder, or a Hub id written `org/name[@revision]`."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
-from mlaquant.checkpoint.files import CONFIG, MANIFEST
-from mlaquant.errors import InputError, ResourceError
+from mlaquant.checkpoint.files import CONFIG, MANIFEST, require_room
+from mlaquant.errors import InputError, MlaquantError, ResourceError
+from mlaquant.progress import log
 
-FOREIGN_WEIGHTS = ("*.bin", "*.bin.index.json", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack")
-"""Weights in other formats, which are neither downloaded, opened nor copied."""
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 
 
@@ -27,12 +28,32 @@ class Location:
     def commit(self) -> str | None:
         return self.folder.name if self.repo else None  # the Hub cache names a snapshot by its commit
 
-    def fetch(self) -> None:
-        if self.repo:
-            from huggingface_hub import snapshot_download
+    def fetch(self, only: str = "*") -> None:
+        """Download the files that match a glob, after checking that they fit the disk."""
+        if not self.repo:
+            return
+        from huggingface_hub import RepoFile, list_repo_tree, snapshot_download
 
+        try:
             with _hub_errors(self.name):
-                snapshot_download(self.repo, revision=self.commit, ignore_patterns=list(FOREIGN_WEIGHTS))
+                tree = list(list_repo_tree(self.repo, revision=self.commit, recursive=True))
+        except MlaquantError:
+            if any(self.folder.glob("*.safetensors")):  # offline: the cache's copy, if it proves whole
+                return
+            raise
+        wanted = [x for x in tree if isinstance(x, RepoFile) and fnmatch(x.path, only) and not is_foreign(x.path)]
+        if missing := [file for file in wanted if not (self.folder / file.path).exists()]:
+            size = sum(file.size for file in missing)
+            require_room(self.folder, size, "HF_HUB_CACHE moves the Hub's cache.")
+            log.info("Downloading %.1f GB of %s", size / 1e9, self.name)
+            with _hub_errors(self.name):
+                patterns = [glob.escape(file.path) for file in missing]
+                snapshot_download(self.repo, revision=self.commit, allow_patterns=patterns)
+
+
+def is_foreign(name: str) -> bool:
+    """Whether a file holds weights in another format. These are neither downloaded, opened nor copied."""
+    return name.endswith((".bin", ".bin.index.json", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"))
 
 
 def locate(source: str | os.PathLike[str]) -> Location:
@@ -69,6 +90,10 @@ def _hub_errors(name: str) -> Iterator[None]:
     except Exception as error:  # the HTTP client's classes differ between versions of huggingface_hub
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            raise InputError(
+                f"'{name}' is neither a folder here nor in the Hub's cache, and HF_HUB_OFFLINE is set."
+            ) from error
         if status in (400, 401, 403, 404):
             raise InputError(
                 f"'{name}' is not a folder here, and the Hub has no such checkpoint for you (HTTP {status}). "

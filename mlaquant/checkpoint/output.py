@@ -13,13 +13,13 @@ from mlaquant.checkpoint import files
 from mlaquant.checkpoint.files import CONFIG, INDEX, LOCK, MANIFEST, PARTIAL, partial_of
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.writer import write_index
-from mlaquant.errors import InputError, ResourceError, first_of
+from mlaquant.errors import InputError, explained, first_of
 
 STAGING = ".mlaquant-next"
 """Where --overwrite builds the new output, so that the old one stays until the new one is whole."""
-_SPARE_BYTES = 16 * 2**20
 
 
+@explained("looking at the output folder")
 def check_destination(folder: Path, source: Path) -> None:
     """Refuse a folder that overlaps the source, through links too, or that holds something else."""
     real, real_source = folder.resolve(), source.resolve()
@@ -75,13 +75,8 @@ class OutputFolder:
         """Check for room, then mark the folder as ours and as unfinished."""
         self.folder.mkdir(exist_ok=True)
         self._remove_partials()
-        free = shutil.disk_usage(self.folder).free
-        if free < needed_bytes + _SPARE_BYTES:
-            staged = " --overwrite keeps the old output until the new one is whole." * (self.folder.name == STAGING)
-            raise ResourceError(
-                f"Too little disk for {self.folder}: it needs {(needed_bytes + _SPARE_BYTES) / 1e6:,.0f} MB and "
-                f"{free / 1e6:,.0f} MB are free.{staged} Make room, or choose another disk."
-            )
+        note = "--overwrite keeps the old output until the new one is whole." if self.folder.name == STAGING else ""
+        files.require_room(self.folder, needed_bytes, note)
         (self.folder / CONFIG).unlink(missing_ok=True)
         self.manifest.complete = False
         self.manifest.save(self.folder)

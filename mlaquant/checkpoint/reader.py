@@ -2,13 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint import files
 from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, read_json
-from mlaquant.checkpoint.location import FOREIGN_WEIGHTS, Location
+from mlaquant.checkpoint.location import Location, is_foreign
 from mlaquant.checkpoint.tensors import Stored, read_header
 from mlaquant.checkpoint.weights import Weight, gather_weights
 from mlaquant.errors import InputError, explained, first_of
@@ -43,9 +42,9 @@ class Checkpoint:
                 name = path.relative_to(folder).as_posix()
                 if name in _REWRITTEN or name in self.shards or (path.is_dir() and not path.is_symlink()):
                     continue
-                if fnmatch(name, "*.safetensors") or fnmatch(name, "*.safetensors.index.json"):
+                if name.endswith((".safetensors", ".safetensors.index.json")):
                     left_out[name] = "weights that the index does not list"
-                elif any(fnmatch(name, pattern) for pattern in FOREIGN_WEIGHTS):
+                elif is_foreign(name):
                     left_out[name] = "weights in another format"
                 elif not path.is_file():
                     left_out[name] = "not a regular file"

@@ -1,6 +1,7 @@
 """Progress and messages on standard error: a bar at a terminal, plain lines elsewhere."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -44,6 +45,8 @@ def reporting() -> Iterator[Progress]:
     """Report a job on standard error. Whatever a library prints goes there too, to keep --json clean."""
     handler, level = _Lines(), log.level
     bar = _Bar() if sys.stderr.isatty() else None
+    if not bar:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:

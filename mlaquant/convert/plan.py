@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from mlaquant.checkpoint.files import INDEX, read_json
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.metadata import quantized_configs
@@ -36,14 +37,22 @@ class Plan:
 
 
 def open_source(location: Location) -> Checkpoint:
-    """Open a checkpoint that must be unquantized. The config is asked first, to spare a download."""
-    way_out = "Give a BF16, FP16 or FP32 checkpoint; 'mlaquant dequantize' makes one."
-    if read_config(location)[0].get("quantization_config"):
-        raise InputError(f"{location.name} is quantized: its config has a 'quantization_config'. {way_out}")
+    """Open a checkpoint that must be unquantized. Its tensors decide: BF16 copies often keep an FP8 config."""
+
+    def refuse(evidence: list[str]) -> None:
+        if evidence:
+            raise InputError(
+                f"{location.name} is quantized already, as {first_of(evidence)} shows. Give a BF16, FP16 or "
+                "FP32 checkpoint; 'mlaquant dequantize' makes one."
+            )
+
+    if location.repo and read_config(location)[0].get("quantization_config"):  # the index can spare a download
+        location.fetch(only=INDEX)
+        listed = read_json(location.folder / INDEX).get("weight_map") if (location.folder / INDEX).exists() else None
+        refuse([name for name in listed or () if ".weight_scale" in name])
     source = open_checkpoint(location)
-    packed = [name for name, weight in source.weights.items() if isinstance(weight, Packed)]
-    if evidence := packed + [scale.name for scale in source.activation_scales]:
-        raise InputError(f"{location.name} is quantized, as {first_of(evidence)} shows. {way_out}")
+    refuse([name for name, weight in source.weights.items() if isinstance(weight, Packed)])
+    refuse([scale.name for scale in source.activation_scales])
     return source
 
 
@@ -75,14 +84,7 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
     engines = verdicts(deployment)
     for engine in SERVERS:
         warnings += [f"{engine} will not load the result: {problem}" for problem in engines[engine].problems]
-    drafts = {prefix for module in roles if (prefix := architecture.mtp_prefix(module))}
-    if architecture.mtp_layers and not drafts:
-        warnings.append("The config declares an MTP layer, but the source has none: speculation will not work")
-    elif len(drafts) > architecture.mtp_layers:
-        warnings.append(
-            f"{max(drafts)}* is copied as an MTP layer, but 'num_nextn_predict_layers' is "
-            f"{architecture.mtp_layers}: engines may reject its tensors"
-        )
+    warnings += _config_warnings(source)
 
     quantized = _batches(source, chosen, recipe)
     copied = {name: x for name, x in tensors.items() if chosen.get(module_of(name)) is not x}
@@ -90,6 +92,20 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
     stages = into_stages([*quantized, *plain_steps(source, copied)])
     kept = {name: (roles[module_of(name)], reasons.get(module_of(name), "biases and other vectors")) for name in copied}
     return Plan(Conversion("quantize", recipe.resolved(), source, stages, configs), quantized, kept, engines, warnings)
+
+
+def _config_warnings(source: Checkpoint) -> Iterator[str]:
+    declared = source.architecture.mtp_layers
+    drafts = {prefix for name in source.weights if (prefix := source.architecture.mtp_prefix(name))}
+    if declared and not drafts:
+        yield "The config declares an MTP layer, but the source has none: speculation will not work"
+    elif len(drafts) > declared:
+        yield (
+            f"{max(drafts)}* is copied as an MTP layer, but 'num_nextn_predict_layers' is {declared}: "
+            "engines may reject its tensors"
+        )
+    if source.config.get("quantization_config"):
+        yield "The source's 'quantization_config' is replaced: none of its tensors is quantized"
 
 
 def _require_quantizable(matrices: Mapping[str, Stored], scheme: Scheme) -> None:

@@ -68,8 +68,9 @@ def _claim(
     earlier = Manifest.load(folder)
     if earlier is None:
         return OutputFolder(folder, fresh), None
-    difference = _difference(job, earlier, fresh, pipeline)
+    difference, staging = _difference(job, earlier, fresh, pipeline), folder / STAGING
     if not difference:
+        shutil.rmtree(staging, ignore_errors=True)  # an --overwrite that was given up
         return OutputFolder(folder, replace(earlier, source=fresh.source)), None
     if not overwrite:
         raise InputError(
@@ -78,7 +79,9 @@ def _claim(
         )
     if foreign := [name for name in fresh.files if name not in earlier.files and (folder / name).exists()]:
         raise InputError(f"{folder} holds {first_of(foreign)}, which mlaquant did not write. Move it away.")
-    staging = folder / STAGING
+    if not earlier.complete:  # nothing here loads, so there is nothing to keep meanwhile
+        OutputFolder(folder, earlier).discard()
+        return OutputFolder(folder, fresh), None
     staged = Manifest.load(staging)
     if staged is None or _difference(job, staged, fresh, pipeline):
         staged = fresh

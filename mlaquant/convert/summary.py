@@ -44,6 +44,7 @@ class QuantizeResult:
     nothing_to_do: bool
     device: str
     seconds: float
+    """Spent writing; downloading and validating are not counted."""
     validation: Validation | None = None
 
 
