@@ -1,5 +1,6 @@
 """The device to compute on, and its memory."""
 
+import ctypes
 import re
 
 import numpy as np
@@ -11,6 +12,12 @@ from mlaquant.errors import InputError
 def host_bytes(count: int) -> torch.Tensor:
     """An empty buffer. NumPy asks Linux for huge pages; torch's small ones take longer to fault in than to fill."""
     return torch.from_numpy(np.empty(max(count, 1), np.uint8))[:count]
+
+
+def release_host_memory() -> None:
+    """Hand freed pages back. glibc's heap fragments around small objects, and would grow with every layer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def resolve_device(name: str) -> torch.device:

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from shapes import make_glm_flash
-from transformers import ByT5Tokenizer
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 # The peak is read inside the process: rusage would count the pages of the parent that started it.
 MEASURED = """
@@ -32,7 +33,8 @@ def main() -> None:
             source, output = Path(work, "source"), Path(work, "output")
             sizes = {"hidden_size": 1280, "intermediate_size": 2048, "moe_intermediate_size": 512}
             make_glm_flash(source, layers - 1, n_routed_experts=16, **sizes)
-            ByT5Tokenizer().save_pretrained(source)
+            letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+            PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(source)
             size = sum(path.stat().st_size for path in source.iterdir()) / 2**20
             peak_mib("quantize", source, output, "--method", "rtn")  # compiles the kernels, once on a machine
             writing = peak_mib("quantize", source, output, "--scope", "all", "--overwrite")

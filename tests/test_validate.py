@@ -171,6 +171,16 @@ def test_a_bad_text_stops_the_job_before_any_work(toy, tmp_path, refused, name, 
     assert words in refused(toy(), "--validate", "--eval-text", tmp_path / name, *flags)
 
 
+def test_a_config_cannot_choose_kernels_and_a_bad_one_is_named(toy, source, text):
+    with editing_json(source / "config.json") as config:
+        config |= {"_attn_implementation_internal": "no-such-kernel", "experts_implementation": "no-such-kernel"}
+    assert validate(source, toy(), text=text, **SMALL).kl == 0
+    with editing_json(source / "config.json") as config:
+        config["hidden_act"] = "wobble"
+    with pytest.raises(InputError, match=r"config\.json.*wobble"):
+        validate(source, toy(), text=text, **SMALL)
+
+
 def test_a_source_without_a_tokenizer(source, refused):
     for path in source.glob("tokenizer*"):
         path.unlink()

@@ -15,6 +15,7 @@ from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.writer import ShardWriter
 from mlaquant.convert.stages import PARALLEL_SHARDS, Stage
 from mlaquant.convert.steps import Step
+from mlaquant.devices import release_host_memory
 from mlaquant.errors import explained
 
 GPU_WORKERS = 12
@@ -55,6 +56,7 @@ class Pipeline:
                 oldest, shards = flying.popleft()
                 with explained(f"writing {oldest.name}"):
                     finished = _finished({name: shard.result() for name, shard in shards.items()})
+                release_host_memory()
                 yield oldest, finished
 
     def source_digest(self, stage: Stage) -> str:

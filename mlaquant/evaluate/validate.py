@@ -89,7 +89,7 @@ def _caveats(checkpoint: Checkpoint, reference: Checkpoint) -> list[str]:
     """Ways in which an engine's answers will differ from those measured here."""
     caveats = []
     groups = (checkpoint.config.get("quantization_config") or {}).get("config_groups") or {}
-    if checkpoint.activation_scales or any(group.get("input_activations") for group in groups.values()):
+    if checkpoint.activation_scales or any(isinstance(x, dict) and x.get("input_activations") for x in groups.values()):
         caveats.append("The checkpoint also quantizes activations or the KV cache; only its weights are measured")
     if any(isinstance(weight, Packed) for weight in reference.weights.values()):
         caveats.append("The reference is quantized too, so this is not the loss against an unquantized model")

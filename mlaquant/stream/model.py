@@ -11,10 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from mlaquant.checkpoint.files import CONFIG
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.transfer import Lane
+from mlaquant.devices import release_host_memory
 from mlaquant.errors import InputError
 from mlaquant.families import EMBEDDING, HEAD, layer_prefix, split_layer
 from mlaquant.stream.experts import StreamedExperts
 from mlaquant.stream.stand_ins import Call, project, run_in_batches
+
+_NOT_FOR_BUILDING = ("auto_map", "quantization_config", "model_type", "output_router_logits")
 
 LayerResult = Any
 """What a decoder layer returns: the hidden state, or a tuple that starts with it."""
@@ -25,16 +28,26 @@ def hidden_of(result: LayerResult) -> Tensor:
     return hidden
 
 
-def build_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    """transformers' own config class for a checkpoint. The checkpoint's code is never run."""
-    dropped = ("auto_map", "quantization_config", "model_type", "output_router_logits")
-    fields = {key: value for key, value in checkpoint.config.items() if key not in dropped}
-    model_type = checkpoint.architecture.family.build_as or checkpoint.config["model_type"]
-    dense = fields.get("first_k_dense_replace")
+@contextmanager
+def _config_errors(checkpoint: Checkpoint) -> Iterator[None]:
     try:
-        config: PreTrainedConfig = AutoConfig.for_model(model_type, **fields)
+        yield
     except Exception as error:  # its validators raise classes of several libraries
         raise InputError(f"transformers rejects {checkpoint.location.folder / CONFIG}: {error}") from error
+
+
+def build_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    """transformers' own config class for a checkpoint. The checkpoint's code is never run."""
+    # Private and *_implementation keys can name kernels on the Hub, which transformers would fetch and run.
+    fields = {
+        key: value
+        for key, value in checkpoint.config.items()
+        if key not in _NOT_FOR_BUILDING and not key.startswith("_") and not key.endswith("_implementation")
+    }
+    model_type = checkpoint.architecture.family.build_as or checkpoint.config["model_type"]
+    dense = fields.get("first_k_dense_replace")
+    with _config_errors(checkpoint):
+        config: PreTrainedConfig = AutoConfig.for_model(model_type, **fields)
     if dense is not None and hasattr(config, "mlp_layer_types") and not fields.get("mlp_layer_types"):
         # transformers would assume one dense layer, where the engines count them.
         layers = range(checkpoint.architecture.layers)
@@ -51,7 +64,7 @@ class StreamedModel:
         self.checkpoint, self.device = checkpoint, device
         self.config = build_config(checkpoint)
         self._lane = Lane(device)
-        with torch.device("meta"):
+        with torch.device("meta"), _config_errors(checkpoint):
             model = AutoModelForCausalLM.from_config(self.config, dtype=torch.float32, attn_implementation="sdpa")
         self._model = model.eval().requires_grad_(False)
         self._decoder = model.get_decoder()
@@ -101,6 +114,7 @@ class StreamedModel:
             result = stop.args[0]
         finally:
             layer.to("meta")
+            release_host_memory()
         routes = None
         if experts := self._experts.get(index):
             routes, experts.routes = experts.routes, None
