@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from mlaquant.errors import InputError, first_of
-from mlaquant.families import HEAD, Architecture, Role
+from mlaquant.families import Architecture, Role, split_layer
 from mlaquant.recipe import CHOICES
 from mlaquant.scheme import MODELOPT, SCHEMES, Scheme
 
@@ -97,6 +97,13 @@ def _moe_kernels(d: Deployment) -> Iterator[Finding]:
         yield Finding((SGLANG,), advice, blocks=False)
 
 
+def _shared_experts(d: Deployment) -> Iterator[Finding]:
+    plain_layers = {split_layer(module)[0] for module in d.plain_experts}
+    if any(split_layer(module)[0] in plain_layers for module in d.having(Role.SHARED)):
+        advice = "launch with --disable-shared-experts-fusion: a layer's shared and routed experts differ in format"
+        yield Finding((SGLANG,), advice, blocks=False)
+
+
 def _absorbed_attention(d: Deployment) -> Iterator[Finding]:
     if d.scheme.is_nvfp4 and (modules := d.having(Role.KV_B)):
         problem = f"MLA cannot absorb {first_of(modules)} in NVFP4 (use --exclude '*kv_b_proj')"
@@ -123,8 +130,6 @@ def _transformers(d: Deployment) -> Iterator[Finding]:
         yield Finding(only, f"it does not map per-expert tensors for {family.title}")
     elif d.scheme.is_nvfp4:
         yield Finding(only, "it drops the global scale of NVFP4 experts, without a warning")
-    elif HEAD in d.quantized:
-        yield Finding(only, f"a quantized {HEAD} is untested there", blocks=False)
     if family.build_as:
         yield Finding(only, f"build it as {family.build_as}, or trust its remote code", blocks=False)
 
@@ -133,6 +138,7 @@ RULES: tuple[Callable[[Deployment], Iterator[Finding]], ...] = (
     _tensor_parallel,
     _expert_parallel,
     _moe_kernels,
+    _shared_experts,
     _absorbed_attention,
     _ktransformers,
     _transformers,

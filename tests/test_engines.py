@@ -28,6 +28,11 @@ def test_verdicts(toy, out, family, settings, loading):
     assert all(engines[engine].problems for engine in ALL - loading)
 
 
+def test_sglang_must_not_fold_packed_shared_experts_into_plain_ones(toy, out):
+    notes = quantize(toy(), out, scope="mlp", exclude=["*.experts"]).engines["sglang"].notes
+    assert any("--disable-shared-experts-fusion" in note for note in notes)
+
+
 def test_a_choice_that_one_engine_cannot_load_works_and_warns(toy, run, out):
     assert "Warning: sglang will not load" in run("quantize", toy(), out, "--include", "*kv_b_proj").err
 
