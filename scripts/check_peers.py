@@ -1,7 +1,7 @@
 """Check `validate` against other programs, on a model small enough to load whole.
 
-The peers' checkpoints must give the KL that the peers' own models have in memory, and ours the KL that
-plain transformers gets from the dequantized weights. Exits 1 if any pair is further apart than its limit.
+The peers' checkpoints must give the KL that the peers' own code gives, and ours the KL that
+plain transformers gets from the dequantized weights. Exits 1 if any pair is more than 1% apart.
 """
 
 import argparse
@@ -15,9 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mlaquant import dequantize, quantize, validate
 
-# modelopt's export gives each fused group one global scale, so its files differ a little from its model.
-PEERS = [("llm-compressor", x, 0.01) for x in ("NVFP4A16", "W4A16", "W4A16_ASYM")]
-PEERS.append(("modelopt", "NVFP4_DEFAULT_CFG", 0.1))
+PEERS = [*(("llm-compressor", x) for x in ("NVFP4A16", "W4A16", "W4A16_ASYM")), ("modelopt", "NVFP4_DEFAULT_CFG")]
 
 
 @torch.no_grad()
@@ -37,29 +35,30 @@ def main() -> None:
     parser.add_argument("source")
     parser.add_argument("text")
     parser.add_argument("--include", action="append")
+    parser.add_argument("--samples", type=int, default=16, help="windows of 512 tokens")
     parser.add_argument("--peer-python", help="see scripts/setup-peers; without it the peers are left out")
     options = parser.parse_args()
     source, text, agreed = options.source, options.text, []
 
-    def report(label: str, folder: str, samples: int, theirs: float, limit: float = 0.01) -> None:
+    def report(label: str, folder: str, samples: int, theirs: float) -> None:
         ours = validate(folder, source, text=text, samples=samples, seq_len=512).kl
         print(f"| {label} | {ours:.5f} | {theirs:.5f} | {ours / theirs - 1:+.2%} |", flush=True)
-        agreed.append(abs(ours / theirs - 1) <= limit)
+        agreed.append(abs(ours / theirs - 1) <= 0.01)
 
     tokens = AutoTokenizer.from_pretrained(source)(Path(text).read_text(), add_special_tokens=False).input_ids
-    ids = torch.tensor(tokens[: 16 * 512]).view(16, 512)
+    ids = torch.tensor(tokens[: options.samples * 512]).view(-1, 512)
     expected = log_probs(source, ids)
     print("| Checkpoint | `validate` | The other program | Difference |\n|---|---|---|---|")
     for settings in ({"format": "nvfp4a16"}, {"format": "int4", "group_size": 128}):
         with tempfile.TemporaryDirectory() as packed, tempfile.TemporaryDirectory() as plain:
             quantize(source, packed, method="rtn", scope="all", include=options.include, **settings)
             dequantize(packed, plain)
-            report(f"ours, {settings['format']}", packed, 16, kl(expected, log_probs(plain, ids)))
-    for tool, scheme, limit in PEERS if options.peer_python else []:
+            report(f"ours, {settings['format']}", packed, len(ids), kl(expected, log_probs(plain, ids)))
+    for tool, scheme in PEERS if options.peer_python else []:
         with tempfile.TemporaryDirectory() as output:
             script = Path(__file__).with_name("peer_quantize.py")
             printed = subprocess.check_output([options.peer_python, script, tool, scheme, source, output, text])
-            report(f"{tool}, {scheme}", output, 4, float(printed.split()[-1]), limit)
+            report(f"{tool}, {scheme}", output, 4, float(printed.split()[-1]))
     sys.exit(not all(agreed))
 
 

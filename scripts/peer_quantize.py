@@ -1,4 +1,4 @@
-"""Have a peer quantize a checkpoint, and print the KL of its own model in memory. For check_peers.py.
+"""Have a peer quantize a checkpoint, and print the KL that its own code gives. For check_peers.py.
 
 It runs in the peers' environment. Usage: peer_quantize.py TOOL SCHEME SOURCE OUTPUT TEXT
 """
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 tool, scheme, source, output, text = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(source)
@@ -39,10 +39,19 @@ if tool == "llm-compressor":
 else:
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from safetensors.torch import load_file
 
     model = load(experts_implementation="eager")
     mtq.quantize(model, copy.deepcopy(getattr(mtq, scheme)), log_probs)
-    mtq.disable_quantizer(model, "*input_quantizer")
-    got = log_probs(model)
     export_hf_checkpoint(model, export_dir=output)
+    # Its simulated model needs CUDA, so its own decoder reads the files instead.
+    tensors = {name: x for path in Path(output).glob("*.safetensors") for name, x in load_file(path).items()}
+    for name in [name for name in tensors if f"{name}_scale_2" in tensors]:
+        rows, pairs = tensors[name].shape
+        tensors[name] = NVFP4QTensor(torch.Size([rows, 2 * pairs]), torch.float32, tensors[name]).dequantize(
+            scale=tensors.pop(f"{name}_scale"), double_scale=tensors.pop(f"{name}_scale_2"), block_sizes={-1: 16}
+        )
+    config = AutoConfig.from_pretrained(source)
+    got = log_probs(type(model).from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32))
 print(float(torch.nn.functional.kl_div(got, expected, log_target=True, reduction="batchmean")))
