@@ -35,7 +35,7 @@ class Location:
         from huggingface_hub import RepoFile, list_repo_tree, snapshot_download
 
         try:
-            with _hub_errors(self.name):
+            with hub_errors(self.name):
                 tree = list(list_repo_tree(self.repo, revision=self.commit, recursive=True))
         except MlaquantError:
             if any(self.folder.glob("*.safetensors")):  # offline: the cache's copy, if it proves whole
@@ -46,7 +46,7 @@ class Location:
             size = sum(file.size for file in missing)
             require_room(self.folder, size, "HF_HUB_CACHE moves the Hub's cache.")
             log.info("Downloading %.1f GB of %s", size / 1e9, self.name)
-            with _hub_errors(self.name):
+            with hub_errors(self.name):
                 patterns = [glob.escape(file.path) for file in missing]
                 snapshot_download(self.repo, revision=self.commit, allow_patterns=patterns)
 
@@ -74,34 +74,37 @@ def locate(source: str | os.PathLike[str]) -> Location:
 
     from huggingface_hub import hf_hub_download
 
-    with _hub_errors(name):
+    with hub_errors(name):
         config = hf_hub_download(hub_id[1], CONFIG, revision=hub_id[2])
     return Location(name, Path(config).parent, hub_id[1])
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def hub_errors(name: str, local: str = "folder", remote: str = "checkpoint") -> Iterator[None]:
+    """Turn the Hub's failures into ours. `name` was first looked for here as a `local`."""
     from huggingface_hub import errors
 
     try:
         yield
+    except MlaquantError:
+        raise
     except errors.HFValidationError as error:
-        raise InputError(f"'{name}' is neither a folder nor a valid Hub id: {error}") from error
+        raise InputError(f"'{name}' is neither a {local} nor a valid Hub id: {error}") from error
     except Exception as error:  # the HTTP client's classes differ between versions of huggingface_hub
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(cause, errors.OfflineModeIsEnabled):
             raise InputError(
-                f"'{name}' is neither a folder here nor in the Hub's cache, and HF_HUB_OFFLINE is set."
+                f"'{name}' is neither a {local} here nor in the Hub's cache, and HF_HUB_OFFLINE is set."
             ) from error
         if status in (400, 401, 403, 404):
             raise InputError(
-                f"'{name}' is not a folder here, and the Hub has no such checkpoint for you (HTTP {status}). "
-                "Check the name and revision; for a private or gated model, run 'hf auth login'."
+                f"'{name}' is not a {local} here, and the Hub has no such {remote} for you (HTTP {status}). "
+                "Check the name and revision; for a private or gated one, run 'hf auth login'."
             ) from error
         # Other errors' texts may hold signed addresses, which are as good as a token.
         reason = getattr(error, "strerror", None) or (f"HTTP {status}" if status else type(cause or error).__name__)
         raise ResourceError(
-            f"'{name}' is not a folder here, and could not be downloaded from the Hub ({reason}). "
+            f"'{name}' is not a {local} here, and could not be downloaded from the Hub ({reason}). "
             "Run the same command again to resume."
         ) from error
