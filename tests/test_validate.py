@@ -161,7 +161,7 @@ def test_windows_follow_the_text_and_the_model(toy, text, tmp_path):
         ("a.txt", b"", [], "0 tokens"),
         ("a.txt", "café ".encode("latin-1") * 9, [], "not UTF-8"),
         ("a.txt", b"x" * 2000, ["--eval-seq-len", 1000], "max_position_embeddings"),
-        ("a.JSONL", b'{"text": "x"}', [], "only plain text"),
+        ("a.JSONL", b'{"text": 7}', [], "line 1 has a number"),
         ("absent.txt", None, [], "absent.txt"),
     ],
 )

@@ -1,27 +1,26 @@
-"""From a text file to windows of tokens."""
+"""From data sources to windows of tokens."""
 
-import io
-import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
-from transformers import AutoTokenizer
 
-from mlaquant.checkpoint.files import read_json
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.errors import InputError, explained
+from mlaquant.errors import InputError
+from mlaquant.progress import log
+from mlaquant.stream.hub_data import HubData
 from mlaquant.stream.model import build_config
+from mlaquant.stream.sources import Source as Source
+from mlaquant.stream.sources import find_source, is_plain, tokens_of
+from mlaquant.stream.tokenizer import Encoder
 
 SMOKE_TEXT = Path(__file__).with_name("smoke.txt")
 DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, SMOKE_SEQ_LEN = 32, 2048, 256
-_RECORD_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
-# Cutting a text changes only its last few tokens, so a start this much longer than needed reads as the whole.
-_SPARE_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -35,76 +34,96 @@ class Windows:
         return xxhash.xxh3_64_hexdigest(self.ids.numpy().tobytes())
 
 
-def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    folder, name = checkpoint.location.folder, checkpoint.location.name
-    settings = folder / "tokenizer_config.json"
-    own_code = settings.is_file() and "auto_map" in read_json(settings)
-    if own_code and not trust_remote_code:
-        raise InputError(
-            f"The tokenizer of {name} is Python code in the checkpoint ('auto_map' in {settings.name}). "
-            "Read it, then pass --trust-remote-code to run it."
-        )
-    config = build_config(checkpoint)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
-    except Exception as error:  # tokenizers raises plain Exceptions
-        raise InputError(
-            f"The tokenizer of {name} does not load; check tokenizer.json and {settings.name}. {error}"
-        ) from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
-        raise InputError(f"{name} has no tokenizer. Copy the model's tokenizer.json and {settings.name} there.")
-    return tokenizer
+@dataclass
+class _Feed:
+    """One source's tokens so far, and how many windows were cut from them."""
+
+    name: str
+    pieces: Iterator[list[int]]
+    tokens: list[int] = field(default_factory=list)
+    windows: int = 0
+
+    def reaches(self, count: int) -> bool:
+        while len(self.tokens) < count and (piece := next(self.pieces, None)) is not None:
+            self.tokens += piece
+        return len(self.tokens) >= count
 
 
 def load_windows(
     checkpoint: Checkpoint,
-    text: str | os.PathLike[str] | None,
+    text: Source | Sequence[Source] | None,
     samples: int | None,
     seq_len: int | None,
     trust_remote_code: bool,
+    *,
+    column: str | None = None,
+    seed: int = 0,
+    default_samples: int = DEFAULT_SAMPLES,
 ) -> Windows:
-    """The first consecutive windows of a text, without special tokens. No text means the built-in one."""
-    path = SMOKE_TEXT if text is None else Path(text).expanduser()
-    label = "The built-in text" if text is None else str(path)
-    if path.suffix.lower() in _RECORD_FILES:
-        raise InputError(f"{path} is a file of records, and only plain text is read. Save its text as .txt.")
+    """Full windows, taken from each source in turn. No text means the built-in one."""
     if (samples is not None and samples < 1) or (seq_len is not None and seq_len < 2):
         raise InputError("--samples must be at least 1, and --seq-len at least 2.")
+    if seed < 0:
+        raise InputError(f"--seed must be 0 or more, not {seed}.")
+    sources = [SMOKE_TEXT] if text is None else _find_sources(text, column)
     config = build_config(checkpoint)
     context = config.max_position_embeddings
     if seq_len and seq_len > context:
         raise InputError(f"--seq-len {seq_len} is past the model's 'max_position_embeddings', {context}.")
     length = seq_len or min(SMOKE_SEQ_LEN if text is None else DEFAULT_SEQ_LEN, context)
 
-    tokenizer = load_tokenizer(checkpoint, trust_remote_code)
-    tokens = _first_tokens(path, tokenizer, (samples or DEFAULT_SAMPLES) * length)
-    if seq_len is None and samples is None:
-        length = max(2, min(length, len(tokens)))
-    count = len(tokens) // length
-    if count < (samples or 1):
+    encoder, wanted, feeds = Encoder(checkpoint, trust_remote_code), samples or default_samples, []
+    with ExitStack() as streams:
+        for source in sources:
+            pieces = streams.enter_context(closing(tokens_of(source, encoder, wanted * length, column, seed)))
+            feeds.append(_Feed("The built-in text" if text is None else str(source), pieces))
+            feeds[-1].reaches(length)
+        if seq_len is None and samples is None:
+            length = max(2, min(length, max(len(feed.tokens) for feed in feeds)))
+        windows = _in_turn(feeds, wanted, length)
+    _check_supply(feeds, samples or 1, length)
+
+    ids = torch.tensor(windows)
+    if (highest := int(ids.max())) >= config.vocab_size:
         raise InputError(
-            f"{label} has {len(tokens)} tokens, or {count} windows of {length}, but {samples or 1} are "
-            "needed. Give a longer text, or lower --samples or --seq-len."
-        )
-    if max(tokens) >= config.vocab_size:
-        raise InputError(
-            f"The tokenizer of {checkpoint.location.name} gives the id {max(tokens)}, past the model's "
+            f"The tokenizer of {checkpoint.location.name} gives the id {highest}, past the model's "
             f"'vocab_size' of {config.vocab_size}. It belongs to another model."
         )
-    return Windows(torch.tensor(tokens[: count * length]).view(count, length), smoke_test=text is None)
+    return Windows(ids, smoke_test=text is None)
 
 
-def _first_tokens(path: Path, tokenizer: Any, count: int) -> list[int]:
-    text, step = "", 5 * (count + _SPARE_TOKENS)
-    with explained(f"reading {path}"), path.open("rb") as raw:
-        file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))  # UTF-8, or what a BOM says
-        while True:
-            try:
-                more = file.read(step)
-            except UnicodeError as error:
-                raise InputError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from error
-            text += more
-            tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-            if len(more) < step or len(tokens) >= count + _SPARE_TOKENS:
-                return tokens[:count]
-            step *= 2
+def _find_sources(text: Source | Sequence[Source], column: str | None) -> list[Path | HubData]:
+    sources = [find_source(name) for name in ([text] if isinstance(text, str | os.PathLike) else text)]
+    if not sources:
+        raise InputError("The list of data sources is empty. Give a file or a Hub data set.")
+    identities = [x.resolve() if isinstance(x, Path) else (x.repo, x.subset, x.split) for x in sources]
+    for source, identity in zip(sources, identities, strict=True):
+        if identities.count(identity) > 1:
+            raise InputError(f"{source} is given twice, which would only repeat its windows. Give it once.")
+    if column is not None and all(map(is_plain, sources)):
+        log.warning("--column has no effect on %s, which is read as plain text", sources[0])
+    return sources
+
+
+def _in_turn(feeds: list[_Feed], count: int, length: int) -> list[list[int]]:
+    windows: list[list[int]] = []
+    queue = list(feeds)
+    while queue and len(windows) < count:
+        feed = queue.pop(0)
+        start = feed.windows * length
+        if feed.reaches(start + length):
+            windows.append(feed.tokens[start : start + length])
+            feed.windows += 1
+            queue.append(feed)
+    return windows
+
+
+def _check_supply(feeds: list[_Feed], needed: int, length: int) -> None:
+    if sum(feed.windows for feed in feeds) < needed:
+        held = "; ".join(f"{x.name} has {len(x.tokens)} tokens, or {x.windows} windows of {length}" for x in feeds)
+        raise InputError(f"{held}, but {needed} are needed. Give a longer text, or lower --samples or --seq-len.")
+    for feed in feeds:
+        if len(feed.tokens) < length:
+            log.warning("%s is not used: its %d tokens fill no window of %d", feed.name, len(feed.tokens), length)
+        elif not feed.windows:
+            log.warning("%s is not used: --samples is less than the number of sources", feed.name)

@@ -1,0 +1,77 @@
+"""A checkpoint's tokenizer, and the tokens that it makes of text files and records."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from mlaquant.checkpoint.files import read_json
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.errors import InputError
+from mlaquant.stream.data_files import open_text
+from mlaquant.stream.model import build_config
+from mlaquant.stream.records import Chat, Record
+
+# Cutting a text changes only its last few tokens, so a start this much longer than needed reads as the whole.
+_SPARE_TOKENS = 1024
+
+
+def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    folder, name = checkpoint.location.folder, checkpoint.location.name
+    settings = folder / "tokenizer_config.json"
+    own_code = settings.is_file() and "auto_map" in read_json(settings)
+    if own_code and not trust_remote_code:
+        raise InputError(
+            f"The tokenizer of {name} is Python code in the checkpoint ('auto_map' in {settings.name}). "
+            "Read it, then pass --trust-remote-code to run it."
+        )
+    config = build_config(checkpoint)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
+    except Exception as error:  # tokenizers raises plain Exceptions
+        raise InputError(
+            f"The tokenizer of {name} does not load; check tokenizer.json and {settings.name}. {error}"
+        ) from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
+        raise InputError(f"{name} has no tokenizer. Copy the model's tokenizer.json and {settings.name} there.")
+    return tokenizer
+
+
+class Encoder:
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+        self._model, self._tokenizer = checkpoint.location.name, load_tokenizer(checkpoint, trust_remote_code)
+        end = self._tokenizer.eos_token_id
+        end = checkpoint.config.get("eos_token_id") if end is None else end
+        self._end: list[int] = [end] if isinstance(end, int) else list(end or [])[:1]
+
+    def first_tokens(self, path: Path, count: int) -> list[int]:
+        """The start of a text file, without special tokens."""
+        text, step = "", 5 * (count + _SPARE_TOKENS)
+        with open_text(path) as file:
+            while True:
+                more = file.read(step)
+                text += more
+                tokens: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+                if len(more) < step or len(tokens) >= count + _SPARE_TOKENS:
+                    return tokens[:count]
+                step *= 2
+
+    def record(self, record: Record) -> list[int]:
+        """A whole record, with the special tokens that set it apart from the next."""
+        if not isinstance(record.content, str):
+            return self._chat(record.content, record.place)
+        tokens: list[int] = self._tokenizer(record.content, verbose=False)["input_ids"]
+        if tokens[:2] == [self._tokenizer.bos_token_id] * 2:  # a chat that was saved with its template applied
+            del tokens[0]
+        return tokens if tokens[-1:] == self._end else tokens + self._end
+
+    def _chat(self, chat: Chat, place: str) -> list[int]:
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f"{place} is a chat, but {self._model} has no chat template. "
+                "Copy the model's chat_template.jinja there, or give plain text."
+            )
+        try:
+            return list(self._tokenizer.apply_chat_template(chat, tokenizer_kwargs={"verbose": False})["input_ids"])
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"The chat template of {self._model} fails on {place}: {error}") from error
