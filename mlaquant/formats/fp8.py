@@ -1,8 +1,12 @@
 """FP8: E4M3 weights, multiplied by a scale for the tensor, for each row or for each block."""
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 BLOCK = 128
+LARGEST = 448.0
+_MIN_SCALE = 2.0**-100
 
 
 def scale_grid(weight_shape: tuple[int, ...], scale_count: int) -> tuple[int, int] | None:
@@ -19,3 +23,30 @@ def decode(weight: Tensor, scales: Tensor) -> Tensor:
         if scales.shape[axis] not in (1, size):
             scales = scales.repeat_interleave(BLOCK, axis).narrow(axis, 0, size)
     return weight.float().mul_(scales)
+
+
+def scale_for(amax: Tensor) -> Tensor:
+    """The scale that puts a largest magnitude at the top of the range. That of zeros is 1."""
+    return torch.where(amax == 0, 1.0, (amax.float() / LARGEST).clamp_min(_MIN_SCALE))
+
+
+def encode(scaled: Tensor) -> Tensor:
+    return scaled.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+
+
+def encode_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """E4M3 [N, K], and a float32 scale for each block. The last row of blocks may be partial."""
+    rows, columns = weight.shape
+    blocks = pad(weight.float(), (0, 0, 0, -rows % BLOCK)).view(-1, BLOCK, columns // BLOCK, BLOCK)
+    scales = scale_for(blocks.abs().amax((1, 3), keepdim=True))
+    return encode(blocks / scales).view(-1, columns)[:rows], scales[:, 0, :, 0]
+
+
+def rounded(values: Tensor, scale: Tensor | float) -> Tensor:
+    return encode(values / scale).float() * scale
+
+
+def rounded_by_groups(values: Tensor, size: int | None) -> Tensor:
+    """With a scale found for each run of `size` entries, or for each whole row."""
+    groups = values.unflatten(-1, (-1, size)) if size and values.shape[-1] % size == 0 else values
+    return rounded(groups, scale_for(groups.abs().amax(-1, keepdim=True))).view_as(values)

@@ -8,7 +8,7 @@ from mlaquant.formats.packing import grouped, look_up_nibbles
 HALF_RANGE = 7.5
 """Round to nearest takes a group's largest magnitude over this as its scale."""
 MIN_SCALE = 2.0**-100
-_VALUES = tuple(map(float, range(-8, 8)))
+VALUES = tuple(map(float, range(-8, 8)))
 
 
 def encode(scaled: Tensor) -> Tensor:
@@ -18,10 +18,10 @@ def encode(scaled: Tensor) -> Tensor:
 
 def decode(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
     """float32 [N, K] from uint8 codes. Zero points are int32 [ceil(N/8), groups], packed along N."""
-    weight = look_up_nibbles(codes, _VALUES)
+    weight = look_up_nibbles(codes, VALUES)
     groups = grouped(weight, scales.shape[1])
     if zero_points is not None:
         along_rows = zero_points.T.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        groups -= look_up_nibbles(along_rows, _VALUES).T[: len(weight), :, None]
+        groups -= look_up_nibbles(along_rows, VALUES).T[: len(weight), :, None]
     groups *= scales.float()[..., None]
     return weight

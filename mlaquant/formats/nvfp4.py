@@ -5,9 +5,11 @@ import torch
 from torch import Tensor
 
 from mlaquant.formats.packing import grouped, look_up_nibbles
+from mlaquant.scheme import NVFP4_BLOCK
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """The values of codes 0 to 7. Bit 3 is the sign."""
+VALUES = MAGNITUDES + tuple(-value for value in MAGNITUDES)
 LARGEST = 6.0
 
 # Below 2^-6 an E4M3 number is subnormal: vLLM's Marlin path zeroes such blocks.
@@ -34,9 +36,18 @@ def encode(scaled: Tensor) -> Tensor:
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
     """float32 [N, K] from packed codes, and block scales with the global scale already applied."""
-    weight = look_up_nibbles(codes, MAGNITUDES + tuple(-value for value in MAGNITUDES))
+    weight = look_up_nibbles(codes, VALUES)
     grouped(weight, scales.shape[1]).mul_(scales[..., None])
     return weight
+
+
+def rounded(values: Tensor, global_scale: float) -> Tensor:
+    """Activations as an engine's kernel sees them. It finds each block's scale as it runs, which may be zero."""
+    blocks = values.unflatten(-1, (-1, NVFP4_BLOCK))
+    ideal = blocks.abs().amax(-1, keepdim=True) / (LARGEST * global_scale)
+    steps = ideal.clamp_max(MAX_SCALE).to(torch.float8_e4m3fn).float() * global_scale
+    codes = encode(blocks / steps.clamp_min(1e-38))
+    return torch.mul(values.new_tensor(VALUES)[codes.int()], steps).flatten(-2)
 
 
 def count_floored(scales: Tensor) -> int:

@@ -18,13 +18,13 @@ from torch import Tensor
 from mlaquant.devices import host_bytes
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized
-from mlaquant.kernels.candidates import INT4_RATIOS, NVFP4_STEPS, emphasis_for
+from mlaquant.kernels.candidates import emphasis_for, search_choices
 from mlaquant.scheme import Scheme
 
 Array = NDArray[Any]
 TILE = 64
 # No "arcp" or "reassoc": division must be exact, and adding then subtracting a constant must round.
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"nnan", "ninf", "nsz", "contract"})
+kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"nnan", "ninf", "nsz", "contract"})
 
 
 @intrinsic
@@ -45,14 +45,14 @@ def _from_bits(context: Any, bits: Any = None) -> Any:
     return types.float32(bits), generate
 
 
-@_kernel
+@kernel
 def _round_bits(value: Any, dropped: int) -> Any:
     """The bits of a positive float32 without its last `dropped`, rounded to nearest even."""
     bits = _bits(value)
     return i32((bits + (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped)
 
 
-@_kernel
+@kernel
 def _nearest_e2m1(size: Any) -> Any:
     """Adding 2^22 times the value's power of two pushes out all but its first mantissa bit."""
     size = min(size, f32(nvfp4.LARGEST))
@@ -60,24 +60,33 @@ def _nearest_e2m1(size: Any) -> Any:
     return (size + shift) - shift
 
 
-@_kernel
+@kernel
 def _nearest_int4(scaled: Any) -> Any:
     return np.rint(min(max(scaled, f32(-8)), f32(7)))
 
 
-@_kernel
+@kernel
+def e2m1_code(magnitude: Any, negative: Any) -> Any:
+    code = i32(magnitude + magnitude) if magnitude < 1 else i32((_bits(magnitude) >> 22) - 252)
+    return i32(code | (8 if negative else 0))
+
+
+@kernel
+def candidate(ideal: Any, fp4: bool, choice: Any) -> Any:
+    if fp4:
+        low, high = f32(nvfp4.MIN_SCALE), f32(nvfp4.MAX_SCALE)
+        stepped = _round_bits(min(max(ideal, low), high), 20) + i32(choice)
+        return min(max(_from_bits(i32(stepped << 20)), low), high)
+    return _from_bits(i32(_round_bits(max(ideal * choice, f32(int4.MIN_SCALE)), 16) << 16))
+
+
+@kernel
 def _candidate(amax: Array, fp4: bool, divisor: Any, choice: Any, scales: Array) -> None:
     for b in range(TILE):
-        ideal = amax[b] / divisor if amax[b] > 0 else f32(1)
-        if fp4:
-            low, high = f32(nvfp4.MIN_SCALE), f32(nvfp4.MAX_SCALE)
-            stepped = _round_bits(min(max(ideal, low), high), 20) + i32(choice)
-            scales[b] = min(max(_from_bits(i32(stepped << 20)), low), high)
-        else:
-            scales[b] = _from_bits(i32(_round_bits(max(ideal * choice, f32(int4.MIN_SCALE)), 16) << 16))
+        scales[b] = candidate(amax[b] / divisor if amax[b] > 0 else f32(1), fp4, choice)
 
 
-@_kernel
+@kernel
 def _pack(
     source: Array, fp4: bool, global_scale: Any, choices: Array, importance: Array, emphasis: Any,
     words: Array, scale_bits: Array,
@@ -157,9 +166,7 @@ def _pack(
                 if fp4:
                     for b in range(TILE):
                         scaled = tile[j, b] / (scales[b] * global_scale)
-                        value = _nearest_e2m1(abs(scaled))
-                        code = i32(value + value) if value < 1 else i32((_bits(value) >> 22) - 252)
-                        word[b] |= i32(i32(code | (8 if scaled < 0 else 0)) << place)
+                        word[b] |= i32(e2m1_code(_nearest_e2m1(abs(scaled)), scaled < 0) << place)
                 else:
                     for b in range(TILE):
                         word[b] |= i32(i32(_nearest_int4(tile[j, b] / scales[b]) + f32(8)) << place)
@@ -174,7 +181,7 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     source = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float().view(torch.int32)
     codes = host_bytes(count * rows * columns // 2).view(count, rows, -1)
     scales = torch.empty(count, rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
-    choices = np.array(NVFP4_STEPS if fp4 else INT4_RATIOS, f32)
+    choices = np.array(search_choices(scheme), f32)
     if importance is None:
         choices, by_group = choices[:1], np.empty((size, 0), f32)
     else:

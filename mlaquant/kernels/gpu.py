@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized
-from mlaquant.kernels.candidates import INT4_RATIOS, NVFP4_STEPS, emphasis_for
+from mlaquant.kernels.candidates import emphasis_for, search_choices
 from mlaquant.scheme import Scheme
 
 WEIGHTS_PER_PROGRAM = 2048
@@ -31,7 +31,7 @@ def _round_bits(value: tl.tensor, dropped: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _candidate(ideal: tl.tensor, choice: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
+def candidate(ideal: tl.tensor, choice: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
     if fp4:
         stepped = _round_bits(tl.minimum(tl.maximum(ideal, _LOWEST), _HIGHEST), 20) + choice.to(tl.int32)
         scale = tl.minimum(tl.maximum((stepped << 20).to(tl.float32, bitcast=True), _LOWEST), _HIGHEST)
@@ -41,7 +41,7 @@ def _candidate(ideal: tl.tensor, choice: tl.tensor, fp4: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _nearest(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
+def nearest(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
     """Adding and subtracting a large number rounds to nearest even. For FP4, `scaled` is a magnitude."""
     if fp4:
         kept = tl.minimum(scaled, _LARGEST)
@@ -51,6 +51,12 @@ def _nearest(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
         kept = tl.minimum(tl.maximum(scaled, -8.0), 7.0)
         shift = 1.5 * 2**23
     return (kept + shift) - shift
+
+
+@triton.jit
+def e2m1_code(magnitude: tl.tensor, negative: tl.tensor) -> tl.tensor:
+    code = tl.where(magnitude < 1, (magnitude * 2).to(tl.int32), (magnitude.to(tl.int32, bitcast=True) >> 22) - 252)
+    return code | tl.where(negative, 8, 0)
 
 
 @triton.jit(do_not_specialize=["count", "groups_in_row"])
@@ -74,7 +80,7 @@ def _pack(
     # div_rn, since Triton's `/` is approximate and the CPU must give the same bytes.
     amax = tl.max(tl.abs(weight), 1, keep_dims=True)
     ideal = tl.where(amax > 0, tl.div_rn(amax, tl.zeros_like(amax) + divisor), 1.0)
-    scale = _candidate(ideal, tl.load(choices), fp4)
+    scale = candidate(ideal, tl.load(choices), fp4)
 
     if tries > 1:
         unit = 1.0 / tl.maximum(amax, _TINY)
@@ -83,9 +89,9 @@ def _pack(
         weights = tl.load(importance + (in_matrix % groups_in_row) * size + column) * (1.0 + factor * squares)
         lowest = tl.full((tile, 1), float("inf"), tl.float32)
         for index in tl.static_range(tries):
-            trial = _candidate(ideal, tl.load(choices + index), fp4)
+            trial = candidate(ideal, tl.load(choices + index), fp4)
             scaled = (tl.abs(weight) if fp4 else weight) * (1.0 / (trial * global_scale))
-            error = _nearest(scaled, fp4) - scaled
+            error = nearest(scaled, fp4) - scaled
             step = trial * global_scale * unit
             cost = tl.sum(weights * error * error, 1, keep_dims=True) * step * step
             scale = tl.where(cost < lowest, trial, scale)
@@ -94,12 +100,10 @@ def _pack(
     scaled = tl.div_rn(weight, tl.zeros_like(weight) + scale * global_scale)
     bits = scale.to(tl.int32, bitcast=True)
     if fp4:
-        value = _nearest(tl.abs(scaled), fp4)
-        code = tl.where(value < 1, (value * 2).to(tl.int32), (value.to(tl.int32, bitcast=True) >> 22) - 252)
-        code |= tl.where(scaled < 0, 8, 0)
+        code = e2m1_code(nearest(tl.abs(scaled), fp4), scaled < 0)
         tl.store(scale_bits + group, ((bits >> 20) - (120 << 3)).to(tl.uint8), mask=inside)
     else:
-        code = _nearest(scaled, fp4).to(tl.int32) + 8
+        code = nearest(scaled, fp4).to(tl.int32) + 8
         tl.store(scale_bits + group, (bits >> 16).to(tl.int16), mask=inside)
     even, odd = tl.split(tl.reshape(code, (tile, size // 2, 2)))
     pair = tl.arange(0, size // 2)[None, :]
@@ -107,8 +111,8 @@ def _pack(
 
 
 @cache
-def _choices(fp4: bool, device: torch.device) -> Tensor:
-    return torch.tensor(NVFP4_STEPS if fp4 else INT4_RATIOS, dtype=torch.float32, device=device)
+def on_device(choices: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(choices, dtype=torch.float32, device=device)
 
 
 def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tensor | None) -> Quantized:
@@ -119,12 +123,12 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     scales = weight.new_empty(count, rows, columns // size, dtype=torch.float8_e4m3fn if fp4 else torch.bfloat16)
     tile, groups = WEIGHTS_PER_PROGRAM // size, rows * columns // size
     source = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight
-    on_device, scale_bits = global_scales.to(weight.device), scales.view(torch.uint8 if fp4 else torch.int16)
+    globals_there, scale_bits = global_scales.to(weight.device), scales.view(torch.uint8 if fp4 else torch.int16)
     with _launching, torch.cuda.device_of(weight):
-        choices = _choices(fp4, weight.device)
+        choices = on_device(search_choices(scheme), weight.device)
         tries = 1 if importance is None else len(choices)
         _pack[triton.cdiv(groups, tile), count](
-            source, on_device, importance, choices, codes, scale_bits, groups, columns // size, emphasis_for(scheme),
-            fp4, size, tile, tries,
+            source, globals_there, importance, choices, codes, scale_bits, groups, columns // size,
+            emphasis_for(scheme), fp4, size, tile, tries,
         )  # fmt: skip
     return Quantized(codes, scales, global_scales)

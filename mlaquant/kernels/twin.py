@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.packing import Quantized, pack_nibbles
-from mlaquant.kernels.candidates import INT4_RATIOS, NVFP4_STEPS, emphasis_for
+from mlaquant.kernels.candidates import emphasis_for, search_choices
 from mlaquant.scheme import Scheme
 
 
@@ -14,7 +14,7 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     groups: Tensor = weight.float().unflatten(2, (-1, scheme.group_size))
     global_scale = global_scales.to(weight.device).view(-1, 1, 1, 1)
     amax = groups.abs().amax(-1, keepdim=True)
-    scales, *candidates = _candidates(amax, scheme, global_scale)
+    scales, *candidates = candidate_scales(amax, scheme, global_scale, search_choices(scheme))
 
     def scaled(scales: Tensor) -> Tensor:
         return groups / (scales.float() * global_scale)
@@ -40,14 +40,14 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     return Quantized(pack_nibbles(codes.flatten(2)), scales, global_scales)
 
 
-def _candidates(amax: Tensor, scheme: Scheme, global_scale: Tensor) -> list[Tensor]:
+def candidate_scales(amax: Tensor, scheme: Scheme, global_scale: Tensor, choices: tuple[float, ...]) -> list[Tensor]:
     """float32 scales that the stored type holds exactly. An all-zero group's scale is 1."""
     divisor = global_scale * (nvfp4.LARGEST if scheme.is_nvfp4 else int4.HALF_RANGE)
     ideal = torch.where(amax == 0, 1.0, amax / divisor)
     if not scheme.is_nvfp4:
-        return [(ideal * ratio).clamp_min(int4.MIN_SCALE).bfloat16().float() for ratio in INT4_RATIOS]
+        return [(ideal * ratio).clamp_min(int4.MIN_SCALE).bfloat16().float() for ratio in choices]
     nearest = ideal.clamp(nvfp4.MIN_SCALE, nvfp4.MAX_SCALE).to(torch.float8_e4m3fn).view(torch.uint8)
-    steps = ((nearest + step).clamp(nvfp4.MIN_SCALE_BYTE, nvfp4.MAX_SCALE_BYTE) for step in NVFP4_STEPS)
+    steps = ((nearest + int(step)).clamp(nvfp4.MIN_SCALE_BYTE, nvfp4.MAX_SCALE_BYTE) for step in choices)
     return [step.view(torch.float8_e4m3fn).float() for step in steps]
 
 

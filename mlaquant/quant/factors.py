@@ -1,0 +1,86 @@
+"""Ordering, damping and factoring one side's Gram matrices, for the solver."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+TILE = 128
+DAMPING_RAISED = "Gram matrices that factored only with more damping"
+NOT_FACTORED = "Gram matrices that did not factor, so that their matrices were rounded without feedback"
+_RETRY_DAMPING = (0.01, 0.1, 1.0)
+_SMALLEST_PIVOT = 1e-5
+"""Of its diagonal entry. Below this a pivot is float32's rounding noise, and the feedback would be too."""
+
+
+class Factor(NamedTuple):
+    """Gram = R D Rᵀ in the order given, with R unit upper triangular and padded to whole tiles."""
+
+    order: Tensor
+    """[B, n]"""
+    within: Tensor
+    """[tiles, B, TILE, TILE]: R's diagonal blocks."""
+    inverses: Tensor
+    """The inverses of those."""
+    between: Tensor
+    """[B, padded n, padded n]: R, with each block column multiplied by its diagonal block's inverse."""
+    costs: Tensor
+    """[tiles, B, TILE]: D."""
+
+    def column_feedback(self) -> Tensor:
+        return self.inverses.triu(1).neg_().contiguous()
+
+
+def factor(gram: Tensor, damping: Tensor, group: int, fallbacks: Counter[str]) -> Factor:
+    """Groups of `group` stay whole, ordered by their largest diagonal entry, as are the entries within each."""
+    count, size, _ = gram.shape
+    diagonal = gram.diagonal(0, 1, 2).reshape(count, -1, group)
+    starts = group * diagonal.amax(2).argsort(dim=1, descending=True, stable=True)
+    inner = diagonal.argsort(dim=2, descending=True, stable=True).take_along_dim(starts[..., None] // group, 1)
+    order = (inner + starts[..., None]).flatten(1)
+
+    # A lower Cholesky factor of the matrix in reverse order is, read backwards, an upper one.
+    backwards = order.flip(1)
+    matrix = gram[torch.arange(count, device=gram.device)[:, None], backwards]
+    matrix = matrix.gather(2, backwards[:, None].expand_as(matrix))
+    matrix.diagonal(0, 1, 2).add_(damping.view(count, -1).expand(count, size).gather(1, backwards))
+    upper = _cholesky(matrix, fallbacks).flip(1, 2)
+    del matrix
+    if spare := -size % TILE:
+        upper = pad(upper, (0, spare, 0, spare))
+        upper.diagonal(0, 1, 2)[:, size:] = 1
+    pivots = upper.diagonal(0, 1, 2).clone()
+    upper /= pivots[:, None]
+
+    tiles = [slice(start, start + TILE) for start in range(0, size, TILE)]
+    within = torch.stack([upper[:, tile, tile] for tile in tiles])
+    identity = torch.eye(TILE, device=gram.device).expand_as(within)
+    inverses = torch.linalg.solve_triangular(within, identity, upper=True, unitriangular=True)
+    for tile, inverse in zip(tiles[1:], inverses[1:], strict=True):
+        upper[:, : tile.start, tile] = upper[:, : tile.start, tile] @ inverse
+    return Factor(order, within, inverses, upper, pivots.square().view(count, -1, TILE).transpose(0, 1).contiguous())
+
+
+def _cholesky(matrices: Tensor, fallbacks: Counter[str]) -> Tensor:
+    lower, sound = _attempt(matrices)
+    for index in (~sound).nonzero().flatten().tolist():
+        matrix = matrices[index : index + 1]
+        for damping in _RETRY_DAMPING:
+            matrix.diagonal(0, 1, 2).add_(damping)
+            retried, sound = _attempt(matrix)
+            if sound:
+                lower[index] = retried[0]
+                fallbacks[DAMPING_RAISED] += 1
+                break
+        else:
+            lower[index].zero_().fill_diagonal_(1)
+            fallbacks[NOT_FACTORED] += 1
+    return lower
+
+
+def _attempt(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    lower, info = torch.linalg.cholesky_ex(matrices)
+    pivots = lower.diagonal(0, 1, 2).square()
+    return lower, (info == 0) & (pivots > _SMALLEST_PIVOT * matrices.diagonal(0, 1, 2)).all(1)
