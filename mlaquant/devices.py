@@ -2,11 +2,18 @@
 
 import ctypes
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import torch
 
 from mlaquant.errors import InputError
+
+_CONTEXT_BYTES = 768 * 2**20
+"""What a GPU's driver and libraries take beside the tensors."""
 
 
 def host_bytes(count: int) -> torch.Tensor:
@@ -14,10 +21,71 @@ def host_bytes(count: int) -> torch.Tensor:
     return torch.from_numpy(np.empty(max(count, 1), np.uint8))[:count]
 
 
+def wait_for_stream(device: torch.device) -> None:
+    """Finish this thread's GPU work, before another thread's stream touches its tensors."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 def release_host_memory() -> None:
     """Hand freed pages back. glibc's heap fragments around small objects, and would grow with every layer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A device, and the most that the process may hold on the host and on that device, each."""
+
+    device: torch.device
+    limit: int | None = None
+
+    @classmethod
+    def parse(cls, device: torch.device, size: str | int | None) -> "Memory":
+        if size is None:
+            return cls(device)
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).strip().lower())
+        if not match or (isinstance(size, str) and not match[2] and float(match[1]) < 2**20):
+            raise InputError(f"--max-memory cannot be '{size}'. Give a size with its unit, such as 24GiB or 500MB.")
+        return cls(device, int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")))
+
+    def host_room(self, needed: int, purpose: str) -> int:
+        """The bytes left for tensors. With no limit, that is half the machine's memory, or what is needed."""
+        if self.limit is None:
+            return max(needed, psutil.virtual_memory().total // 2)
+        return self._within(self.limit, psutil.Process().memory_info().rss, needed, f"on the host {purpose}")
+
+    def room(self, needed: int, purpose: str) -> int:
+        """The same on the device. With no limit, a GPU gives most of its free memory."""
+        if self.device.type == "cpu":
+            return self.host_room(needed, purpose)
+        if self.limit is None:
+            unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+            return max(needed, int(0.8 * (torch.cuda.mem_get_info(self.device)[0] + unused)))
+        self.host_room(_CONTEXT_BYTES, purpose)
+        return self._within(self.limit, _CONTEXT_BYTES, needed, f"on the GPU {purpose}")
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Make torch give its cached GPU memory back rather than pass the limit."""
+        if self.device.type == "cpu" or self.limit is None:
+            yield
+            return
+        before, total = torch.cuda.get_per_process_memory_fraction(self.device), torch.cuda.mem_get_info(self.device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(before, (self.limit - _CONTEXT_BYTES) / total), self.device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self.device)
+
+    @staticmethod
+    def _within(limit: int, used: int, needed: int, where: str) -> int:
+        if limit < used + needed:
+            raise InputError(
+                f"--max-memory is {limit / 2**30:.2f} GiB, but about {1.03 * (used + needed) / 2**30:.2f} GiB are "
+                f"needed {where}. Raise it; a shorter --seq-len, a narrower --scope and --method gptq each need less."
+            )
+        return limit - used
 
 
 def resolve_device(name: str) -> torch.device:

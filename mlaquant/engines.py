@@ -28,6 +28,8 @@ class Deployment:
     tp: int = 1
     ep: int = 1
     eplb: bool = False
+    in_fp8: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    kv_cache: bool = False
 
     def having(self, role: Role) -> list[str]:
         return [module for module in self.quantized if self.architecture.role(module) is role]
@@ -73,7 +75,9 @@ def _expert_parallel(d: Deployment) -> Iterator[Finding]:
         uneven = f"--ep {d.ep} does not divide the {d.architecture.experts} experts"
         yield Finding((SGLANG,), f"{uneven}: launch with --ep-num-redundant-experts {spare}", blocks=False)
     if d.eplb and d.having(Role.EXPERT) and d.scheme.layout != MODELOPT:
-        if d.scheme.is_nvfp4:
+        if d.scheme.rounds_inputs:
+            yield Finding((VLLM,), "EPLB needs the FlashInfer TRT-LLM or CuteDSL MoE backend", blocks=False)
+        elif d.scheme.is_nvfp4:
             yield Finding((VLLM,), "EPLB does not run on weight-only NVFP4 in the compressed-tensors layout")
         else:
             yield Finding((VLLM,), "EPLB on INT4 needs the Triton MoE backend, not Marlin", blocks=False)
@@ -92,7 +96,7 @@ def _moe_kernels(d: Deployment) -> Iterator[Finding]:
             f"the NVFP4 MoE kernels need an expert width per rank divisible by 64, not {width:g}"
             + (" (--ep leaves experts whole)" if d.expert_tp > 1 else ""),
         )
-    if d.scheme.layout == MODELOPT:
+    if d.scheme.layout == MODELOPT and not d.scheme.rounds_inputs:
         advice = "launch with --moe-runner-backend marlin; most other backends round the activations too"
         yield Finding((SGLANG,), advice, blocks=False)
 
@@ -108,6 +112,34 @@ def _absorbed_attention(d: Deployment) -> Iterator[Finding]:
     if d.scheme.is_nvfp4 and (modules := d.having(Role.KV_B)):
         problem = f"MLA cannot absorb {first_of(modules)} in NVFP4 (use --exclude '*kv_b_proj')"
         yield Finding((SGLANG,), problem)
+
+
+def _fp8_blocks(d: Deployment) -> Iterator[Finding]:
+    uneven = []
+    for module, shape in d.in_fp8.items() if d.scheme.layout != MODELOPT else ():
+        linear = d.architecture.linear(module)
+        if d.tp > 1 and linear and linear.split and (size := shape[linear.split == "inputs"]) % (128 * d.tp):
+            uneven.append(f"{module} has {size / d.tp:g} {linear.split} on each of {d.tp} ranks")
+    if uneven:
+        yield Finding(
+            SERVERS, f"{first_of(uneven)}, which FP8 blocks of 128 do not divide (use --exclude, or drop --rest)"
+        )
+    if d.in_fp8 and d.scheme.layout != MODELOPT:
+        yield Finding((SGLANG,), "block FP8 needs a GPU of compute capability 8.9 or later", blocks=False)
+
+
+def _kv_cache(d: Deployment) -> Iterator[Finding]:
+    if d.kv_cache and d.architecture.family.is_mla:
+        if d.in_fp8 and d.scheme.layout == MODELOPT:
+            yield Finding(
+                (VLLM,), "it drops MLA's KV scales from a mixed modelopt file (use --layout compressed-tensors)"
+            )
+        yield Finding((TRANSFORMERS,), "it does not read MLA's KV scales under the engines' names")
+
+
+def _drafts(d: Deployment) -> Iterator[Finding]:
+    if d.scheme.layout == MODELOPT and not d.in_fp8 and any(map(d.architecture.mtp_prefix, d.quantized)):
+        yield Finding((SGLANG,), "under the modelopt layout it builds MTP layers unquantized, so speculation fails")
 
 
 def _ktransformers(d: Deployment) -> Iterator[Finding]:
@@ -140,11 +172,14 @@ RULES: tuple[Callable[[Deployment], Iterator[Finding]], ...] = (
     _moe_kernels,
     _shared_experts,
     _absorbed_attention,
+    _fp8_blocks,
+    _kv_cache,
+    _drafts,
     _ktransformers,
     _transformers,
 )
 # KTransformers runs the experts itself, and the rest of the model in SGLang.
-_INHERITED_FROM_SGLANG = (_tensor_parallel, _absorbed_attention)
+_INHERITED_FROM_SGLANG = (_tensor_parallel, _absorbed_attention, _fp8_blocks)
 
 
 def verdicts(deployment: Deployment) -> dict[str, Verdict]:
@@ -171,9 +206,10 @@ def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
     obstacles = _obstacles(deployment, engines)
     if not obstacles:
         return
+    own = deployment.scheme
     fitting = [
         scheme.flags
-        for scheme in SCHEMES
+        for scheme in (replace(x, format=own.format) if x.is_nvfp4 and own.is_nvfp4 else x for x in SCHEMES)
         if all(shape[1] % scheme.group_size == 0 for shape in deployment.quantized.values())
         and not _obstacles(replace(deployment, scheme=scheme), engines)
     ]

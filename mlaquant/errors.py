@@ -53,6 +53,10 @@ def explained(doing: str) -> Iterator[None]:
         raise
 
 
+def not_finite(name: str) -> InputError:
+    return InputError(f"{name} holds NaN or infinity. The checkpoint is damaged: mend it, or download it again.")
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, with a leading space, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)

@@ -81,6 +81,12 @@ class Family:
     """Tensors that transformers' modules know by another name than the disk's."""
     build_as: str | None = None
     """The transformers model type to build, where the family's own needs remote code."""
+    residual_key: str | None = None
+    """The config key that multiplies the MLP's output before it joins the hidden state."""
+
+    @property
+    def is_mla(self) -> bool:
+        return any(linear.role is Role.KV_B for linear in self.linears.values())
 
 
 _DEEPSEEK = Family("DeepSeek V3", _MLA | _MLPS)
@@ -98,6 +104,7 @@ FAMILIES = {
         experts="block_sparse_moe.experts",
         routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
         expert_width_key="intermediate_size",
+        residual_key="residual_multiplier",
         stacked=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         renames={"block_sparse_moe.router.layer.weight": "block_sparse_moe.router.weight"},
     ),
@@ -130,6 +137,8 @@ class Architecture:
     expert_width: int
     mtp_layers: int
     tied_head: bool
+    open_mtp: bool = False
+    """Whether the linears of MTP layers have roles like any other layer's."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], origin: str) -> "Architecture":
@@ -176,9 +185,10 @@ class Architecture:
         return self.family.linears.get(local)
 
     def role(self, module: str) -> Role:
-        if self.mtp_prefix(module):
+        linear = self.linear(module)
+        if self.mtp_prefix(module) and not (linear and self.open_mtp):
             return Role.MTP
-        if linear := self.linear(module):
+        if linear:
             return linear.role
         if split_layer(module)[1] in self.family.routers:
             return Role.ROUTER
@@ -190,6 +200,14 @@ class Architecture:
         """A name shared by the modules that engines merge, which need one scheme and one global scale."""
         linear = self.linear(module)
         return f"{module.rpartition('.')[0]}.{linear.fused[0]}" if linear and linear.fused else module
+
+    def input_place(self, module: str) -> str:
+        """A name shared by the modules whose inputs get one scale: a fused group, across all of a layer's experts."""
+        module = self.fused_group(module)
+        if (linear := self.linear(module.replace("gate_up_proj", "gate_proj"))) and linear.role is Role.EXPERT:
+            experts, _, projection = module.rsplit(".", 2)
+            return f"{experts}.{projection}"
+        return module
 
     def scheme_group(self, module: str) -> str:
         """A name shared by the modules that engines load only if all or none of them are quantized."""

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -12,7 +13,7 @@ from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.convert.plan import make_plan, open_source
 from mlaquant.convert.resume import convert
 from mlaquant.convert.summary import QuantizeResult, summarize
-from mlaquant.devices import resolve_device
+from mlaquant.devices import Memory, resolve_device
 from mlaquant.errors import InputError
 from mlaquant.progress import Progress, log
 from mlaquant.quant.modelopt import require_modelopt
@@ -25,9 +26,12 @@ def quantize(
     *,
     recipe: Recipe | str | os.PathLike[str] | None = None,
     device: str = "auto",
+    max_memory: str | int | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     validate: bool = False,
-    eval_text: str | os.PathLike[str] | None = None,
+    eval_text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    eval_column: str | None = None,
     eval_samples: int | None = None,
     eval_seq_len: int | None = None,
     max_kl: float | None = None,
@@ -43,11 +47,13 @@ def quantize(
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else load_recipe(recipe)
     recipe = recipe.override(settings)
-    if not validate and any(x is not None for x in (eval_text, eval_samples, eval_seq_len, max_kl)):
-        raise InputError("--eval-text, --eval-samples, --eval-seq-len and --max-kl need --validate.")
+    if not validate and any(x is not None for x in (eval_text, eval_column, eval_samples, eval_seq_len, max_kl)):
+        raise InputError("--eval-text, --eval-column, --eval-samples, --eval-seq-len and --max-kl need --validate.")
+    recipe.require_data()
     if recipe.method == "modelopt":
         require_modelopt()
     folder, where, location = Path(output).expanduser(), resolve_device(device), locate(source)
+    memory = Memory.parse(where, max_memory)
     check_destination(folder, location.folder)
     original = open_source(location)
     plan = make_plan(original, recipe)
@@ -57,12 +63,20 @@ def quantize(
         from mlaquant.stream.text import load_windows
 
         check_gate(max_kl)
-        windows = load_windows(original, eval_text, eval_samples, eval_seq_len, trust_remote_code)
+        windows = load_windows(original, eval_text, eval_samples, eval_seq_len, trust_remote_code, column=eval_column)
+
+    conversion = plan.conversion
+    if recipe.calibration:
+        from mlaquant.convert.calibrated import Calibrated, load_calibration, work_folder
+
+        work = work_folder(folder, None if work_dir is None else Path(work_dir).expanduser(), location.folder)
+        data = load_calibration(original, recipe, trust_remote_code)
+        conversion = replace(conversion, calibrated=Calibrated(original, conversion.stages, recipe, data, memory, work))
 
     for warning in plan.warnings:
         log.warning("%s", warning)
     began = time.monotonic()
-    done = convert(plan.conversion, folder, where, overwrite, progress)
+    done = convert(conversion, folder, memory, overwrite, progress)
     result = summarize(plan, done, folder, str(where), time.monotonic() - began)
     if validate:
         written = open_checkpoint(locate(folder))

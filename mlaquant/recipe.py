@@ -15,12 +15,17 @@ RECIPE_VERSION = 1
 MAX_RECIPE_BYTES = 2**20
 NAMED_RECIPES = Path(__file__).parent / "recipes"
 
+SOLVERS = ("gptq", "guided")
+"""The methods that need calibration data."""
+
 CHOICES = {
-    "format": ("nvfp4a16", "int4"),
+    "format": ("nvfp4a16", "nvfp4", "int4"),
     "group_size": tuple(map(str, INT4_GROUPS)),
     "layout": (MODELOPT, COMPRESSED_TENSORS),
     "scope": ("experts", "mlp", "all"),
-    "method": ("rtn", "search", "modelopt"),
+    "rest": ("bf16", "fp8"),
+    "kv_cache": ("fp8",),
+    "method": ("rtn", "search", "modelopt", *SOLVERS),
     "engine": ("vllm", "sglang", "ktransformers", "transformers"),
 }
 
@@ -34,7 +39,15 @@ class Settings(TypedDict, total=False):
     scope: str | None
     include: Sequence[str] | None
     exclude: Sequence[str] | None
+    rest: str | None
+    kv_cache: str | None
+    quantize_mtp: bool | None
     method: str | None
+    calibration: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+    column: str | None
+    samples: int | None
+    seq_len: int | None
+    seed: int | None
     engine: Sequence[str] | None
     tp: int | None
     ep: int | None
@@ -51,7 +64,15 @@ class Recipe:
     scope: str = "experts"
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
-    method: str = "search"
+    rest: str | None = None
+    kv_cache: str | None = None
+    quantize_mtp: bool = False
+    method: str | None = None
+    calibration: Sequence[str] = ()
+    column: str | None = None
+    samples: int | None = None
+    seq_len: int | None = None
+    seed: int | None = None
     engine: Sequence[str] = ()
     tp: int | None = None
     ep: int | None = None
@@ -70,19 +91,40 @@ class Recipe:
     def scheme(self) -> Scheme:
         if self.format == "int4":
             return Scheme(self.format, self.group_size or INT4_GROUPS[0], COMPRESSED_TENSORS)
-        return Scheme(self.format, NVFP4_BLOCK, self.layout or MODELOPT)
+        # Only compressed-tensors carries block FP8 to both vLLM and SGLang.
+        return Scheme(self.format, NVFP4_BLOCK, self.layout or (COMPRESSED_TENSORS if self.rest == "fp8" else MODELOPT))
+
+    @property
+    def chosen_method(self) -> str:
+        return self.method or ("guided" if self.calibration else "search")
+
+    def require_data(self) -> None:
+        """Refuse settings that need calibration data and have none. A recipe file may leave the data to a flag."""
+        needs = {
+            f"--method {self.method}": self.method in SOLVERS,
+            "--format nvfp4": self.scheme.rounds_inputs,
+            "--kv-cache": self.kv_cache,
+            "--rest fp8 in the modelopt layout": self.rest == "fp8" and self.scheme.layout == MODELOPT,
+            **{f"--{key}".replace("_", "-"): getattr(self, key) for key in ("column", "samples", "seq_len")},
+        }
+        if not self.calibration and (flag := next((flag for flag, given in needs.items() if given), None)):
+            way_out = {"--format nvfp4": "use --format nvfp4a16, which rounds only the weights"}.get(flag, "drop it")
+            way_out = "drop --layout" if flag.startswith("--rest") else way_out
+            raise InputError(f"{flag} needs calibration data. Give --calibration FILE, or {way_out}.")
 
     def resolved(self) -> dict[str, Any]:
-        """The settings that decide the output's bytes, with defaults filled in."""
+        """The settings that decide the output's bytes, with defaults filled in. The data is recorded apart."""
         chosen = {"scope": self.scope, "include": sorted(self.include), "exclude": sorted(self.exclude)}
-        return vars(self.scheme) | chosen | {"method": self.method}
+        optional = {key: getattr(self, key) for key in ("rest", "kv_cache", "quantize_mtp")}
+        optional["seed"] = self.chosen_method in SOLVERS and self.seed
+        return vars(self.scheme) | chosen | {"method": self.chosen_method} | {k: x for k, x in optional.items() if x}
 
     def override(self, settings: Mapping[str, Any]) -> "Recipe":
         """This recipe with the given settings in place of its own."""
         _reject_unknown(settings)
         given = {key: value for key, value in settings.items() if value is not None}
         own = dict(vars(self))
-        if _clean("format", given.get("format", self.format)) != self.format:
+        if (_clean("format", given.get("format", self.format)) == "int4") != (self.format == "int4"):
             own |= {"group_size": None, "layout": None}  # they belonged to the other format
         return Recipe(**own | given)
 
@@ -102,16 +144,22 @@ def _choice(key: str, value: object) -> str:
 
 
 def _clean(key: str, value: object) -> object:
-    if key in ("include", "exclude", "engine"):
-        items = [value] if isinstance(value, str) else value
-        if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+    if key in ("include", "exclude", "engine", "calibration"):
+        items = [value] if isinstance(value, str | os.PathLike) else value
+        if not isinstance(items, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in items):
             raise InputError(f"'{key}' must be a text or a list of texts.")
-        return tuple(dict.fromkeys(_choice(key, item) if key in CHOICES else item for item in items))
+        return tuple(dict.fromkeys(_choice(key, item) if key in CHOICES else os.fspath(item) for item in items))
     if key in CHOICES:
         return int(_choice(key, value)) if key == "group_size" else _choice(key, value)
-    if key == "eplb":
+    if key in ("eplb", "quantize_mtp"):
         if not isinstance(value, bool):
-            raise InputError("'eplb' must be true or false.")
+            raise InputError(f"'{key}' must be true or false.")
+    elif key == "column":
+        if not isinstance(value, str):
+            raise InputError("'column' must be a text.")
+    elif key == "seed":
+        if type(value) is not int or not 0 <= value < 2**32:
+            raise InputError("'seed' must be a whole number from 0 to 4294967295.")
     elif type(value) is not int or value < 1:
         raise InputError(f"'{key}' must be a positive whole number.")
     return value

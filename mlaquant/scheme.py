@@ -21,6 +21,10 @@ class Scheme:
         return self.format != "int4"
 
     @property
+    def rounds_inputs(self) -> bool:
+        return self.format == "nvfp4"
+
+    @property
     def flags(self) -> str:
         """The flags that ask for this scheme."""
         option = f"--layout {self.layout}" if self.is_nvfp4 else f"--group-size {self.group_size}"
@@ -32,3 +36,4 @@ SCHEMES = (
     Scheme("nvfp4a16", NVFP4_BLOCK, COMPRESSED_TENSORS),
     *(Scheme("int4", group, COMPRESSED_TENSORS) for group in INT4_GROUPS),
 )
+"""Those that need no calibration."""

@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
 from mlaquant.cli.main import main
 from tests.toys import make_toy
 
+WORDS = ["river", "stone", "é", "42", "bridge\n", "(x)", "and", "水"]
+
 
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
@@ -41,10 +43,17 @@ def out(tmp_path):
 
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
-    words = ["river", "stone", "é", "42", "bridge\n", "(x)", "and", "水"]
     path = tmp_path_factory.mktemp("text") / "eval.txt"
-    path.write_text(" ".join(random.Random(0).choices(words, k=400)))
+    path.write_text(" ".join(random.Random(0).choices(WORDS, k=400)))
     return path
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Settings that calibrate on 6 windows of 64 tokens. The text is like `text`, but not the same."""
+    path = tmp_path_factory.mktemp("text") / "calibration.txt"
+    path.write_text(" ".join(random.Random(1).choices(WORDS, k=2000)))
+    return {"calibration": path, "samples": 6, "seq_len": 64}
 
 
 @pytest.fixture

@@ -74,3 +74,21 @@ def token_kl(reference_logits, logits):
 
 def relative_error(got, expected):
     return float((got.double() - expected.double()).norm() / expected.double().norm())
+
+
+def watched(model, ids):
+    """Run the whole model. Gives the logits, and each module's first input and its output by name."""
+    seen = {}
+    hooks = [
+        module.register_forward_hook(lambda _, args, output, name=name: seen.update({name: (args, output)}))
+        for name, module in model.named_modules()
+    ]
+    logits = model(inputs_embeds=model.get_input_embeddings()(ids).requires_grad_(), use_cache=False).logits
+    for hook in hooks:
+        hook.remove()
+    return logits, seen
+
+
+def expert_inner(experts, expert, inputs):
+    gate, up = (inputs @ experts.gate_up_proj[expert].T).chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up

@@ -7,7 +7,9 @@ from mlaquant.recipe import recipe_names
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_named_recipe_runs_and_loads_in_both_servers(toy, out, name):
     result = quantize(toy(), out, recipe=name.upper())
-    assert result.engines["vllm"].loads and result.engines["sglang"].loads and not result.warnings
+    assert result.engines["vllm"].loads and result.engines["sglang"].loads
+    assert all("can make some texts collapse" in warning for warning in result.warnings)
+    assert bool(result.warnings) == (name == "int4-smallest")
 
 
 def test_the_default_recipe_is_named():

@@ -6,7 +6,7 @@ import torch
 
 from mlaquant import CheckFailed, InputError, quantize, validate
 from mlaquant.evaluate import compare
-from mlaquant.stream import experts, stand_ins
+from mlaquant.stream import stand_ins
 from tests.oracles import decoded, token_kl, whole_model, windows_of, with_weights
 from tests.toys import FAMILIES, add_mtp_layer, editing, editing_json, json_of
 
@@ -69,7 +69,6 @@ def test_chunk_sizes_do_not_change_the_result(toy, out, text, monkeypatch):
     quantize(toy(), out, scope="all", include=["lm_head"])
     whole = validate(out, toy(), text=text, samples=5, seq_len=48)
     for module, name, value in [
-        (experts, "CHUNK_BYTES", 1),
         (stand_ins, "BATCH_TOKENS", 100),
         (compare, "PASS_TOKENS", 150),
         (compare, "LOGIT_TOKENS", 47),
@@ -117,8 +116,10 @@ def test_faults_in_the_checkpoint_are_named(toy, out, text):
     with editing(out) as tensors:
         tensors[f"{stem}.up_proj.weight_scale_2"] *= 2
         tensors[f"{stem}.up_proj.input_scale"] = torch.tensor(1.0)
+    with editing_json(out / "config.json") as config:
+        config["quantization_config"]["quant_algo"] = "NVFP4"
     activations, fused = validate(out, toy(), text=text, **SMALL).warnings
-    assert "only its weights" in activations and f"{stem}.gate_up_proj" in fused
+    assert "only their weights" in activations and f"{stem}.gate_up_proj" in fused
     with editing(out) as tensors:
         tensors[f"{stem}.up_proj.weight_scale"].view(torch.uint8).fill_(0x7F)
     with pytest.raises(CheckFailed, match="layer 1"):
@@ -208,3 +209,21 @@ class Own(PreTrainedTokenizer):
     (source / "tokenizer.json").unlink()
     assert "--trust-remote-code" in run(*command, code=2).err and not mark.exists()
     assert run(*command, "--trust-remote-code").json["kl"] == 0 and mark.exists()
+
+
+def test_lost_attention_sinks_are_detected(toy, tmp_path):
+    """Even attention averages a window's later tokens away, and an MLP squares what is left: only the first is huge."""
+    source = shutil.copytree(toy(rms_norm_eps=1e4, num_hidden_layers=3), tmp_path / "source")
+    with editing(source) as tensors:
+        tensors["model.layers.0.self_attn.q_b_proj.weight"].zero_()
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 3e6
+        tensors["model.layers.0.mlp.down_proj.weight"] *= 1e7
+    (text := tmp_path / "text.txt").write_text("".join(map(chr, torch.randint(33, 127, (900,)).tolist())))
+    broken = shutil.copytree(source, tmp_path / "broken")
+    with editing(broken) as tensors:
+        tensors["model.embed_tokens.weight"][:20] /= 10
+
+    sound, result = (validate(x, source, text=text, samples=4, seq_len=200) for x in (source, broken))
+    assert (sound.sink_layer, sound.lost_sinks, sound.warnings) == (0, 0, [])
+    assert result.lost_sinks == pytest.approx(20 / 94, abs=0.06) and "--calibration" in result.warnings[0]
+    assert validate(toy(), toy(), text=text, samples=4, seq_len=200).lost_sinks is None

@@ -91,6 +91,7 @@ def add_mtp_layer(folder, prefix="model.layers.2."):
         tensors |= {prefix + n.removeprefix(last): x.clone() for n, x in tensors.items() if n.startswith(last)}
         for name, shape in {"eh_proj": (128, 256), "embed_tokens": (320, 128), "shared_head.head": (320, 128)}.items():
             tensors[f"{prefix}{name}.weight"] = torch.randn(shape).bfloat16()
+        tensors |= {f"{prefix}{name}.weight": torch.rand(128).add(0.5).bfloat16() for name in ("enorm", "hnorm")}
     with editing_json(folder / "config.json") as config:
         config["num_nextn_predict_layers"] = 1
     return folder

@@ -53,6 +53,8 @@ class FinishedStage:
     source_digest: str
     """A hash of the source bytes that it was made from."""
     fallbacks: dict[str, int]
+    expert_tokens: list[int] | None = None
+    """How many calibration tokens chose each routed expert."""
 
 
 @dataclass
@@ -62,6 +64,8 @@ class Manifest:
     source: SourceIdentity
     files: list[str]
     """Every file that the job writes. No other is ever replaced or removed."""
+    calibration: dict[str, Any] | None = None
+    """Hashes of the calibration tokens, and their shape."""
     stages: dict[str, FinishedStage] = field(default_factory=dict)
     complete: bool = False
     validations: list[dict[str, Any]] = field(default_factory=list)

@@ -71,12 +71,14 @@ class OutputFolder:
     def missing(self) -> list[str]:
         return [name for name in self.manifest.files if not (self.folder / name).is_file()]
 
-    def begin(self, needed_bytes: int) -> None:
-        """Check for room, then mark the folder as ours and as unfinished."""
+    def require_room(self, needed_bytes: int) -> None:
         self.folder.mkdir(exist_ok=True)
         self._remove_partials()
         note = "--overwrite keeps the old output until the new one is whole." if self.folder.name == STAGING else ""
         files.require_room(self.folder, needed_bytes, note)
+
+    def begin(self) -> None:
+        """Mark the folder as ours and as unfinished."""
         (self.folder / CONFIG).unlink(missing_ok=True)
         self.manifest.complete = False
         self.manifest.save(self.folder)

@@ -13,7 +13,7 @@ from mlaquant.checkpoint.weights import Weight, gather_weights
 from mlaquant.errors import InputError, explained, first_of
 from mlaquant.families import Architecture
 
-_REWRITTEN = (CONFIG, INDEX, MODELOPT_CONFIG, files.MANIFEST, files.LOCK)
+_REWRITTEN = (CONFIG, INDEX, MODELOPT_CONFIG, files.MANIFEST, files.EXPERT_LOAD, files.LOCK)
 _TOOL_FOLDERS = (".git", ".cache", "__pycache__")
 
 

@@ -26,12 +26,15 @@ def _count(flag: str, text: str, least: int = 1) -> Callable[[Any], Any]:
     return click.option(flag, type=click.IntRange(least), metavar="N", help=text)
 
 
-_TEXT = "A plain text file. [default: a short built-in text, as a smoke test]"
+_DATA = "A text, JSON Lines, JSON, CSV or Parquet file, or a Hub data set org/name[:subset][#split]. Repeatable."
+_TEXT = f"{_DATA} [default: a short built-in text, as a smoke test]"
+_COLUMN = "The field of the records that holds the text or the chat."
 _SAMPLES, _SEQ_LEN = "Windows of the text to use. [default: up to 32]", "Tokens in a window. [default: 2048]"
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
 _device = click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="[default: auto]")
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output of mlaquant's.")
 _trust = click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own tokenizer code.")
+_seed = _count("--seed", "Shuffles the records, and seeds the calibrated methods. [default: 0]", least=0)
 _max_kl = click.option("--max-kl", type=float, metavar="X", help="Exit 1 if the mean KL is above this.")
 
 
@@ -50,19 +53,30 @@ def cli() -> None:
 @click.argument("source")
 @click.argument("output")
 @click.option("--recipe", metavar="NAME|FILE", help=f"A YAML file, or one of: {', '.join(recipe_names())}.")
-@_setting("format", "[default: nvfp4a16]")
+@_setting("format", "nvfp4 also rounds activations, and needs --calibration. [default: nvfp4a16]")
 @_setting("group-size", "Weights to a scale, in INT4. [default: 32]")
-@_setting("layout", "[default: modelopt for NVFP4, compressed-tensors for INT4]")
+@_setting("layout", "[default: modelopt for NVFP4; compressed-tensors for INT4, and with --rest fp8]")
 @_setting("scope", "Routed experts; also shared and dense MLPs; also attention. [default: experts]")
 @click.option("--include", multiple=True, metavar="GLOB", help="Also quantize these modules. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these modules alone. Repeatable.")
-@_setting("method", "Round to nearest, search the scales, or call nvidia-modelopt. [default: search]")
+@_setting("rest", "The type of attention, shared and dense linears outside the scope. [default: unchanged]")
+@_setting("kv-cache", "Write scales for a KV cache of this type. Needs --calibration.")
+@click.option("--quantize-mtp", is_flag=True, default=None, help="Treat MTP layers like the other layers.")
+@_setting("method", "gptq and guided need --calibration. [default: guided with it, search without]")
+@click.option("--calibration", multiple=True, metavar="DATA", help=_DATA)
+@click.option("--column", metavar="NAME", help=_COLUMN)
+@_count("--samples", "Windows of the calibration data to use. [default: up to 256]")
+@_count("--seq-len", _SEQ_LEN, least=2)
+@_seed
+@click.option("--work-dir", metavar="FOLDER", help="For saved activations. [default: beside the output]")
+@click.option("--max-memory", metavar="SIZE", help="The most host memory, and GPU memory, to use: such as 24GiB.")
 @_setting("engine", "Refuse what this engine would not load. Repeatable.", multiple=True)
 @_count("--tp", "Refuse what would not load at this tensor-parallel size.")
 @_count("--ep", "The expert-parallel size that the result must load at.")
 @click.option("--eplb", is_flag=True, default=None, help="The result must load under EPLB.")
 @click.option("--validate", is_flag=True, help="Measure the loss afterwards.")
-@click.option("--eval-text", metavar="FILE", help=_TEXT)
+@click.option("--eval-text", multiple=True, metavar="DATA", help=_TEXT)
+@click.option("--eval-column", metavar="NAME", help=_COLUMN)
 @_count("--eval-samples", _SAMPLES)
 @_count("--eval-seq-len", _SEQ_LEN, least=2)
 @_max_kl
@@ -75,9 +89,8 @@ def quantize(as_json: bool, **options: Any) -> None:
 
     Flags override the recipe. The same command again goes on where it stopped.
     """
-    given = {key: value for key, value in options.items() if value != ()}
     with reporting() as progress:
-        result = mlaquant.quantize(**given, progress=progress)
+        result = mlaquant.quantize(**_given(options), progress=progress)
     _print(result, summaries.quantize_summary(result), as_json)
     _apply_gate(result.validation)
 
@@ -85,7 +98,9 @@ def quantize(as_json: bool, **options: Any) -> None:
 @cli.command()
 @click.argument("checkpoint")
 @click.option("--reference", required=True, metavar="SOURCE", help="The model that it was made from.")
-@click.option("--text", metavar="FILE", help=_TEXT)
+@click.option("--text", multiple=True, metavar="DATA", help=_TEXT)
+@click.option("--column", metavar="NAME", help=_COLUMN)
+@_count("--seed", "Shuffles the records. [default: 0]", least=0)
 @_count("--samples", _SAMPLES)
 @_count("--seq-len", _SEQ_LEN, least=2)
 @_max_kl
@@ -95,7 +110,7 @@ def quantize(as_json: bool, **options: Any) -> None:
 def validate(as_json: bool, **options: Any) -> None:
     """Measure what a checkpoint lost, from the files on disk."""
     with reporting() as progress:
-        result = mlaquant.validate(**options, progress=progress)
+        result = mlaquant.validate(**_given(options), progress=progress)
     _print(result, summaries.validation_summary(result), as_json)
     _apply_gate(result)
 
@@ -111,6 +126,10 @@ def dequantize(as_json: bool, **options: Any) -> None:
     with reporting() as progress:
         result = mlaquant.dequantize(**options, progress=progress)
     _print(result, summaries.dequantize_summary(result), as_json)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value not in ((), None)}
 
 
 def _print(result: Any, summary: Iterable[str], as_json: bool) -> None:

@@ -32,6 +32,13 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
     yield "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}, method {method}".format(
         **result.recipe
     )
+    if result.rest_matrices:
+        yield f"  Rest        {result.rest_matrices} more matrices in {result.recipe['rest'].upper()}"
+    if data := result.calibration:
+        yield (
+            f"  Data        {data.samples} x {data.seq_len} tokens; an expert saw {data.median_expert_tokens:,} at the "
+            f"median and {data.fewest_expert_tokens:,} at least ({data.expert_load_file})"
+        )
     yield f"  Time        {result.seconds:.1f} s on {result.device}"
     yield "Left alone"
     for kind in result.left_alone:
@@ -66,6 +73,10 @@ def validation_summary(result: Validation) -> Iterator[str]:
     )
     yield f"  Top-1       {result.top1_agreement:.2%} agreement"
     yield f"  Perplexity  {result.reference_perplexity:.3f} -> {result.perplexity:.3f}"
+    if result.simulated:
+        yield f"  Simulated   rounding of {' and '.join(result.simulated).replace('kv_cache', 'the KV cache')}"
+    if result.lost_sinks is not None:
+        yield f"  Sinks       lost for {result.lost_sinks:.1%} of first tokens (they form in layer {result.sink_layer})"
     if result.max_kl is not None:
         yield f"  Gate        --max-kl {result.max_kl:g}: {'passed' if result.passed else 'FAILED'}"
 

@@ -12,7 +12,7 @@ from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.convert.resume import Conversion, convert
 from mlaquant.convert.stages import into_stages
 from mlaquant.convert.steps import plain_steps
-from mlaquant.devices import resolve_device
+from mlaquant.devices import Memory, resolve_device
 from mlaquant.errors import InputError
 from mlaquant.progress import Progress
 
@@ -49,7 +49,7 @@ def dequantize(
     stages = into_stages(plain_steps(source, source.weights))
     config = {key: value for key, value in source.config.items() if key != "quantization_config"}
     job = Conversion("dequantize", {}, source, stages, {CONFIG: config})
-    done = convert(job, folder, where, overwrite, progress or Progress())
+    done = convert(job, folder, Memory(where), overwrite, progress or Progress())
     return DequantizeResult(
         output=str(folder),
         source_bytes=source.nbytes,

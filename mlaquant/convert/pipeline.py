@@ -3,26 +3,32 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from mlaquant.checkpoint import files
 from mlaquant.checkpoint.manifest import FinishedStage
+from mlaquant.checkpoint.tensors import Spec
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.writer import ShardWriter
 from mlaquant.convert.stages import PARALLEL_SHARDS, Stage
 from mlaquant.convert.steps import Step
-from mlaquant.devices import release_host_memory
+from mlaquant.devices import Memory, release_host_memory, wait_for_stream
 from mlaquant.errors import explained
 
 GPU_WORKERS = 12
 MAX_CPU_WORKERS = 32
+WORKER_BYTES = 160 * 2**20
+"""What a worker holds for a batch of 32M weights."""
 STAGES_IN_FLIGHT = 4
 """Later layers are computed while earlier ones reach the disk."""
 
+Work = Callable[[Lane], Counter[str] | None]
 Outcome = tuple[int, Counter[str]]
 """The digest of what a step read, and its fallbacks."""
 Sealed = tuple[str, list[Outcome]]
@@ -34,10 +40,12 @@ def _digest(outcomes: Sequence[Outcome]) -> str:
 
 
 class Pipeline:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, memory: Memory) -> None:
         # torch's count follows the cores and OMP_NUM_THREADS. One more covers waits for the disk.
-        count = min(torch.get_num_threads() + 1, GPU_WORKERS if device.type == "cuda" else MAX_CPU_WORKERS)
-        self._device = device
+        count = min(torch.get_num_threads() + 1, GPU_WORKERS if memory.device.type == "cuda" else MAX_CPU_WORKERS)
+        if memory.limit:
+            count = min(count, memory.room(2 * WORKER_BYTES, "to convert") // WORKER_BYTES - 1)
+        self._device = memory.device
         self._lanes = threading.local()
         self._workers = ThreadPoolExecutor(count)
         self._sealers = ThreadPoolExecutor(STAGES_IN_FLIGHT * PARALLEL_SHARDS)
@@ -48,55 +56,70 @@ class Pipeline:
 
     def write(self, stages: Sequence[Stage], folder: Path) -> Iterator[tuple[Stage, FinishedStage]]:
         """Yield each stage, in order, once its partial files are whole and on the disk."""
-        flying: deque[tuple[Stage, dict[str, Future[Sealed]]]] = deque()
+        flying: deque[tuple[Stage, Callable[[], FinishedStage]]] = deque()
         for stage in stages:
             with explained(f"writing {stage.name}"):
-                flying.append((stage, self._start(stage, folder)))
+                flying.append((stage, self.open(stage, folder).seal()))
             while flying and (len(flying) == STAGES_IN_FLIGHT or stage is stages[-1]):
-                oldest, shards = flying.popleft()
+                oldest, wait = flying.popleft()
                 with explained(f"writing {oldest.name}"):
-                    finished = _finished({name: shard.result() for name, shard in shards.items()})
-                release_host_memory()
+                    finished = wait()
                 yield oldest, finished
+
+    def open(self, stage: Stage, folder: Path) -> "OpenStage":
+        return OpenStage(stage, folder, self._submit, self._sealers)
 
     def source_digest(self, stage: Stage) -> str:
         """The digest that writing a stage would record, from reading alone."""
+        reading = [self._submit(partial(_read_through, step)) for step in stage.steps]
+        return _digest([future.result() for future in reading])
 
-        def read(step: Step) -> Outcome:
-            return self._on_lane(lambda lane: _read_through(step, lane))
+    def _submit(self, work: Work) -> Future[Outcome]:
+        return self._workers.submit(self._on_lane, work)
 
-        return _digest(list(self._workers.map(read, stage.steps)))
-
-    def _start(self, stage: Stage, folder: Path) -> dict[str, Future[Sealed]]:
-        def run(step: Step, shard: ShardWriter) -> Outcome:
-            return self._on_lane(lambda lane: step.run(lane, shard))
-
-        shards = [
-            ShardWriter(folder / name, (x for step in steps for x in step.writes))
-            for name, steps in stage.shards.items()
-        ]
-        running: dict[ShardWriter, list[Future[Outcome]]] = {shard: [] for shard in shards}
-        for shard in shards:
-            shard.create()
-        for turn in zip_longest(*stage.shards.values()):
-            for shard, step in zip(shards, turn, strict=True):
-                if step:
-                    running[shard].append(self._workers.submit(run, step, shard))
-        return {shard.path.name: self._sealers.submit(_seal, shard.path, steps) for shard, steps in running.items()}
-
-    def _on_lane(self, work: Callable[[Lane], Counter[str]]) -> Outcome:
+    def _on_lane(self, work: Work) -> Outcome:
         if not hasattr(self._lanes, "own"):
             self._lanes.own = Lane(self._device)
         lane: Lane = self._lanes.own
         lane.digest = 0
         with lane.stream():
             fallbacks = work(lane)
-        return lane.digest, fallbacks
+        return lane.digest, fallbacks or Counter()
 
 
-def _read_through(step: Step, lane: Lane) -> Counter[str]:
+class OpenStage:
+    """A stage whose steps are running. Those that await calibration only read, and are fed their bytes."""
+
+    def __init__(self, stage: Stage, folder: Path, submit: Callable[[Work], Future[Outcome]], sealers: Executor):
+        self._submit, self._sealers = submit, sealers
+        self._running: dict[ShardWriter, list[Future[Outcome]]] = {}
+        self._awaited: dict[Spec, ShardWriter] = {}
+        for name, steps in stage.shards.items():
+            shard = ShardWriter(folder / name, (spec for step in steps for spec in step.writes))
+            shard.create()
+            self._running[shard] = []
+            self._awaited |= {spec: shard for step in steps if step.awaited for spec in step.writes}
+        for turn in zip_longest(*stage.shards.values()):
+            for (shard, running), step in zip(self._running.items(), turn, strict=True):
+                if step:
+                    running.append(
+                        submit(partial(_read_through, step) if step.awaited else partial(step.run, shard=shard))
+                    )
+
+    def feed(self, specs: Sequence[Spec], tensor: Tensor) -> None:
+        (shard,) = {self._awaited.pop(spec) for spec in specs}
+        wait_for_stream(tensor.device)
+        self._running[shard].append(self._submit(partial(shard.put, specs, [tensor])))
+
+    def seal(self) -> Callable[[], FinishedStage]:
+        """Start to flush and hash the shards. The function that it gives waits for that."""
+        assert not self._awaited, f"calibration left out {next(iter(self._awaited)).name}"
+        sealing = {x.path.name: self._sealers.submit(_seal, x.path, steps) for x, steps in self._running.items()}
+        return lambda: _finished({name: future.result() for name, future in sealing.items()})
+
+
+def _read_through(step: Step, lane: Lane) -> None:
     deque(lane.chunks(step.reads), maxlen=0)
-    return Counter()
 
 
 def _seal(path: Path, steps: list[Future[Outcome]]) -> Sealed:
@@ -106,6 +129,7 @@ def _seal(path: Path, steps: list[Future[Outcome]]) -> Sealed:
 
 
 def _finished(shards: dict[str, Sealed]) -> FinishedStage:
+    release_host_memory()
     outcomes = [outcome for _, of_shard in shards.values() for outcome in of_shard]
     fallbacks = sum((counts for _, counts in outcomes), Counter[str]())
     checksums = {name: checksum for name, (checksum, _) in shards.items()}

@@ -3,24 +3,25 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlaquant.checkpoint.files import INDEX, read_json
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.location import Location
-from mlaquant.checkpoint.metadata import quantized_configs
+from mlaquant.checkpoint.metadata import Assignment, quantized_configs
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
-from mlaquant.checkpoint.tensors import FLOATS, Stored
+from mlaquant.checkpoint.tensors import FLOATS, Spec, Stored
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.convert.resume import Conversion
-from mlaquant.convert.selection import select
+from mlaquant.convert.scales import scale_steps
+from mlaquant.convert.selection import select, select_rest
 from mlaquant.convert.stages import into_stages, natural_order
-from mlaquant.convert.steps import Quantize, plain_steps
+from mlaquant.convert.steps import Plain, Quantize, ToFp8, plain_steps
 from mlaquant.engines import SERVERS, Deployment, Verdict, require_target, verdicts
 from mlaquant.errors import InputError, first_of
-from mlaquant.families import Role, layer_prefix, split_layer
-from mlaquant.recipe import Recipe
-from mlaquant.scheme import SCHEMES, Scheme
+from mlaquant.families import Architecture, Role, layer_prefix, split_layer
+from mlaquant.recipe import SOLVERS, Recipe
+from mlaquant.scheme import MODELOPT, SCHEMES, Scheme
 
 BATCH_WEIGHTS = 2**25
 """What a worker holds at once, unless one fused group is larger."""
@@ -30,6 +31,8 @@ BATCH_WEIGHTS = 2**25
 class Plan:
     conversion: Conversion
     quantized: list[Quantize]
+    rest_matrices: int
+    """How many --rest turns into FP8 or BF16."""
     kept: dict[str, tuple[Role, str]]
     """Each tensor that is copied, with its role and the reason."""
     engines: dict[str, Verdict]
@@ -57,7 +60,7 @@ def open_source(location: Location) -> Checkpoint:
 
 
 def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
-    architecture, scheme = source.architecture, recipe.scheme
+    architecture, scheme = replace(source.architecture, open_mtp=recipe.quantize_mtp), recipe.scheme
     tensors = {
         name: tensor
         for name in sorted(source.weights, key=natural_order)
@@ -68,30 +71,59 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
     reasons, warnings = select(architecture, roles, recipe)
     chosen = {module: matrix for module, matrix in matrices.items() if module not in reasons}
     _require_quantizable(chosen, scheme)
+    rest = select_rest(architecture, matrices, reasons, recipe)
+    in_fp8, narrowed = (rest, {}) if recipe.rest == "fp8" else ({}, rest)
+    drafts = {split_layer(module)[0] for module in chosen | in_fp8 if architecture.mtp_prefix(module)}
+    if recipe.quantize_mtp and not drafts:
+        raise InputError(
+            f"--quantize-mtp finds nothing to quantize in an MTP layer of {source.location.name}. Drop it."
+        )
 
-    plain_experts = (module for module in reasons if roles[module] is Role.EXPERT)
     deployment = Deployment(
         architecture,
         scheme,
         {m: x.shape for m, x in chosen.items() if roles[m] is not Role.EXPERT or m.split(".")[-2] == "0"},
-        tuple(dict.fromkeys(map(architecture.scheme_group, plain_experts))),
+        tuple(dict.fromkeys(architecture.scheme_group(module) for module in reasons if roles[module] is Role.EXPERT)),
         recipe.tp or 1,
         recipe.ep or 1,
         recipe.eplb,
+        {module: matrix.shape for module, matrix in in_fp8.items()},
+        bool(recipe.kv_cache),
     )
     if recipe.engine or recipe.tp or recipe.ep or recipe.eplb:
         require_target(deployment, tuple(recipe.engine))
     engines = verdicts(deployment)
     for engine in SERVERS:
         warnings += [f"{engine} will not load the result: {problem}" for problem in engines[engine].problems]
-    warnings += _config_warnings(source)
+    warnings += [*_config_warnings(source), *_method_warnings(recipe, deployment)]
 
     quantized = _batches(source, chosen, recipe)
-    copied = {name: x for name, x in tensors.items() if chosen.get(module_of(name)) is not x}
-    configs = quantized_configs(source.config, architecture, scheme, chosen, (m for m in matrices if m in reasons))
-    stages = into_stages([*quantized, *plain_steps(source, copied)])
+    eight = [ToFp8(group, scheme.layout != MODELOPT) for group in _fused(architecture, in_fp8).values()]
+    cast = [Plain(Spec(f"{m}.weight", "BF16", x.shape), {f"{m}.weight": x}) for m, x in narrowed.items()]
+    cached = [*range(architecture.layers), *(x for x in drafts if x is not None)] if recipe.kv_cache else []
+    changed = chosen | rest
+    copied = {name: x for name, x in tensors.items() if changed.get(module_of(name)) is not x}
+    scales = scale_steps(architecture, scheme, chosen, in_fp8, cached)
+    stages = into_stages([*quantized, *eight, *cast, *scales, *plain_steps(source, copied)])
+
+    plain = [module for module in matrices if module in reasons and module not in in_fp8]
+    configs = quantized_configs(source.config, Assignment(architecture, scheme, chosen, in_fp8, plain, bool(cached)))
+    reasons = {module: reason for module, reason in reasons.items() if module not in rest}
     kept = {name: (roles[module_of(name)], reasons.get(module_of(name), "biases and other vectors")) for name in copied}
-    return Plan(Conversion("quantize", recipe.resolved(), source, stages, configs), quantized, kept, engines, warnings)
+    conversion = Conversion("quantize", recipe.resolved(), source, stages, configs)
+    return Plan(conversion, quantized, len(rest), kept, engines, warnings)
+
+
+def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
+    if recipe.chosen_method in SOLVERS:
+        return
+    if recipe.calibration:
+        yield f"--method {recipe.chosen_method} does not use the calibration data for the weights; gptq and guided do"
+    if deployment.having(Role.ATTENTION) and not recipe.scheme.is_nvfp4:
+        yield (
+            "INT4 attention without calibration can make some texts collapse. 'validate' detects that; "
+            "--calibration, --rest fp8 or a narrower --scope avoids it"
+        )
 
 
 def _config_warnings(source: Checkpoint) -> Iterator[str]:
@@ -122,19 +154,24 @@ def _require_quantizable(matrices: Mapping[str, Stored], scheme: Scheme) -> None
         )
 
 
+def _fused(architecture: Architecture, matrices: Mapping[str, Stored]) -> dict[str, dict[str, Stored]]:
+    groups: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for module, matrix in matrices.items():
+        groups[architecture.fused_group(module)][module] = matrix
+    return groups
+
+
 def _batches(source: Checkpoint, chosen: Mapping[str, Stored], recipe: Recipe) -> list[Quantize]:
     """Batch the fused groups of a layer that have the same shapes and the same norm before them."""
-    groups: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for module, matrix in chosen.items():
-        groups[source.architecture.fused_group(module)][module] = matrix
-    alike = defaultdict(list)
-    for name, group in groups.items():
-        gain = _gain(source, group) if recipe.method == "search" else None
-        alike[gain, split_layer(name)[0], tuple(matrix.shape for matrix in group.values())].append(group)
+    alike, method = defaultdict(list), recipe.chosen_method
+    for name, group in _fused(source.architecture, chosen).items():
+        gain = _gain(source, group) if method == "search" else None
+        kind = source.architecture.input_place(name) if method in SOLVERS else None  # the solver's batches are runs
+        alike[gain, kind, split_layer(name)[0], tuple(matrix.shape for matrix in group.values())].append(group)
     steps = []
-    for (gain, _, shapes), batch in alike.items():
+    for (gain, _, _, shapes), batch in alike.items():
         size = max(1, BATCH_WEIGHTS // sum(map(math.prod, shapes)))
-        steps += [Quantize(batch[i : i + size], gain, recipe.scheme, recipe.method) for i in range(0, len(batch), size)]
+        steps += [Quantize(batch[i : i + size], gain, recipe.scheme, method) for i in range(0, len(batch), size)]
     return steps
 
 

@@ -4,9 +4,12 @@ import fnmatch
 import re
 from collections.abc import Mapping
 
+from mlaquant.checkpoint.tensors import FLOATS, Stored
 from mlaquant.errors import InputError, first_of
 from mlaquant.families import Architecture, Role
+from mlaquant.formats import fp8
 from mlaquant.recipe import Recipe
+from mlaquant.scheme import MODELOPT
 
 SCOPES = {
     "experts": {Role.EXPERT},
@@ -17,7 +20,7 @@ ALWAYS_KEPT = {
     Role.ROUTER: "engines read them unquantized",
     Role.EMBEDDING: "engines read them unquantized",
     Role.NORM: "engines read them unquantized",
-    Role.MTP: "SGLang builds draft layers unquantized",
+    Role.MTP: "drafts stay exact; --quantize-mtp takes their linears",
     Role.UNKNOWN: "not a linear layer of this family",
 }
 _ON_REQUEST = {
@@ -68,6 +71,29 @@ def select(architecture: Architecture, roles: Mapping[str, Role], recipe: Recipe
         advice = "".join(f" {warning}." for warning in warnings)
         raise InputError(f"Nothing is left to quantize: widen --scope, or narrow --exclude.{advice}")
     return kept, warnings
+
+
+def select_rest(
+    architecture: Architecture, matrices: Mapping[str, Stored], reasons: dict[str, str], recipe: Recipe
+) -> dict[str, Stored]:
+    """The matrices that --rest converts. A group that block FP8 does not fit gets that as its reason instead."""
+    outside = f"outside --scope {recipe.scope}"
+    rest = {module: x for module, x in matrices.items() if reasons.get(module) == outside and x.dtype in FLOATS}
+    if recipe.rest != "fp8":
+        return {module: matrix for module, matrix in rest.items() if recipe.rest and matrix.dtype != "BF16"}
+    if recipe.scheme.layout != MODELOPT:
+        # Engines stack the scale grids of a fused group, so only its last matrix may end in a partial block.
+        misfits = {
+            architecture.fused_group(module)
+            for module, matrix in rest.items()
+            if matrix.shape[1] % fp8.BLOCK or (matrix.shape[0] % fp8.BLOCK and not module.endswith("_with_mqa"))
+        }
+        for module in [module for module in rest if architecture.fused_group(module) in misfits]:
+            reasons[module] = f"FP8 blocks of {fp8.BLOCK} do not divide it"
+            del rest[module]
+    if not rest:
+        raise InputError(f"--rest fp8 finds no linear outside --scope {recipe.scope} that it fits. Drop it.")
+    return rest
 
 
 def _matching(pattern: str, modules: Mapping[str, Role]) -> list[str]:

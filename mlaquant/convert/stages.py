@@ -16,10 +16,14 @@ PARALLEL_SHARDS = 4
 OUTSIDE_LAYERS = "embeddings and head"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stage:
-    name: str
+    layer: int | None
     shards: dict[str, list[Step]]
+
+    @property
+    def name(self) -> str:
+        return OUTSIDE_LAYERS if self.layer is None else f"layer {self.layer}"
 
     @property
     def steps(self) -> list[Step]:
@@ -49,8 +53,7 @@ def into_stages(steps: Iterable[Step]) -> list[Stage]:
     count = sum(map(len, cut.values()))
     names = (f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count))
     return [
-        Stage(OUTSIDE_LAYERS if layer < 0 else f"layer {layer}", {next(names): shard for shard in shards})
-        for layer, shards in cut.items()
+        Stage(None if layer < 0 else layer, {next(names): shard for shard in shards}) for layer, shards in cut.items()
     ]
 
 

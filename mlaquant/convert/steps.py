@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,10 +15,13 @@ from mlaquant.checkpoint.tensors import DTYPES, FLOATS, Spec, Stored
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.weights import STACKS, Weight, module_of
 from mlaquant.checkpoint.writer import ShardWriter
-from mlaquant.errors import InputError
+from mlaquant.errors import InputError, not_finite
 from mlaquant.families import Role
+from mlaquant.formats import fp8, nvfp4
 from mlaquant.formats.floats import all_finite, largest_magnitudes
+from mlaquant.formats.packing import Quantized
 from mlaquant.quant.data_free import quantize_batch
+from mlaquant.recipe import SOLVERS
 from mlaquant.scheme import Scheme
 
 
@@ -30,20 +33,21 @@ class Step(Protocol):
     @property
     def writes(self) -> Sequence[Spec]: ...
 
+    @property
+    def awaited(self) -> bool:
+        """Whether calibration supplies the bytes, in the place of `run`."""
+
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
         """Do the work, and count the fallbacks."""
 
 
-def not_finite(name: str) -> InputError:
-    return InputError(f"{name} holds NaN or infinity. The checkpoint is damaged: mend it, or download it again.")
-
-
 @dataclass(frozen=True)
 class Plain:
-    """One unquantized tensor, put together from weights that are copied bit for bit or decoded to BF16."""
+    """One unquantized tensor, put together from weights that are copied bit for bit, or turned into BF16."""
 
     spec: Spec
     parts: Mapping[str, Weight]
+    awaited: ClassVar[bool] = False
 
     @property
     def reads(self) -> list[Stored]:
@@ -60,7 +64,8 @@ class Plain:
     def _pieces(self, lane: Lane) -> Iterator[Tensor]:
         for name, part in self.parts.items():
             checked = name.endswith(".weight") and self.spec.dtype in FLOATS
-            pieces = [lane.values(part).to(torch.bfloat16)] if isinstance(part, Packed) else lane.chunks([part])
+            copied = isinstance(part, Stored) and part.dtype == self.spec.dtype
+            pieces = lane.chunks(part.parts) if copied else iter([lane.values(part).to(torch.bfloat16)])
             for piece in pieces:
                 if checked and not all_finite(piece.view(DTYPES[self.spec.dtype])):
                     raise not_finite(name)
@@ -91,18 +96,93 @@ class Quantize:
         specs = [packed_specs(module, matrix.shape, self.scheme) for module, matrix in self.matrices.items()]
         return [spec for kind in zip(*specs, strict=True) for spec in kind]
 
+    @property
+    def awaited(self) -> bool:
+        return self.method in SOLVERS
+
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
-        rows, count = [matrix.shape[0] for matrix in self.groups[0].values()], len(self.matrices)
-        weight = lane.load_flat(self.reads[:count]).view(len(self.groups), sum(rows), -1)
-        amax = largest_magnitudes(weight)
-        if not all_finite(amax):
-            raise not_finite(next(f"{m}.weight" for m, x in self.matrices.items() if not all_finite(lane.load(x))))
+        weight, amax = _load_groups(lane, self.matrices, len(self.groups))
         fallbacks = Counter[str]()
         gain = lane.load(self.gain) if self.gain else None
-        result = quantize_batch(weight, amax, gain, self.scheme, self.method, fallbacks)
-        for kind, tensor in enumerate(packed_tensors(result, rows, self.scheme)):
-            shard.put(self.writes[kind * count : (kind + 1) * count], [tensor], lane)
+        for specs, tensor in self.pieces(0, quantize_batch(weight, amax, gain, self.scheme, self.method, fallbacks)):
+            shard.put(specs, [tensor], lane)
         return fallbacks
+
+    def pieces(self, first: int, result: Quantized) -> Iterator[tuple[Sequence[Spec], Tensor]]:
+        """The tensors and their bytes, for a run of the groups that starts at `first`."""
+        rows = [matrix.shape[0] for matrix in self.groups[0].values()]
+        for kind, tensor in enumerate(packed_tensors(result, rows, self.scheme)):
+            start = kind * len(self.matrices) + first * len(rows)
+            yield self.writes[start : start + len(result.codes) * len(rows)], tensor
+
+
+def _load_groups(lane: Lane, matrices: Mapping[str, Stored], count: int) -> tuple[Tensor, Tensor]:
+    """[count, N, K], and each entry's largest magnitude."""
+    stored = list(matrices.values())
+    weight = lane.load_flat(stored).view(count, -1, stored[0].shape[1])
+    amax = largest_magnitudes(weight)
+    if not all_finite(amax):
+        raise not_finite(next(f"{m}.weight" for m, x in matrices.items() if not all_finite(lane.load(x))))
+    return weight, amax
+
+
+@dataclass(frozen=True)
+class ToFp8:
+    """A fused group in FP8, with a scale for each block or one for the whole group."""
+
+    group: Mapping[str, Stored]
+    blocks: bool
+    awaited: ClassVar[bool] = False
+
+    @property
+    def reads(self) -> list[Stored]:
+        return list(self.group.values())
+
+    @cached_property
+    def writes(self) -> list[Spec]:
+        specs = []
+        for module, matrix in self.group.items():
+            grid = tuple(-(-size // fp8.BLOCK) for size in matrix.shape) if self.blocks else ()
+            specs += [Spec(f"{module}.weight", "F8_E4M3", matrix.shape), Spec(f"{module}.weight_scale", "F32", grid)]
+        return specs
+
+    def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
+        (weight,), amax = _load_groups(lane, self.group, 1)
+        scale, specs = fp8.scale_for(amax).to(weight.device), iter(self.writes)
+        for matrix in weight.split([x.shape[0] for x in self.group.values()]):
+            for tensor in fp8.encode_blocks(matrix) if self.blocks else (fp8.encode(matrix.float() / scale), scale):
+                shard.put([next(specs)], [tensor], lane)
+        return Counter()
+
+
+class Scale(NamedTuple):
+    place: str
+    """Where calibration measures its range."""
+    format: Literal["nvfp4", "fp8"]
+    reciprocal: bool = False
+
+
+@dataclass(frozen=True)
+class Scales:
+    """A layer's input and KV cache scales."""
+
+    scales: Mapping[Spec, Scale]
+    reads: ClassVar[Sequence[Stored]] = ()
+    awaited: ClassVar[bool] = True
+
+    @property
+    def writes(self) -> list[Spec]:
+        return list(self.scales)
+
+    def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
+        return Counter()
+
+    def values(self, ranges: Mapping[str, Tensor]) -> Tensor:
+        found = {}
+        for scale in set(self.scales.values()):
+            value = (nvfp4.global_scales if scale.format == "nvfp4" else fp8.scale_for)(ranges[scale.place]).cpu()
+            found[scale] = 1 / value if scale.reciprocal else value
+        return torch.stack([found[scale] for scale in self.scales.values()])
 
 
 def plain_steps(checkpoint: Checkpoint, weights: Mapping[str, Weight]) -> list[Plain]:

@@ -3,8 +3,11 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
+from mlaquant.checkpoint.files import EXPERT_LOAD
+from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.convert.plan import Plan
 from mlaquant.convert.resume import Converted
 from mlaquant.engines import Verdict
@@ -22,6 +25,16 @@ class LeftAlone:
     example: str
 
 
+@dataclass(frozen=True)
+class CalibrationSummary:
+    samples: int
+    seq_len: int
+    fewest_expert_tokens: int
+    median_expert_tokens: int
+    expert_load_file: str
+    """It has the tokens of every expert."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class QuantizeResult:
     output: str
@@ -33,6 +46,9 @@ class QuantizeResult:
     bits_per_quantized_weight: float
     """Over the quantized matrices, scales included."""
     quantized_matrices: int
+    rest_matrices: int
+    """Those that --rest turned into FP8 or BF16."""
+    calibration: CalibrationSummary | None
     left_alone: list[LeftAlone]
     files_left_out: dict[str, str]
     fallbacks: dict[str, int]
@@ -46,6 +62,15 @@ class QuantizeResult:
     seconds: float
     """Spent writing; downloading and validating are not counted."""
     validation: Validation | None = None
+
+
+def _calibration(manifest: Manifest, folder: Path) -> CalibrationSummary | None:
+    if not (data := manifest.calibration):
+        return None
+    counts = sorted(count for stage in manifest.stages.values() for count in stage.expert_tokens or ()) or [0]
+    return CalibrationSummary(
+        data["samples"], data["seq_len"], counts[0], median_low(counts), str(folder / EXPERT_LOAD)
+    )
 
 
 def summarize(plan: Plan, done: Converted, folder: Path, device: str, seconds: float) -> QuantizeResult:
@@ -76,6 +101,8 @@ def summarize(plan: Plan, done: Converted, folder: Path, device: str, seconds: f
         bits_per_weight=8 * sum(stage.written_bytes for stage in stages) / parameters,
         bits_per_quantized_weight=8 * packed_bytes / sum(matrix.numel for matrix in matrices),
         quantized_matrices=len(matrices),
+        rest_matrices=plan.rest_matrices,
+        calibration=_calibration(done.manifest, folder),
         left_alone=sorted(left_alone, key=lambda kind: -kind.bytes),
         files_left_out=done.left_out,
         fallbacks=dict(sum((Counter(stage.fallbacks) for stage in done.manifest.stages.values()), Counter[str]())),

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -38,6 +38,12 @@ class Validation:
     smoke_test: bool
     """True on the built-in text, which is too short to compare methods on."""
     warnings: list[str]
+    simulated: list[str] = field(default_factory=list)
+    """What was rounded beside the weights: `activations`, `kv_cache`."""
+    sink_layer: int | None = None
+    """The layer in which the reference turns first tokens into attention sinks, if it does."""
+    lost_sinks: float | None = None
+    """The share of first tokens that the checkpoint does not turn into one."""
     max_kl: float | None = None
     passed: bool = True
 
@@ -54,6 +60,8 @@ class Tally:
         self._sums: dict[str, float] = defaultdict(float)
         self._squared_error: dict[int, float] = defaultdict(float)
         self._shared_routes: dict[int, float] = defaultdict(float)
+        self.sink_layer: int | None = None
+        self.lost_sinks: float | None = None
 
     def add_hidden(self, layer: int, reference: Tensor, hidden: Tensor) -> None:
         # Token by token: over the whole tensor, a few tokens with huge activations would be all that counts.
@@ -101,4 +109,6 @@ class Tally:
             seq_len=seq_len,
             smoke_test=smoke_test,
             warnings=warnings,
+            sink_layer=self.sink_layer,
+            lost_sinks=self.lost_sinks,
         )

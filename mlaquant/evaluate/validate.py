@@ -2,30 +2,36 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.location import locate
+from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.devices import resolve_device
 from mlaquant.errors import InputError, first_of
+from mlaquant.evaluate import sinks
 from mlaquant.evaluate.compare import compare
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.record import Record
 from mlaquant.progress import Progress, log
 from mlaquant.stream.model import StreamedModel
-from mlaquant.stream.text import Windows, load_windows
+from mlaquant.stream.overlap import OVERLAP_WARNING, shared_share
+from mlaquant.stream.text import Source, Windows, load_windows
 
 
 def validate(
     checkpoint: str | os.PathLike[str],
     reference: str | os.PathLike[str],
     *,
-    text: str | os.PathLike[str] | None = None,
+    text: Source | Sequence[Source] | None = None,
+    column: str | None = None,
+    seed: int = 0,
     samples: int | None = None,
     seq_len: int | None = None,
     max_kl: float | None = None,
@@ -37,7 +43,7 @@ def validate(
     check_gate(max_kl)
     where, locations = resolve_device(device), (locate(checkpoint), locate(reference))
     quantized, original = map(open_checkpoint, locations)
-    windows = load_windows(original, text, samples, seq_len, trust_remote_code)
+    windows = load_windows(original, text, samples, seq_len, trust_remote_code, column=column, seed=seed)
     return measure(quantized, original, windows, max_kl, where, progress or Progress())
 
 
@@ -61,11 +67,16 @@ def measure(
     recorded = result = record.find() if reuse else None
     if result is None:
         _require_same_model(checkpoint, reference)
-        warnings = _caveats(checkpoint, reference)
+        original, model = StreamedModel(reference, device), StreamedModel(checkpoint, device)
+        warnings = model.rounding.caveats + _caveats(checkpoint, reference, windows)
         for warning in warnings:
             log.warning("%s", warning)
-        tally = compare(StreamedModel(reference, device), StreamedModel(checkpoint, device), windows.ids, progress)
+        tally = compare(original, model, windows.ids, progress)
+        if tally.sink_layer is not None and tally.lost_sinks and tally.lost_sinks > sinks.TOLERATED:
+            warnings.append(sinks.advice(tally.lost_sinks, tally.sink_layer))
+            log.warning("%s", warnings[-1])
         result = tally.result(windows.ids.shape[1], windows.smoke_test, warnings)
+        result = replace(result, simulated=model.rounding.simulated)
     result = replace(result, max_kl=max_kl, passed=max_kl is None or result.kl <= max_kl)
     if result != recorded:
         record.save(result)
@@ -85,12 +96,15 @@ def _require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:
             )
 
 
-def _caveats(checkpoint: Checkpoint, reference: Checkpoint) -> list[str]:
-    """Ways in which an engine's answers will differ from those measured here."""
-    caveats = []
-    groups = (checkpoint.config.get("quantization_config") or {}).get("config_groups") or {}
-    if checkpoint.activation_scales or any(isinstance(x, dict) and x.get("input_activations") for x in groups.values()):
-        caveats.append("The checkpoint also quantizes activations or the KV cache; only its weights are measured")
+def _caveats(checkpoint: Checkpoint, reference: Checkpoint, windows: Windows) -> list[str]:
+    """Ways in which an engine's answers, on new text, will differ from those measured here."""
+    caveats, manifest = [], Manifest.load(checkpoint.location.folder)
+    share = shared_share(manifest.calibration["sketch"], windows.ids) if manifest and manifest.calibration else 0
+    if share >= OVERLAP_WARNING:
+        caveats.append(
+            f"About {share:.0%} of this text was in the calibration data, so the loss looks smaller than it is. "
+            "Validate on other text"
+        )
     if any(isinstance(weight, Packed) for weight in reference.weights.values()):
         caveats.append("The reference is quantized too, so this is not the loss against an unquantized model")
     if unequal := _unequal_global_scales(checkpoint):

@@ -13,8 +13,8 @@ from torch import Tensor
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError
 from mlaquant.progress import log
+from mlaquant.stream.config import build_config
 from mlaquant.stream.hub_data import HubData
-from mlaquant.stream.model import build_config
 from mlaquant.stream.sources import Source as Source
 from mlaquant.stream.sources import find_source, is_plain, tokens_of
 from mlaquant.stream.tokenizer import Encoder

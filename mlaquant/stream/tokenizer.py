@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from mlaquant.checkpoint.files import read_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError
+from mlaquant.stream.config import build_config
 from mlaquant.stream.data_files import open_text
-from mlaquant.stream.model import build_config
 from mlaquant.stream.records import Chat, Record
 
 # Cutting a text changes only its last few tokens, so a start this much longer than needed reads as the whole.

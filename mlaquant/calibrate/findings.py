@@ -1,0 +1,32 @@
+"""What a layer is asked for, and what calibration finds out about it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mlaquant.checkpoint.tensors import Stored
+from mlaquant.formats.packing import Quantized
+from mlaquant.scheme import Scheme
+
+Group = Mapping[str, Stored]
+"""The modules of a fused group, in the order of their rows."""
+
+
+@dataclass
+class Findings:
+    scheme: Scheme
+    groups: Mapping[str, Group]
+    """The fused groups to solve, each under its first module's name."""
+    deliver: Callable[[Sequence[str], Quantized], None]
+    """Takes a batch of solved groups."""
+    ranges: dict[str, Tensor] = field(default_factory=dict)
+    """The largest magnitude at each `Architecture.input_place`, and in the KV cache: `….self_attn.k` and `.v`."""
+    expert_tokens: list[int] | None = None
+    fallbacks: Counter[str] = field(default_factory=Counter)
+
+    def widen(self, name: str, values: Tensor) -> None:
+        largest = torch.linalg.vector_norm(values.detach(), torch.inf)
+        self.ranges[name] = largest.maximum(self.ranges[name]) if name in self.ranges else largest

@@ -1,0 +1,151 @@
+"""One decoder layer over all calibration tokens, forward or backward.
+
+transformers' layer runs on a few windows at a time, with a stand-in for the routed experts that returns zeros.
+Their part is added apart, which is exact because a layer adds their output to its own.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from mlaquant.calibrate.budget import Budget
+from mlaquant.calibrate.experts import Routed, RoutedExperts
+from mlaquant.calibrate.findings import Findings
+from mlaquant.calibrate.rows import Rows, WorkFolder
+from mlaquant.calibrate.tokens import Span, Tokens
+from mlaquant.errors import InputError
+from mlaquant.quant.calibrated import LinearStatistics, router_probe
+from mlaquant.stream.attention import watching_cache
+from mlaquant.stream.model import HeldLayer
+
+
+class _Routed(Exception):
+    """Ends a layer's call once its router has run."""
+
+
+class LayerPass:
+    """With `findings`, the pass also gathers statistics, solves the layer's matrices and delivers them."""
+
+    def __init__(self, layer: HeldLayer, tokens: Tokens, work: WorkFolder, budget: Budget, findings: Findings | None):
+        self._layer, self._tokens, self._work, self._budget, self._findings = layer, tokens, work, budget, findings
+        self._spans = list(tokens.spans(budget.batch_tokens))
+        self._linears = {name: x for name, x in layer.modules.items() if isinstance(x, nn.Linear)}
+        self._groups = {k: x for k, x in findings.groups.items() if k in self._linears} if findings else {}
+        self._seen: dict[str, tuple[Tensor, Tensor]] = {}
+        self._routing: list[tuple[Tensor, Tensor]] = []
+
+    def forward(self, hidden: Rows) -> None:
+        """Turn the layer's inputs into its outputs, in place."""
+        statistics = self._statistics(guided=False)
+        if self._layer.experts:
+            inputs, sums = self._work.scratch("routed", "BF16"), self._work.scratch("sums", "F32")
+        for span in self._spans:
+            with self._watching(span):
+                stand_in = partial(self._record, inputs, span, False) if self._layer.experts else None
+                result = self._layer(self._windows(hidden, span), stand_in).flatten(0, 1)
+            (sums if self._layer.experts else hidden)[span.rows] = self._finite(result)
+            for name, gathered in statistics.items():
+                gathered.add(self._seen[name][0].flatten(0, -2))
+            self._seen.clear()
+        self._solve(statistics)
+        if self._layer.experts:
+            self._experts(inputs).run(sums)
+            for span in self._spans:
+                hidden[span.rows] = self._finite(sums[span.rows])
+
+    def backward(self, hidden: Rows, gradient: Rows, generator: torch.Generator) -> None:
+        """Turn the gradient of the layer's outputs into that of its inputs, in place."""
+        if self._layer.experts:
+            inputs, of_inputs = self._work.scratch("routed", "BF16"), self._work.scratch("sums", "F32")
+            for span in self._spans:
+                try:
+                    self._layer(self._windows(hidden, span), partial(self._record, inputs, span, True))
+                except _Routed:
+                    of_inputs[span.rows] = torch.zeros_like(inputs[span.rows])
+            of_weights = self._experts(inputs).run(of_inputs, gradient)
+            of_weights = router_probe(of_weights, generator) * self._layer.residual_multiplier
+            del inputs
+
+        statistics = self._statistics(guided=True)
+        members = [module for group in self._groups.values() for module in group]
+        for span in self._spans:
+            ends: list[Tensor] = []
+
+            def stand_in(states: Tensor, _: Tensor, weights: Tensor, ends: list[Tensor] = ends) -> Tensor:
+                ends += [states, weights]
+                return torch.zeros_like(states)
+
+            windows = self._windows(hidden, span).detach().requires_grad_()
+            with torch.enable_grad(), self._watching(span):
+                ends.append(self._layer(windows, stand_in))
+            known = [of_inputs[span.rows], of_weights[span.rows]] if self._layer.experts else []
+            given = [x.view_as(end).to(end.dtype) for x, end in zip([*known, gradient[span.rows]], ends, strict=True)]
+            wanted = [windows, *(self._seen[name][1] for name in members)]
+            below, *found = torch.autograd.grad(ends, wanted, given, materialize_grads=True)
+            gradient[span.rows] = self._finite(below.flatten(0, 1))
+            of_outputs = dict(zip(members, found, strict=True))
+            for name, group in self._groups.items():
+                outputs = torch.cat([of_outputs[module].flatten(0, -2) for module in group], 1)
+                statistics[name].add(self._seen[name][0].flatten(0, -2), outputs)
+            self._seen.clear()
+        self._solve(statistics)
+
+    def _windows(self, hidden: Rows, span: Span) -> Tensor:
+        rows = hidden[span.rows]
+        return rows.to(self._layer.dtype).view(-1, span.length, rows.shape[1])
+
+    def _record(self, inputs: Rows, span: Span, stop: bool, states: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
+        inputs[span.rows] = states
+        self._routing.append((routes, weights.float() * self._layer.residual_multiplier))
+        if self._findings and self._layer.experts and span.real:
+            self._findings.widen(f"{self._layer.experts.name}.gate_up_proj", states)
+        if stop:
+            raise _Routed
+        return torch.zeros_like(states)
+
+    def _experts(self, inputs: Rows) -> RoutedExperts:
+        routed = Routed(inputs, *map(torch.cat, zip(*self._routing, strict=True)))
+        return RoutedExperts(self._layer, routed, self._tokens, self._budget, self._findings)
+
+    @contextmanager
+    def _watching(self, span: Span) -> Iterator[None]:
+        """Keep each linear's input and output in `_seen`, and widen the ranges."""
+
+        def note(name: str, values: Tensor) -> Tensor:
+            if self._findings and span.real:
+                self._findings.widen(name, values)
+            return values
+
+        def see(name: str, _: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
+            self._seen[name] = note(self._layer.architecture.input_place(name), arguments[0].detach()), output
+
+        with ExitStack() as stack:
+            if self._findings:
+                stack.enter_context(watching_cache(self._layer.modules, note))
+                for name, module in self._linears.items():
+                    stack.enter_context(module.register_forward_hook(partial(see, name)))
+            yield
+
+    def _statistics(self, guided: bool) -> dict[str, LinearStatistics]:
+        shapes = {name: [matrix.shape for matrix in group.values()] for name, group in self._groups.items()}
+        return {
+            name: LinearStatistics(sum(rows for rows, _ in of_group), of_group[0][1], guided, self._layer.device)
+            for name, of_group in shapes.items()
+        }
+
+    def _solve(self, statistics: dict[str, LinearStatistics]) -> None:
+        while self._findings and statistics:
+            name, gathered = statistics.popitem()
+            weight = self._layer.stack([list(self._groups[name])])
+            self._findings.deliver([name], gathered.solve(weight, self._findings.scheme, self._findings.fallbacks))
+
+    def _finite(self, values: Tensor) -> Tensor:
+        if not values.sum(dtype=torch.float32).isfinite():
+            raise InputError(
+                f"The calibration data gives NaN or infinity in layer {self._layer.index}. The weights there "
+                "overflow: check the source with 'mlaquant validate SOURCE --reference SOURCE'."
+            )
+        return values

@@ -1,0 +1,204 @@
+"""The calibrated conversion: stages in the order that calibration reaches them, fed with what it finds."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlaquant.calibrate.budget import Budget, make_budget, row_bytes
+from mlaquant.calibrate.findings import Findings
+from mlaquant.calibrate.rows import WorkFolder
+from mlaquant.calibrate.run import Calibration
+from mlaquant.calibrate.tokens import Tokens
+from mlaquant.checkpoint.files import digest_of, require_room
+from mlaquant.checkpoint.manifest import FinishedStage, Manifest
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.convert.pipeline import Pipeline
+from mlaquant.convert.stages import Stage
+from mlaquant.convert.steps import Quantize, Scales
+from mlaquant.devices import Memory
+from mlaquant.errors import InputError, explained
+from mlaquant.families import EMBEDDING, HEAD, Role
+from mlaquant.formats import nvfp4
+from mlaquant.formats.packing import Quantized
+from mlaquant.progress import Progress
+from mlaquant.quant.data_free import FLOORED_BLOCKS
+from mlaquant.recipe import SOLVERS, Recipe
+from mlaquant.stream.model import StreamedModel
+from mlaquant.stream.overlap import sketch
+from mlaquant.stream.text import Windows, load_windows
+
+DEFAULT_SAMPLES = 256
+_BACKWARD_COST = 3.5
+"""A layer's backward pass and solving, in forward passes. It weighs the first estimates of the time left."""
+
+
+def load_calibration(source: Checkpoint, recipe: Recipe, trust_remote_code: bool) -> Windows:
+    return load_windows(
+        source, recipe.calibration, recipe.samples, recipe.seq_len, trust_remote_code,
+        column=recipe.column, seed=recipe.seed or 0, default_samples=DEFAULT_SAMPLES,
+    )  # fmt: skip
+
+
+def work_folder(output: Path, work_dir: Path | None, source: Path) -> Path:
+    """A folder of our own, beside the output or inside the one that the user named."""
+    output = output.resolve()
+    if work_dir is None:
+        return output.with_name(f"{output.name}.mlaquant-work")
+    if work_dir.resolve().is_relative_to(source.resolve()) or work_dir.resolve().is_relative_to(output):
+        raise InputError(
+            f"--work-dir {work_dir} lies inside the source or the output. Choose a folder apart from both."
+        )
+    if work_dir.exists() and not work_dir.is_dir():
+        raise InputError(f"--work-dir {work_dir} is a file. Give a folder.")
+    return work_dir / f"mlaquant-work-{digest_of(str(output))[:12]}"
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """Runs the stages of a job that has calibration data."""
+
+    source: Checkpoint
+    stages: Sequence[Stage]
+    recipe: Recipe
+    windows: Windows
+    memory: Memory
+    work: Path
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """What the manifest keeps of the data."""
+        samples, seq_len = self.windows.ids.shape
+        return {
+            "digest": self.windows.digest,
+            "samples": samples,
+            "seq_len": seq_len,
+            "sketch": sketch(self.windows.ids),
+        }
+
+    @property
+    def _guided(self) -> bool:
+        return self.recipe.chosen_method == "guided"
+
+    @cached_property
+    def _tokens(self) -> Tokens:
+        vocabulary = self.source.weights[f"{EMBEDDING}.weight"].shape[0]
+        return Tokens(self.windows.ids, vocabulary, self.recipe.seed or 0, self.recipe.chosen_method in SOLVERS)
+
+    @contextmanager
+    def prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> Iterator["_Run"]:
+        """Refuse what will not fit, before any work. The work folder stays only if the job can go on from it."""
+        architecture, device = self.source.architecture, self.memory.device
+        drafts = len({stage.layer for stage in self.stages if self._is_draft(stage) and _awaits(stage)})
+        model = StreamedModel(self.source, device, calibrating=True, drafts=drafts)
+        budget, shape = self._budget(), (len(self._tokens), architecture.hidden)
+        job = digest_of([vars(manifest.source), manifest.recipe, self.windows.digest, device.type, manifest.mlaquant])
+        work = WorkFolder(self.work, job, shape, budget.resident, device)
+        with explained(f"making {self.work}; --work-dir chooses another place"):
+            saved = work.open()
+        try:
+            self._require_disk(budget, shape[0] * shape[1], saved, folder, output_bytes)
+            with self.memory.enforced(), closing(work):
+                yield _Run(self, model, work, budget)
+        except InputError:
+            self.clean_up()
+            raise
+        except BaseException:
+            with suppress(OSError):
+                if not work.open():
+                    self.clean_up()
+            raise
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def _budget(self) -> Budget:
+        role, solved = self.source.architecture.role, []
+        for stage in self.stages:
+            groups = [group for group in _solved_groups(stage).values() if role(next(iter(group))) is not Role.EXPERT]
+            shapes = [[matrix.shape for matrix in group.values()] for group in groups if HEAD not in group]
+            solved.append([(sum(rows for rows, _ in of_group), of_group[0][1]) for of_group in shapes])
+        return make_budget(self.source, solved, len(self._tokens), self.windows.ids.shape[1], self._guided, self.memory)
+
+    def _require_disk(self, budget: Budget, values: int, saved: int, folder: Path, output_bytes: int) -> None:
+        copies = 3 + self.source.architecture.layers * self._guided
+        needed = values * (2 * copies + (0 if budget.resident else row_bytes(self._guided))) - saved
+        needed += output_bytes * (self.work.stat().st_dev == folder.stat().st_dev)
+        way_out = "--work-dir moves the saved activations, and fewer --samples shrink them."
+        if self._guided:
+            way_out += " --method gptq saves three layers' inputs, where guided saves every layer's."
+        require_room(self.work, needed, way_out)
+
+    def _is_draft(self, stage: Stage) -> bool:
+        return stage.layer is not None and stage.layer >= self.source.architecture.layers
+
+
+class _Run:
+    def __init__(self, job: Calibrated, model: StreamedModel, work: WorkFolder, budget: Budget) -> None:
+        self._job, self._layers = job, job.source.architecture.layers
+        self._passed: list[Progress] = []
+        guided, seed = job._guided, job.recipe.seed or 0
+        self._calibration = Calibration(model, job._tokens, work, budget, guided, seed, self._note_pass)
+
+    def write(
+        self, todo: Sequence[Stage], pipeline: Pipeline, folder: Path, progress: Progress
+    ) -> Iterator[tuple[Stage, FinishedStage]]:
+        """Yield each stage once it is whole and on the disk, and report it once the caller has recorded it."""
+        inner = [stage for stage in todo if stage.layer is not None and stage.layer < self._layers]
+        outer = [stage for stage in todo if stage.layer is None or stage.layer >= self._layers]
+        guided, self._passed = self._job._guided, [progress]
+        reach = self._layers if guided or any(map(_awaits, outer)) else inner[0].layer or 0 if inner else 0
+        passes = reach - self._calibration.nearest_hidden(reach) if guided or not inner else 0
+        progress.start(f"Calibrating and writing {folder}", passes + _BACKWARD_COST * len(inner) + len(outer) / 4)
+        for stage in outer + inner[::-1] if guided else inner + outer:
+            with explained(f"writing {stage.name}"):
+                finished = self._write(stage, pipeline, folder, stage in inner or _awaits(stage))
+            yield stage, finished
+            progress.advance(_BACKWARD_COST if stage in inner else 1 / 4, stage.name)
+
+    def _note_pass(self, layer: int) -> None:
+        self._passed[0].advance(self._job._guided, f"layer {layer} forward pass")
+
+    def _write(self, stage: Stage, pipeline: Pipeline, folder: Path, calibrate: bool) -> FinishedStage:
+        scheme, floored = self._job.recipe.scheme, Counter[str]()
+        places = {
+            next(iter(group)): (step, index)
+            for step in stage.steps
+            if isinstance(step, Quantize)
+            for index, group in enumerate(step.groups)
+        }
+
+        def deliver(names: Sequence[str], result: Quantized) -> None:
+            if scheme.is_nvfp4:
+                floored[FLOORED_BLOCKS] += nvfp4.count_floored(result.scales)
+            done = 0
+            while done < len(names):
+                step, first = places[names[done]]
+                count = min(len(step.groups) - first, len(names) - done)
+                for specs, tensor in step.pieces(first, Quantized(*(x[done : done + count] for x in result))):
+                    opened.feed(specs, tensor)
+                done += count
+
+        opened = pipeline.open(stage, folder)
+        findings = Findings(scheme, _solved_groups(stage), deliver)
+        if calibrate:
+            self._calibration.solve(stage.layer, findings)
+        for step in stage.steps:
+            if isinstance(step, Scales):
+                opened.feed(step.writes, step.values(findings.ranges))
+        finished = opened.seal()()
+        fallbacks = Counter(finished.fallbacks) + findings.fallbacks + floored
+        return replace(finished, fallbacks=dict(fallbacks), expert_tokens=findings.expert_tokens)
+
+
+def _solved_groups(stage: Stage) -> dict[str, Any]:
+    steps = (step for step in stage.steps if isinstance(step, Quantize) and step.awaited)
+    return {next(iter(group)): group for step in steps for group in step.groups}
+
+
+def _awaits(stage: Stage) -> bool:
+    return any(step.awaited for step in stage.steps)

@@ -1,0 +1,38 @@
+"""Detecting lost attention sinks, which make whole windows collapse.
+
+Most models blow a window's first token up to a huge norm in an early layer, and later layers park their spare
+attention on it. If rounding keeps that from happening, every token of the window suffers. A first token's
+state depends on nothing but its id, so hundreds can be tried for the price of one window.
+"""
+
+import torch
+from torch import Tensor
+
+PROBES = 512
+TOLERATED = 0.0
+_SINK_RATIO = 20.0
+"""Of the first tokens' median norm to the other tokens', once the sinks have formed."""
+_LOST_RATIO = 4.0
+
+
+def first_tokens(windows: Tensor) -> Tensor:
+    """[n, 1]: the windows' own first tokens, then others from all over the text."""
+    spread = windows.flatten()[torch.linspace(0, windows.numel() - 1, min(PROBES, windows.numel())).long()]
+    return torch.cat([windows[:, 0], spread])[:, None]
+
+
+def formed(openings: Tensor, hidden: Tensor) -> bool:
+    """From the reference's states for `first_tokens`, and for whole windows."""
+    return bool(openings.norm(dim=-1).median() > _SINK_RATIO * hidden[:, 1:].norm(dim=-1).median())
+
+
+def lost_share(reference: Tensor, openings: Tensor) -> float:
+    return float((openings.norm(dim=-1) * _LOST_RATIO < reference.norm(dim=-1)).float().mean())
+
+
+def advice(share: float, layer: int) -> str:
+    return (
+        f"{share:.1%} of first tokens no longer become an attention sink in layer {layer}, so a text that starts with "
+        "one of them collapses. Quantize with --calibration, or keep the layers up to there out of 4 bits: "
+        f"--exclude 'model.layers.[0-{min(layer, 9)}].self_attn', --rest fp8 or --scope experts"
+    )

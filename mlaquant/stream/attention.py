@@ -1,0 +1,47 @@
+"""A view of what an engine's KV cache would hold: keys and values, or MLA's latent and its rotary key."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+ATTENTION = "mlaquant_sdpa"
+# Not cuDNN, which spends a second on a plan for each new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+Watcher = Callable[[str, Tensor], Tensor]
+"""Takes a name, such as `….self_attn.k`, and values, and gives the values to go on with."""
+
+
+def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if watch := getattr(module, "cache_watcher", None):
+        if rotary := getattr(module, "qk_rope_head_dim", None):
+            key = torch.cat([key[..., :-rotary], watch("k", key[..., -rotary:])], -1)
+        else:
+            key, value = watch("k", key), watch("v", value)
+    if key.shape[2] == 1:  # a first token attends to itself; GPU kernels are not made for thousands of such windows
+        return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2), None
+    with sdpa_kernel(_BACKENDS):
+        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
+
+
+AttentionInterface.register(ATTENTION, _attend)
+AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+
+
+@contextmanager
+def watching_cache(modules: Mapping[str, nn.Module], watch: Watcher) -> Iterator[None]:
+    """MLA's cache is one vector with one scale, so both its parts come under `k`."""
+    name = next(name for name in modules if name.endswith(".self_attn"))
+    attention: Any = modules[name]
+    with ExitStack() as stack:
+        attention.cache_watcher = lambda part, values: watch(f"{name}.{part}", values)
+        stack.callback(delattr, attention, "cache_watcher")
+        if latent := modules.get(f"{name}.kv_a_layernorm"):
+            stack.enter_context(latent.register_forward_hook(lambda _, __, values: watch(f"{name}.k", values)))
+        yield
