@@ -6,9 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shapes import make_glm_flash
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from shapes import make_glm_flash, write_random_text
 
 # The peak is read inside the process: rusage would count the pages of the parent that started it.
 MEASURED = """
@@ -17,6 +15,7 @@ from mlaquant.cli.main import main
 atexit.register(lambda: print(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0]))
 main(sys.argv[1:])
 """
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 
 
 def peak_mib(*arguments: object) -> float:
@@ -27,19 +26,26 @@ def peak_mib(*arguments: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[4, 40])
-    print("| Layers | Source, MiB | `quantize`, MiB | `validate`, MiB |\n|---|---|---|---|")
-    for layers in parser.parse_args().layers:
+    parser.add_argument("--methods", nargs="+", default=["search", "gptq", "guided"])
+    options = parser.parse_args()
+    columns = ["Layers", "Source, MiB", *(f"`{name}`, MiB" for name in [*options.methods, "validate"])]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for layers in options.layers:
         with tempfile.TemporaryDirectory() as work:
             source, output = Path(work, "source"), Path(work, "output")
-            sizes = {"hidden_size": 1280, "intermediate_size": 2048, "moe_intermediate_size": 512}
+            sizes = {"hidden_size": 640, "intermediate_size": 1024, "moe_intermediate_size": 256, **HEADS}
             make_glm_flash(source, layers - 1, n_routed_experts=16, **sizes)
-            letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
-            PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(source)
+            text = write_random_text(Path(work, "text.txt"), 1024)
             size = sum(path.stat().st_size for path in source.iterdir()) / 2**20
-            peak_mib("quantize", source, output, "--method", "rtn")  # compiles the kernels, once on a machine
-            writing = peak_mib("quantize", source, output, "--scope", "all", "--overwrite")
-            checking = peak_mib("validate", output, "--reference", source, "--samples", 4)
-            print(f"| {layers} | {size:.0f} | {writing:.0f} | {checking:.0f} |", flush=True)
+            peaks = []
+            for method in options.methods:
+                data = ["--calibration", text, "--seq-len", 256] if method in ("gptq", "guided") else []
+                job = ["quantize", source, output, "--scope", "all", "--method", method, *data, "--overwrite"]
+                if layers == options.layers[0]:
+                    peak_mib(*job, "--exclude", "*.self_attn")  # compiles the kernels, once on a machine
+                peaks.append(peak_mib(*job))
+            peaks.append(peak_mib("validate", output, "--reference", source, "--text", text, "--seq-len", 256))
+            print(f"| {layers} | {size:.0f} | {' | '.join(f'{peak:.0f}' for peak in peaks)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Both tools quantize the same matrices (--scope all; INT4 at group 128), from a w
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -16,7 +15,8 @@ from shutil import copyfile, rmtree
 
 import torch
 from safetensors.torch import save_file
-from shapes import make_glm_flash
+from shapes import TOY, make_glm_flash
+from time_one import Job
 
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
@@ -42,14 +42,6 @@ def timed_copy(source: Path, output: Path) -> dict[str, float]:
     return {"job": time.perf_counter() - began}
 
 
-def timed_job(python: str, job: dict[str, object]) -> dict[str, float]:
-    command = [python, str(Path(__file__).with_name("time_one.py")), json.dumps(job, default=str)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr[-3000:])
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", help="a folder, a Hub id, or 'glm-flash' for that shape with random weights")
@@ -64,7 +56,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         toy, output = work / "toy", work / "output"
-        make_glm_flash(toy, 1, hidden_size=640, intermediate_size=256, moe_intermediate_size=128, n_routed_experts=4)
+        make_glm_flash(toy, 1, **TOY)
         if options.source == "glm-flash":
             make_glm_flash(source := work / "glm")
             peer_source = source
@@ -86,7 +78,7 @@ def main() -> None:
         for _ in range(options.repeats):
             for label, entry in jobs.items():
                 os.sync()  # so that no job pays for another's writes
-                runs[label].append(timed_job(*entry) if entry else timed_copy(source, output))
+                runs[label].append(Job(*entry).ready().run() if entry else timed_copy(source, output))
                 rmtree(output)
                 print(label, runs[label][-1], file=sys.stderr, flush=True)
 
