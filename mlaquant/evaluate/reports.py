@@ -1,0 +1,84 @@
+"""The results of decoding, of tasks and of a server's comparison."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeReport:
+    """KL is KL(reference ‖ checkpoint) over the full vocabulary, along the reference's greedy answers."""
+
+    kl: float
+    kl_standard_error: float | None
+    """From the spread of the prompts' means; None with one prompt."""
+    kl_by_step: list[float]
+    """Step 0 comes from the prefill, and the others through the cache."""
+    kl_by_prompt: list[float]
+    top1_agreement: float
+    prompt_lengths: list[int]
+    first_differences: list[int | None]
+    """For each prompt, the step at which the models' own greedy answers part; None if they never do."""
+    draft_acceptance: float | None
+    reference_draft_acceptance: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flip:
+    """A problem that only one model got right."""
+
+    place: str
+    prompt: str
+    lost: bool
+    reference_reply: str
+    reply: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskReport:
+    """Scores are the shares of problems answered right."""
+
+    name: str
+    digest: str
+    """A hash of the prompts, answers and token limits. Scores with the same digest can be compared."""
+    samples: int
+    reference_score: float
+    score: float
+    difference: float
+    """The checkpoint's score less the reference's."""
+    difference_low: float
+    difference_high: float
+    """The ends of the paired 95% confidence interval."""
+    lost: int
+    """Problems that only the reference got right."""
+    gained: int
+    reference_cut_off: int
+    cut_off: int
+    """Replies that were still going at the token limit."""
+    flips: list[Flip] = field(default_factory=list)
+    """The first few. They quote the user's data, so they are never stored."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agreement:
+    """How near two sets of top log-probabilities are. A distance is 0 if they are equal, and 1 at most."""
+
+    distance: float
+    top1_agreement: float
+    worst_prompt: int
+    worst_prompt_distance: float
+    prefill_distance: float
+    decode_distance: float | None
+    """None if no step past a request's first could be compared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EndpointReport:
+    url: str
+    model: str
+    steps: int
+    """The steps on which all three pairs were compared."""
+    runtime_to_reference: Agreement
+    server_to_runtime: Agreement
+    server_to_reference: Agreement
+    max_distance: float
+    fault: Literal["file", "engine", "both"] | None
