@@ -96,19 +96,51 @@ def quantize(as_json: bool, **options: Any) -> None:
 
 
 @cli.command()
-@click.argument("checkpoint")
-@click.option("--reference", required=True, metavar="SOURCE", help="The model that it was made from.")
+@click.argument("checkpoint", required=False)
+@click.option("--reference", metavar="SOURCE", help="The model that it was made from.")
 @click.option("--text", multiple=True, metavar="DATA", help=_TEXT)
 @click.option("--column", metavar="NAME", help=_COLUMN)
-@_count("--seed", "Shuffles the records. [default: 0]", least=0)
+@_count("--seed", "Shuffles the records, and chooses the tasks' problems. [default: 0]", least=0)
 @_count("--samples", _SAMPLES)
 @_count("--seq-len", _SEQ_LEN, least=2)
 @_max_kl
+@click.option("--decode", is_flag=True, help="Also measure KL step by step, through the cache.")
+@_count("--decode-samples", "Prompts to cut from the windows. [default: 16]")
+@_count("--decode-tokens", "Steps to decode from each. [default: 32]")
+@click.option(
+    "--tasks",
+    multiple=True,
+    is_flag=False,
+    flag_value="arithmetic,json",
+    metavar="[NAME|FILE]",
+    help="Score both models on arithmetic, json, or a JSON Lines, JSON, CSV or Parquet file. Repeatable. "
+    "With no value: arithmetic and json.",
+)
+@_count("--task-samples", "The most problems of each task. [default: 200 generated; all of a file]")
+@_count("--task-max-tokens", "The longest reply. [default: 12 to 512, by the kind of problem]")
+@click.option("--save-logits", metavar="FILE", help="Store both models' answers, for --load-logits. Implies --decode.")
+@click.option("--load-logits", metavar="FILE", help="Stored answers for --endpoint, in place of both models.")
+@click.option(
+    "--endpoint",
+    metavar="URL",
+    help="Compare an OpenAI-compatible server that runs the checkpoint. A key is read from MLAQUANT_API_KEY. "
+    "Implies --decode.",
+)
+@click.option("--endpoint-model", metavar="NAME", help="The model to ask for, if the server has several.")
+@click.option("--max-distance", type=float, metavar="X", help="How far the server may be from us. [default: 0.1]")
+@click.option("--draft", metavar="mtp|CHECKPOINT", help="Report this draft's acceptance rate. Implies --decode.")
+@_count("--draft-tokens", "Tokens that the draft proposes at a time.")
+@_count("--context-parallel", "Ranks to shard the cache over. [default: 1]")
+@_count("--gpu-experts", "Experts of a layer to keep on the GPU; the rest run on the CPU. [default: all]", least=0)
+@_count("--batch-size", "Prompts to decode together. [default: 32]")
 @_trust
 @_device
 @_json
 def validate(as_json: bool, **options: Any) -> None:
-    """Measure what a checkpoint lost, from the files on disk."""
+    """Measure what a checkpoint lost, from the files on disk.
+
+    CHECKPOINT and --reference are required, unless --load-logits takes their place.
+    """
     with reporting() as progress:
         result = mlaquant.validate(**_given(options), progress=progress)
     _print(result, summaries.validation_summary(result), as_json)
@@ -140,7 +172,8 @@ def _print(result: Any, summary: Iterable[str], as_json: bool) -> None:
 
 def _apply_gate(result: "mlaquant.Validation | None") -> None:
     if result and not result.passed:
-        click.echo(f"Error: KL {result.kl:.5g} is above --max-kl {result.max_kl:g}.", err=True)
+        for failure in summaries.failures(result):
+            click.echo(f"Error: {failure}", err=True)
         sys.exit(CheckFailed.exit_code)
 
 

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from statistics import fmean, median_low
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
 if TYPE_CHECKING:
     from mlaquant import DequantizeResult, QuantizeResult, Validation
+    from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
+
+_VERDICTS = {
+    None: "The server agrees with our runtime, and the file with the reference.",
+    "file": "The file is at fault: it is far from the reference in our runtime too, and the server runs it as we do.",
+    "engine": "The engine is at fault, if it serves this very file: our runtime runs the file well, and it differs.",
+    "both": "The file is far from the reference in our runtime, and the server differs from our runtime as well.",
+}
 
 
 def _sizes(result: QuantizeResult | DequantizeResult) -> Iterator[str]:
@@ -78,7 +87,69 @@ def validation_summary(result: Validation) -> Iterator[str]:
     if result.lost_sinks is not None:
         yield f"  Sinks       lost for {result.lost_sinks:.1%} of first tokens (they form in layer {result.sink_layer})"
     if result.max_kl is not None:
-        yield f"  Gate        --max-kl {result.max_kl:g}: {'passed' if result.passed else 'FAILED'}"
+        yield f"  Gate        --max-kl {result.max_kl:g}: {'passed' if result.kl <= result.max_kl else 'FAILED'}"
+    if result.decode:
+        yield from _decode_summary(result.decode)
+    if result.tasks:
+        yield from _tasks_summary(result.tasks)
+    if result.endpoint:
+        yield from _endpoint_summary(result.endpoint)
+
+
+def failures(result: Validation) -> Iterator[str]:
+    if result.max_kl is not None and not result.kl <= result.max_kl:
+        yield f"KL {result.kl:.5g} is above --max-kl {result.max_kl:g}."
+    if result.endpoint and result.endpoint.fault:
+        yield _VERDICTS[result.endpoint.fault]
+
+
+def _decode_summary(report: DecodeReport) -> Iterator[str]:
+    lengths, steps = report.prompt_lengths, len(report.kl_by_step)
+    yield f"Decoded {steps} steps from {len(lengths)} prompts of {min(lengths)} to {max(lengths)} tokens."
+    error = "" if report.kl_standard_error is None else f" (standard error {report.kl_standard_error:.5f})"
+    yield f"  KL          {report.kl:.5f} nats per token{error}"
+    starts = [0, *(4**power for power in range(steps.bit_length()) if 4**power < steps)]
+    yield "  By step     " + ", ".join(
+        f"{start}{f'-{end - 1}' if end - start > 1 else ''}: {fmean(report.kl_by_step[start:end]):.5f}"
+        for start, end in zip(starts, [*starts[1:], steps], strict=True)
+    )
+    yield f"  Top-1       {report.top1_agreement:.2%} agreement"
+    parted = [step for step in report.first_differences if step is not None]
+    where = (
+        f"; the others first differ at step {median_low(parted)} (median), {min(parted)} at the earliest"
+        if parted
+        else ""
+    )
+    yield f"  Greedy      {len(lengths) - len(parted)} of {len(lengths)} answers are the same{where}"
+    if report.draft_acceptance is not None and report.reference_draft_acceptance is not None:
+        yield f"  Draft       acceptance {report.reference_draft_acceptance:.1%} -> {report.draft_acceptance:.1%}"
+
+
+def _tasks_summary(reports: list[TaskReport]) -> Iterator[str]:
+    width = max(len("Task"), *(len(report.name) for report in reports))
+    yield f"{'Task':{width}}  Problems  Reference  Checkpoint  Difference      95% interval  Lost  Gained"
+    for x in reports:
+        interval = f"{100 * x.difference_low:+.1f} to {100 * x.difference_high:+.1f}"
+        yield (
+            f"{x.name:{width}}  {x.samples:8}  {x.reference_score:9.1%}  {x.score:10.1%}  {100 * x.difference:+10.1f}  "
+            f"{interval:>16}  {x.lost:4}  {x.gained:6}" + ("  worse" if x.difference_high < 0 else "")
+        )
+
+
+def _endpoint_summary(report: EndpointReport) -> Iterator[str]:
+    yield f"Compared {report.steps} steps of {report.model} at {report.url}."
+    yield f"  {'':24}Distance  Prefill  Decode  Worst prompt   Top-1"
+    for name, x in (
+        ("Runtime to reference", report.runtime_to_reference),
+        ("Server to runtime", report.server_to_runtime),
+        ("Server to reference", report.server_to_reference),
+    ):
+        decode = "none" if x.decode_distance is None else f"{x.decode_distance:.4f}"
+        yield (
+            f"  {name:24}{x.distance:8.4f}  {x.prefill_distance:7.4f}  {decode:>6}  "
+            f"{x.worst_prompt_distance:12.4f}  {x.top1_agreement:6.1%}"
+        )
+    yield f"  {_VERDICTS[report.fault]}"
 
 
 def dequantize_summary(result: DequantizeResult) -> Iterator[str]:

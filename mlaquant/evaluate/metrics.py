@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -46,10 +48,27 @@ class Validation:
     """The share of first tokens that the checkpoint does not turn into one."""
     max_kl: float | None = None
     passed: bool = True
+    """False if a gate failed, or if the comparison with a server found a fault."""
+    decode: DecodeReport | None = None
+    tasks: list[TaskReport] = field(default_factory=list)
+    endpoint: EndpointReport | None = None
+
+    def gated(self, max_kl: float | None) -> "Validation":
+        return replace(self, max_kl=max_kl, passed=max_kl is None or self.kl <= max_kl)
+
+    def for_storing(self) -> "Validation":
+        """Without what tells of a server or quotes the user's data."""
+        return replace(self.gated(self.max_kl), tasks=[replace(x, flips=[]) for x in self.tasks], endpoint=None)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Validation":
-        return replace(cls(**data), layers=[LayerReport(**layer) for layer in data["layers"]])
+        """Read what `for_storing` leaves."""
+        return replace(
+            cls(**data),
+            layers=[LayerReport(**layer) for layer in data["layers"]],
+            decode=DecodeReport(**data["decode"]) if data.get("decode") else None,
+            tasks=[TaskReport(**task) for task in data.get("tasks", [])],
+        )
 
 
 class Tally:

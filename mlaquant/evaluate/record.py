@@ -1,6 +1,6 @@
 """Validation results in mlaquant.json, each tied to the files and tokens that it was measured on."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from mlaquant.checkpoint.files import CONFIG, checksum, digest_of
@@ -35,17 +35,20 @@ class Record:
         return next((Validation.from_dict(e["result"]) for e in entries if e["measured_on"] == self._key), None)
 
     def save(self, result: Validation) -> None:
-        """Add the result, and drop those that were measured on other files."""
+        """Add the result, and drop those that were measured on other files. Earlier decoding and tasks are kept."""
         if not self._key:
             return
         try:
             with locked(self._folder):
+                if earlier := self.find():
+                    tasks = {task.name: task for task in earlier.tasks + result.tasks}
+                    result = replace(result, decode=result.decode or earlier.decode, tasks=list(tasks.values()))
                 if manifest := Manifest.load(self._folder):
                     manifest.validations = [
                         entry
                         for entry in manifest.validations
                         if entry["measured_on"]["files"] == self._key["files"] and entry["measured_on"] != self._key
-                    ] + [{"measured_on": self._key, "result": asdict(result)}]
+                    ] + [{"measured_on": self._key, "result": asdict(result.for_storing())}]
                     manifest.save(self._folder)
         except (OSError, InputError) as error:
             log.warning("The result is not recorded in %s: %s", self._folder, error)

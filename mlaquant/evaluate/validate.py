@@ -1,33 +1,27 @@
 """Measuring what a checkpoint lost, from the files on disk."""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.location import locate
-from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
-from mlaquant.checkpoint.transfer import Lane
-from mlaquant.checkpoint.weights import module_of
 from mlaquant.devices import resolve_device
-from mlaquant.errors import InputError, first_of
-from mlaquant.evaluate import sinks
-from mlaquant.evaluate.compare import compare
+from mlaquant.errors import InputError
+from mlaquant.evaluate.logits_file import SavedLogits, check_destination
 from mlaquant.evaluate.metrics import Validation
+from mlaquant.evaluate.one_pass import one_pass
 from mlaquant.evaluate.record import Record
-from mlaquant.progress import Progress, log
-from mlaquant.stream.model import StreamedModel
-from mlaquant.stream.overlap import OVERLAP_WARNING, shared_share
+from mlaquant.progress import Progress
 from mlaquant.stream.text import Source, Windows, load_windows
 
 
 def validate(
-    checkpoint: str | os.PathLike[str],
-    reference: str | os.PathLike[str],
+    checkpoint: str | os.PathLike[str] | None = None,
+    reference: str | os.PathLike[str] | None = None,
     *,
     text: Source | Sequence[Source] | None = None,
     column: str | None = None,
@@ -35,16 +29,80 @@ def validate(
     samples: int | None = None,
     seq_len: int | None = None,
     max_kl: float | None = None,
+    decode: bool = False,
+    decode_samples: int | None = None,
+    decode_tokens: int | None = None,
+    tasks: bool | Source | Sequence[Source] = False,
+    task_samples: int | None = None,
+    task_max_tokens: int | None = None,
+    save_logits: str | os.PathLike[str] | None = None,
+    load_logits: str | os.PathLike[str] | None = None,
+    endpoint: str | None = None,
+    endpoint_model: str | None = None,
+    max_distance: float | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
+    context_parallel: int | None = None,
+    gpu_experts: int | None = None,
+    batch_size: int | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: Progress | None = None,
 ) -> Validation:
-    """Compare a checkpoint with the model that it was made from. A failed gate sets `passed` to False."""
-    check_gate(max_kl)
+    """Compare a checkpoint with the model that it was made from. A failed gate sets `passed` to False.
+
+    `tasks=True` means the built-in tasks. `load_logits` takes the place of both models, for an `endpoint`.
+    """
+    progress = progress or Progress()
+    decode = decode or any(x is not None for x in (draft, save_logits, endpoint))
+    steps = _given(decode_samples=decode_samples, decode_tokens=decode_tokens)
+    problems = _given(task_samples=task_samples, task_max_tokens=task_max_tokens)
+    sizes = _given(draft_tokens=draft_tokens, context_parallel=context_parallel, batch_size=batch_size)
+    options = sizes | _given(draft=None if draft is None else os.fspath(draft), gpu_experts=gpu_experts)
+    _check_numbers(steps | problems | sizes, max_kl, max_distance)
+    _refuse(steps, not decode, "needs --decode")
+    _refuse(problems, not tasks, "needs --tasks")
+    _refuse(options, not decode and not tasks, "needs --decode or --tasks")
+    serving = _given(load_logits=load_logits, endpoint_model=endpoint_model, max_distance=max_distance)
+    _refuse(serving, endpoint is None, "needs --endpoint")
+
+    if load_logits is not None and endpoint is not None:
+        if checkpoint is not None or reference is not None:
+            raise InputError("--load-logits takes the place of CHECKPOINT and --reference. Leave them out.")
+        unused = _given(text=text, column=column, samples=samples, seq_len=seq_len, save_logits=save_logits)
+        unused |= steps | options | _given(tasks=tasks or None, seed=seed or None)
+        _refuse(unused, True, "has no effect with --load-logits, which loads no model")
+        return _compare_saved(Path(load_logits).expanduser(), endpoint, endpoint_model, max_kl, max_distance, progress)
+    if checkpoint is None or reference is None:
+        raise InputError("Give CHECKPOINT and --reference SOURCE, the model that it was made from.")
+
+    if destination := None if save_logits is None else Path(save_logits).expanduser():
+        check_destination(destination)
+    server = None
+    if endpoint is not None:
+        from mlaquant.evaluate.endpoint import compare_server
+        from mlaquant.evaluate.server import Server
+
+        server = Server(endpoint, endpoint_model)
     where, locations = resolve_device(device), (locate(checkpoint), locate(reference))
     quantized, original = map(open_checkpoint, locations)
     windows = load_windows(original, text, samples, seq_len, trust_remote_code, column=column, seed=seed)
-    return measure(quantized, original, windows, max_kl, where, progress or Progress())
+    if not decode and not tasks:
+        return measure(quantized, original, windows, max_kl, where, progress)
+
+    from mlaquant.evaluate.trials import Trials, Wanted  # these bring in the runtime's kernels
+    from mlaquant.runtime.session import Options
+
+    wanted = Wanted(decode=decode, tasks=tasks, seed=seed, **steps, **problems)
+    trials = Trials(quantized, original, windows, wanted, Options(**options), where, trust_remote_code)
+    if server and trials.prompts:
+        server.require_context(max(map(len, trials.prompts.ids)) + trials.prompts.steps)
+    record = Record(quantized, original, windows)
+    saved = trials.run(one_pass(quantized, original, windows, where, progress).gated(max_kl), progress)
+    record.save(saved.validation)
+    if destination:
+        saved.save(destination)
+    return compare_server(saved, server, max_kl, max_distance, progress) if server else saved.validation
 
 
 def check_gate(max_kl: float | None) -> None:
@@ -64,61 +122,35 @@ def measure(
 ) -> Validation:
     """Validate on given windows. With `reuse`, a result recorded for the same files and tokens will do."""
     record = Record(checkpoint, reference, windows)
-    recorded = result = record.find() if reuse else None
-    if result is None:
-        _require_same_model(checkpoint, reference)
-        original, model = StreamedModel(reference, device), StreamedModel(checkpoint, device)
-        warnings = model.rounding.caveats + _caveats(checkpoint, reference, windows)
-        for warning in warnings:
-            log.warning("%s", warning)
-        tally = compare(original, model, windows.ids, progress)
-        if tally.sink_layer is not None and tally.lost_sinks and tally.lost_sinks > sinks.TOLERATED:
-            warnings.append(sinks.advice(tally.lost_sinks, tally.sink_layer))
-            log.warning("%s", warnings[-1])
-        result = tally.result(windows.ids.shape[1], windows.smoke_test, warnings)
-        result = replace(result, simulated=model.rounding.simulated)
-    result = replace(result, max_kl=max_kl, passed=max_kl is None or result.kl <= max_kl)
+    recorded = record.find() if reuse else None
+    result = (recorded or one_pass(checkpoint, reference, windows, device, progress)).gated(max_kl)
     if result != recorded:
         record.save(result)
     return result
 
 
-def _require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:
-    def sizes(model: Checkpoint) -> dict[str, object]:
-        numbers = {key: getattr(model.architecture, key) for key in ("layers", "hidden", "heads", "experts")}
-        return numbers | {"vocab_size": model.config.get("vocab_size")}
+def _compare_saved(
+    path: Path, url: str, model: str | None, max_kl: float | None, max_distance: float | None, progress: Progress
+) -> Validation:
+    from mlaquant.evaluate.endpoint import compare_server
+    from mlaquant.evaluate.server import Server
 
-    for key, expected in sizes(reference).items():
-        if (got := sizes(checkpoint)[key]) != expected:
-            raise InputError(
-                f"{checkpoint.location.name} was not made from {reference.location.name}: their configs differ "
-                f"in '{key}' ({got} and {expected}). Give its source as --reference."
-            )
+    saved, server = SavedLogits.load(path), Server(url, model)
+    server.require_context(max(len(x.prompt) + len(x.reference.tokens) for x in saved.passages))
+    return compare_server(saved, server, max_kl, max_distance, progress)
 
 
-def _caveats(checkpoint: Checkpoint, reference: Checkpoint, windows: Windows) -> list[str]:
-    """Ways in which an engine's answers, on new text, will differ from those measured here."""
-    caveats, manifest = [], Manifest.load(checkpoint.location.folder)
-    share = shared_share(manifest.calibration["sketch"], windows.ids) if manifest and manifest.calibration else 0
-    if share >= OVERLAP_WARNING:
-        caveats.append(
-            f"About {share:.0%} of this text was in the calibration data, so the loss looks smaller than it is. "
-            "Validate on other text"
-        )
-    if any(isinstance(weight, Packed) for weight in reference.weights.values()):
-        caveats.append("The reference is quantized too, so this is not the loss against an unquantized model")
-    if unequal := _unequal_global_scales(checkpoint):
-        caveats.append(
-            f"The matrices of {first_of(unequal)} have unequal global scales. Engines keep one for each fused "
-            "group, so they will lose more than is measured here"
-        )
-    return caveats
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
 
 
-def _unequal_global_scales(checkpoint: Checkpoint) -> list[str]:
-    lane, groups = Lane(torch.device("cpu")), defaultdict(set)
-    for name, weight in checkpoint.weights.items():
-        if isinstance(weight, Packed) and weight.format == "nvfp4":
-            (scale,) = weight.others.values()
-            groups[checkpoint.architecture.fused_group(module_of(name))].add(float(lane.load(scale)))
-    return [group for group, scales in groups.items() if len(scales) > 1]
+def _check_numbers(counts: dict[str, int], max_kl: float | None, max_distance: float | None) -> None:
+    check_gate(max_kl)
+    _refuse({name: count for name, count in counts.items() if count < 1}, True, "must be at least 1")
+    if max_distance is not None and not 0 <= max_distance <= 1:
+        raise InputError(f"--max-distance must be from 0 to 1, not {max_distance}.")
+
+
+def _refuse(settings: dict[str, Any], condition: bool, reason: str) -> None:
+    if settings and condition:
+        raise InputError(f"--{next(iter(settings)).replace('_', '-')} {reason}.")

@@ -1,0 +1,90 @@
+"""Everything that runs through the decode runtime: all the reference's work, then all the checkpoint's."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.errors import explained
+from mlaquant.evaluate import decode, tasks
+from mlaquant.evaluate.logits_file import Passage, SavedLogits
+from mlaquant.evaluate.metrics import Validation
+from mlaquant.evaluate.prompting import Prompter
+from mlaquant.progress import Progress, log
+from mlaquant.runtime.session import Options, Session, check_options, open_session
+from mlaquant.stream.config import build_config
+from mlaquant.stream.text import Source, Windows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    decode: bool
+    decode_samples: int | None = None
+    decode_tokens: int | None = None
+    tasks: bool | Source | Sequence[Source]
+    task_samples: int | None = None
+    task_max_tokens: int | None = None
+    seed: int
+
+
+class Trials:
+    """Making one checks every setting, file and prompt, and loads no model."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        reference: Checkpoint,
+        windows: Windows,
+        wanted: Wanted,
+        options: Options,
+        device: torch.device,
+        trust_remote_code: bool,
+    ) -> None:
+        self._checkpoint, self._reference, self._options, self._device = checkpoint, reference, options, device
+        for model in (checkpoint, reference):
+            check_options(model, device, options)
+        configs = [build_config(model) for model in (checkpoint, reference)]
+        context = min(config.max_position_embeddings for config in configs)
+        self._prompter = Prompter(reference, trust_remote_code)
+        self._tasks = tasks.load_tasks(
+            wanted.tasks, self._prompter, context, wanted.task_samples, wanted.task_max_tokens, wanted.seed
+        )
+        self.prompts: decode.Prompts | None = None
+        if wanted.decode:
+            self.prompts = decode.cut_prompts(windows.ids, context, wanted.decode_samples, wanted.decode_tokens)
+            decode.require_spill_room(self.prompts, configs[0].vocab_size)
+
+    def run(self, result: Validation, progress: Progress) -> SavedLogits:
+        """Add to the one-pass result."""
+        with explained("keeping the reference's logits"), tempfile.TemporaryFile() as spill:
+            steps = decode.Decoding(self.prompts, spill) if self.prompts else None
+            expected = self._run_model(self._reference, "reference", steps.run_reference if steps else None, progress)
+            got = self._run_model(self._checkpoint, "checkpoint", steps.run_checkpoint if steps else None, progress)
+        report = steps.report() if steps else None
+        scores = [tasks.score(*parts) for parts in zip(self._tasks, expected, got, strict=True)]
+        warnings = [*(decode.caveats(report) if report else []), *(x for task in scores for x in tasks.caveats(task))]
+        for warning in warnings:
+            log.warning("%s", warning)
+        result = replace(result, decode=report, tasks=scores, warnings=result.warnings + warnings)
+        passages = steps.passages() if steps else []
+        return SavedLogits(result, passages, self._spellings(passages))
+
+    def _run_model(
+        self, model: Checkpoint, role: str, run_steps: Callable[[Session], None] | None, progress: Progress
+    ) -> list[list[tasks.Reply]]:
+        prompts = len(self.prompts.ids) if self.prompts else 0
+        title = f"Decoding with the {role}"
+        with explained(title.lower()), open_session(model, self._device, self._options, progress) as session:
+            progress.start(title, prompts + sum(len(task.problems) for task in self._tasks))
+            if run_steps:  # first, so that the draft's acceptance is on these prompts alone
+                run_steps(session)
+                progress.advance(prompts, f"{prompts} prompts")
+            return [tasks.answer(task, session, self._prompter, progress) for task in self._tasks]
+
+    def _spellings(self, passages: list[Passage]) -> dict[int, str]:
+        answers = [answer for passage in passages for answer in (passage.reference, passage.checkpoint)]
+        tokens = {token for answer in answers for token in answer.tokens}
+        tokens |= {token for answer in answers for top in answer.top for token in top.tokens}
+        return {token: self._prompter.spelling(token) for token in sorted(tokens)}
