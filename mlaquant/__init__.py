@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from mlaquant.evaluate.metrics import Validation
     from mlaquant.evaluate.validate import validate
     from mlaquant.job import quantize
+    from mlaquant.runtime.generate import Generation, generate
 
 __all__ = [
     "CheckFailed",
     "DequantizeResult",
+    "Generation",
     "InputError",
     "MlaquantError",
     "Progress",
@@ -27,6 +29,7 @@ __all__ = [
     "Validation",
     "__version__",
     "dequantize",
+    "generate",
     "load_recipe",
     "quantize",
     "validate",
@@ -35,9 +38,11 @@ __all__ = [
 # These bring in torch, so they are imported on first use.
 _HOMES = {
     "DequantizeResult": "convert.dequantize",
+    "Generation": "runtime.generate",
     "QuantizeResult": "convert.summary",
     "Validation": "evaluate.metrics",
     "dequantize": "convert.dequantize",
+    "generate": "runtime.generate",
     "quantize": "job",
     "validate": "evaluate.validate",
 }

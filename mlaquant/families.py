@@ -83,21 +83,25 @@ class Family:
     """The transformers model type to build, where the family's own needs remote code."""
     residual_key: str | None = None
     """The config key that multiplies the MLP's output before it joins the hidden state."""
+    routing: Mapping[str, Any] = field(default_factory=lambda: {"scoring_func": "sigmoid"})
+    """What the family's code assumes of routing keys that its config may lack."""
 
     @property
     def is_mla(self) -> bool:
         return any(linear.role is Role.KV_B for linear in self.linears.values())
 
 
+_SOFTMAX = {"scoring_func": "softmax"}
 _DEEPSEEK = Family("DeepSeek V3", _MLA | _MLPS)
 
 FAMILIES = {
-    "deepseek_v2": replace(_DEEPSEEK, title="DeepSeek V2"),
+    "deepseek_v2": replace(_DEEPSEEK, title="DeepSeek V2", routing=_SOFTMAX),
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": replace(_DEEPSEEK, title="DeepSeek V3.2"),
     "kimi_k2": replace(_DEEPSEEK, title="Kimi K2", build_as="deepseek_v3"),
     "glm4_moe": Family("GLM-4.5 to 4.7", _GQA | _MLPS),
     "glm4_moe_lite": replace(_DEEPSEEK, title="GLM-4.7-Flash"),
-    "qwen3_moe": Family("Qwen3-MoE", _GQA | _MLPS),
+    "qwen3_moe": Family("Qwen3-MoE", _GQA | _MLPS, routing=_SOFTMAX),
     "granitemoe": Family(
         "Granite MoE",
         _GQA,
@@ -105,6 +109,7 @@ FAMILIES = {
         routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
         expert_width_key="intermediate_size",
         residual_key="residual_multiplier",
+        routing=_SOFTMAX | {"norm_topk_prob": True},
         stacked=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         renames={"block_sparse_moe.router.layer.weight": "block_sparse_moe.router.weight"},
     ),

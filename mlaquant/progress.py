@@ -21,3 +21,6 @@ class Progress:
         share = self._done / self._total if self._done else 1.0
         left = (time.monotonic() - self._began) * (1 - share) / share
         log.info("%s done (%.0f%%, about %s left)", step, 100 * share, timedelta(seconds=round(left)))
+
+    def finish(self) -> None:
+        """Leave the terminal to other output."""

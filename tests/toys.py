@@ -43,6 +43,7 @@ GQA = {"num_key_value_heads": 2, "head_dim": 32}
 FAMILIES = {
     "deepseek_v2": DEEPSEEK_MOE | MLA | {"q_lora_rank": None},
     "deepseek_v3": DEEPSEEK_MOE | MLA,
+    "deepseek_v32": DEEPSEEK_MOE | MLA | {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 24},
     "kimi_k2": DEEPSEEK_MOE | MLA,
     "glm4_moe": DEEPSEEK_MOE | GQA | {"attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": DEEPSEEK_MOE | MLA | {"rms_norm_eps": 1e-5},
@@ -91,7 +92,8 @@ def add_mtp_layer(folder, prefix="model.layers.2."):
         tensors |= {prefix + n.removeprefix(last): x.clone() for n, x in tensors.items() if n.startswith(last)}
         for name, shape in {"eh_proj": (128, 256), "embed_tokens": (320, 128), "shared_head.head": (320, 128)}.items():
             tensors[f"{prefix}{name}.weight"] = torch.randn(shape).bfloat16()
-        tensors |= {f"{prefix}{name}.weight": torch.rand(128).add(0.5).bfloat16() for name in ("enorm", "hnorm")}
+        for name in ("enorm", "hnorm", "shared_head.norm"):
+            tensors[f"{prefix}{name}.weight"] = torch.rand(128).add(0.5).bfloat16()
     with editing_json(folder / "config.json") as config:
         config["num_nextn_predict_layers"] = 1
     return folder

@@ -39,6 +39,9 @@ class _Bar(Progress):
     def advance(self, amount: float, step: str) -> None:
         self.display.update(self._task, advance=amount, step=f"{step} done")
 
+    def finish(self) -> None:
+        self.display.stop()
+
 
 @contextmanager
 def reporting() -> Iterator[Progress]:
@@ -55,7 +58,7 @@ def reporting() -> Iterator[Progress]:
                 yield bar or Progress()
             finally:
                 if bar:
-                    bar.display.stop()
+                    bar.finish()
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NoReturn
 
 import click
@@ -36,6 +37,9 @@ _overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier 
 _trust = click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own tokenizer code.")
 _seed = _count("--seed", "Shuffles the records, and seeds the calibrated methods. [default: 0]", least=0)
 _max_kl = click.option("--max-kl", type=float, metavar="X", help="Exit 1 if the mean KL is above this.")
+_draft_tokens = _count("--draft-tokens", "Tokens that the draft proposes at a time. [default: 1 for mtp, else 3]")
+_context_parallel = _count("--context-parallel", "Ranks to shard the cache over. [default: 1]")
+_gpu_experts = _count("--gpu-experts", "Experts of a layer to keep on the GPU; the rest run on the CPU.", least=0)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -129,9 +133,9 @@ def quantize(as_json: bool, **options: Any) -> None:
 @click.option("--endpoint-model", metavar="NAME", help="The model to ask for, if the server has several.")
 @click.option("--max-distance", type=float, metavar="X", help="How far the server may be from us. [default: 0.1]")
 @click.option("--draft", metavar="mtp|CHECKPOINT", help="Report this draft's acceptance rate. Implies --decode.")
-@_count("--draft-tokens", "Tokens that the draft proposes at a time.")
-@_count("--context-parallel", "Ranks to shard the cache over. [default: 1]")
-@_count("--gpu-experts", "Experts of a layer to keep on the GPU; the rest run on the CPU. [default: all]", least=0)
+@_draft_tokens
+@_context_parallel
+@_gpu_experts
 @_count("--batch-size", "Prompts to decode together. [default: 32]")
 @_trust
 @_device
@@ -145,6 +149,32 @@ def validate(as_json: bool, **options: Any) -> None:
         result = mlaquant.validate(**_given(options), progress=progress)
     _print(result, summaries.validation_summary(result), as_json)
     _apply_gate(result)
+
+
+@cli.command()
+@click.argument("checkpoint")
+@click.option("--prompt", required=True, metavar="TEXT", help="The text to go on from.")
+@_count("--max-tokens", "The longest answer. [default: 256]")
+@click.option("--chat", is_flag=True, help="Put the prompt into the model's chat template, as the user's message.")
+@click.option("--system", metavar="TEXT", help="A system message, with --chat.")
+@click.option("--temperature", type=float, metavar="X", help="Sample at this temperature. [default: 0, greedy]")
+@click.option("--top-p", type=float, metavar="X", help="Sample from the likeliest tokens that hold this share.")
+@_count("--top-k", "Sample from this many of the likeliest tokens.")
+@_count("--seed", "The same seed samples the same answer. [default: 0]", least=0)
+@click.option("--draft", metavar="mtp|CHECKPOINT", help="Verify the tokens that the MTP layer or this model proposes.")
+@_draft_tokens
+@_context_parallel
+@_gpu_experts
+@_trust
+@_device
+@_json
+def generate(as_json: bool, **options: Any) -> None:
+    """Decode from the packed checkpoint, with the built-in runtime."""
+    on_text = None if as_json else partial(click.echo, file=sys.stdout, nl=False)
+    with reporting() as progress:
+        result = mlaquant.generate(**_given(options), on_text=on_text, progress=progress)
+    click.echo(json.dumps(asdict(result)) if as_json else "")
+    click.echo("\n".join(summaries.generation_summary(result)), err=True)
 
 
 @cli.command()

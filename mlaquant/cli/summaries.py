@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 if TYPE_CHECKING:
-    from mlaquant import DequantizeResult, QuantizeResult, Validation
+    from mlaquant import DequantizeResult, Generation, QuantizeResult, Validation
     from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
 
 _VERDICTS = {
@@ -150,6 +150,17 @@ def _endpoint_summary(report: EndpointReport) -> Iterator[str]:
             f"{x.worst_prompt_distance:12.4f}  {x.top1_agreement:6.1%}"
         )
     yield f"  {_VERDICTS[report.fault]}"
+
+
+def generation_summary(result: Generation) -> Iterator[str]:
+    end = {"end_token": "the end token", "max_tokens": "--max-tokens", "context": "the end of the model's context"}
+    rate = f", then {result.tokens_per_second:.1f} tokens/s" if result.tokens_per_second else ""
+    yield f"{len(result.token_ids)} tokens after a prompt of {result.prompt_tokens}, up to {end[result.stopped_by]}."
+    yield f"  Time        {result.first_token_seconds:.2f} s to the first token{rate}, on {result.device}"
+    if result.draft_acceptance is not None:
+        yield f"  Draft       {result.draft_acceptance:.1%} of its tokens were accepted"
+    if len(result.cached_tokens_per_rank) > 1:
+        yield f"  Cache       {', '.join(map(str, result.cached_tokens_per_rank))} tokens on the ranks"
 
 
 def dequantize_summary(result: DequantizeResult) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from mlaquant.errors import InputError
 from mlaquant.evaluate.problems import TEXT, WORKED, Problem, as_number, choice_problem, schema_problem, worked_problem
 from mlaquant.evaluate.schemas import check_schema
-from mlaquant.stream.data_files import _SEPARATORS, ROW_READERS, Rows, _filled_rows, open_text
+from mlaquant.stream.data_files import ROW_READERS, SEPARATORS, Rows, filled_rows, open_text
 
 _PROMPTS, _ANSWERS = {"question", "prompt"}, {"answer", "schema"}
 _COLUMNS = {*_PROMPTS, *_ANSWERS, "choices", *LETTERS}
@@ -43,7 +43,7 @@ def _rows(path: Path) -> Rows:
         yield from ROW_READERS[path.suffix.lower()](path)
         return
     with open_text(path) as file:
-        for place, cells in _filled_rows(path, file, separator):
+        for place, cells in filled_rows(path, file, separator):
             if len(cells) != len(_BARE_COLUMNS):
                 raise InputError(
                     f"{path}, {place} has {len(cells)} cells, not the question, four choices and a letter. "
@@ -54,10 +54,10 @@ def _rows(path: Path) -> Rows:
 
 def _bare_separator(path: Path) -> str | None:
     """The separator, if the table opens with a problem as MMLU's own files do, and not with a header."""
-    for separator in _SEPARATORS:
+    for separator in SEPARATORS:
         with open_text(path) as file:
             try:
-                _, first = next(_filled_rows(path, file, separator), ("", []))
+                _, first = next(filled_rows(path, file, separator), ("", []))
             except InputError:  # quotes look broken under the wrong separator
                 continue
         cells = [cell.strip().lower() for cell in first]

@@ -33,6 +33,8 @@ def build_config(checkpoint: Checkpoint, draft_layers: int = 0) -> PreTrainedCon
         if isinstance(kinds := fields.get(key), list):
             fields[key] = kinds + kinds[-1:] * draft_layers
     model_type = checkpoint.architecture.family.build_as or checkpoint.config["model_type"]
+    if model_type == "deepseek_v3" and fields.get("index_topk"):  # engines go by this field, whatever the name
+        model_type = "deepseek_v32"
     dense = fields.get("first_k_dense_replace")
     with config_errors(checkpoint):
         config: PreTrainedConfig = AutoConfig.for_model(model_type, **fields)

@@ -19,7 +19,7 @@ Row = tuple[str, Any]
 Rows = Generator[Row, None, None]
 
 MAX_JSON_BYTES = 2**30
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 
 
 @contextmanager
@@ -78,11 +78,11 @@ def _table(path: Path) -> Rows:
         start: list[str] = []
         for line in file:
             start.append(line)
-            if line.strip(_SEPARATORS + ' "\n'):
+            if line.strip(SEPARATORS + ' "\n'):
                 break
         separator = "\t" if path.suffix.lower() == ".tsv" else _separator(path, "".join(start[-1:]))
         header: list[str] = []
-        for place, cells in _filled_rows(path, chain(start, file), separator):
+        for place, cells in filled_rows(path, chain(start, file), separator):
             if not header:
                 header = [cell.strip() for cell in cells]
                 if twice := [name for name, count in Counter(header).items() if name and count > 1]:
@@ -99,7 +99,7 @@ def _table(path: Path) -> Rows:
 def _separator(path: Path, header: str) -> str:
     """Only the header is asked, since prose in the rows is full of commas and semicolons."""
     unquoted = re.sub('"[^"]*"', "", header)
-    found = [separator for separator in _SEPARATORS if separator in unquoted]
+    found = [separator for separator in SEPARATORS if separator in unquoted]
     if len(found) > 1:
         raise InputError(
             f"The header of {path} holds both {found[0]!r} and {found[1]!r}, so its separator is unclear. "
@@ -108,7 +108,7 @@ def _separator(path: Path, header: str) -> str:
     return found[0] if found else ","
 
 
-def _filled_rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[tuple[str, list[str]]]:
+def filled_rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[tuple[str, list[str]]]:
     reader, line = csv.reader(lines, delimiter=separator, strict=True), 1
     usual_limit = csv.field_size_limit(2**31 - 1)
     try:

@@ -1,8 +1,7 @@
 """The rounding of activations and of the KV cache that a checkpoint declares, as the engines do it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.errors import CheckFailed, first_of
-from mlaquant.formats import fp8, nvfp4
+from mlaquant.formats.activations import Rule
 
 
 class Rounding:
@@ -24,7 +23,7 @@ class Rounding:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._place = checkpoint.architecture.input_place
-        self._rules: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._rules: dict[str, Rule] = {}
         self.caveats: list[str] = []
         config = checkpoint.config.get("quantization_config") or {}
         scales, lane = defaultdict[str, list[float]](list), Lane(torch.device("cpu"))
@@ -56,8 +55,11 @@ class Rounding:
         self._add_cache(config, scales, checkpoint.architecture.layers)
 
     def __call__(self, name: str, values: Tensor) -> Tensor:
-        rule = self._rules.get(self._place(name)) if self._rules else None
+        rule = self.rule(name)
         return rule(values) if rule else values
+
+    def rule(self, name: str) -> Rule | None:
+        return self._rules.get(self._place(name)) if self._rules else None
 
     @property
     def simulated(self) -> list[str]:
@@ -77,7 +79,7 @@ class Rounding:
             self.caveats.append(
                 f"The FP8 KV cache has no scale for {first_of(missing)}; engines use 1, and so does this"
             )
-        self._rules |= {place: partial(fp8.rounded, scale=scales.get(place, [1.0])[0]) for place in places}
+        self._rules |= {place: Rule("fp8", scales.get(place, [1.0])[0]) for place in places}
 
 
 def _is_float(arguments: Mapping[str, Any], bits: int) -> bool:
@@ -105,13 +107,11 @@ def _declared_inputs(config: Mapping[str, Any], weight_format: str) -> Mapping[s
     return None
 
 
-def _input_rule(
-    declared: Mapping[str, Any], weight_format: str, scales: list[float] | None
-) -> Callable[[Tensor], Tensor] | None:
+def _input_rule(declared: Mapping[str, Any], weight_format: str, scales: list[float] | None) -> Rule | None:
     if _is_float(declared, 8) and declared.get("dynamic") is True:
-        return partial(fp8.rounded_by_groups, size=declared.get("group_size"))
+        return Rule("fp8", group=declared.get("group_size"))
     if scales and _is_float(declared, 8):
-        return partial(fp8.rounded, scale=max(scales))
+        return Rule("fp8", max(scales))
     if scales and _is_float(declared, 4) and weight_format == "nvfp4":
-        return partial(nvfp4.rounded, global_scale=max(scales))
+        return Rule("nvfp4", max(scales))
     return None

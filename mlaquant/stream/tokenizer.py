@@ -37,6 +37,26 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def end_tokens(checkpoint: Checkpoint, tokenizer: Any) -> set[int]:
+    """The tokens that end an answer, by the tokenizer or either config."""
+    path = checkpoint.location.folder / "generation_config.json"
+    configs = [checkpoint.config, read_json(path) if path.is_file() else {}]
+    listed = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
+    return {token for x in listed for token in (x if isinstance(x, list) else [x]) if isinstance(token, int)}
+
+
+def chat_tokens(tokenizer: Any, model: str, chat: Chat, place: str, **options: bool) -> list[int]:
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"{place} is a chat, but {model} has no chat template. "
+            "Copy the model's chat_template.jinja there, or give plain text."
+        )
+    try:
+        return list(tokenizer.apply_chat_template(chat, tokenizer_kwargs={"verbose": False}, **options)["input_ids"])
+    except Exception as error:  # a template can raise anything
+        raise InputError(f"The chat template of {model} fails on {place}: {error}") from error
+
+
 class Encoder:
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
         self._model, self._tokenizer = checkpoint.location.name, load_tokenizer(checkpoint, trust_remote_code)
@@ -59,19 +79,8 @@ class Encoder:
     def record(self, record: Record) -> list[int]:
         """A whole record, with the special tokens that set it apart from the next."""
         if not isinstance(record.content, str):
-            return self._chat(record.content, record.place)
+            return chat_tokens(self._tokenizer, self._model, record.content, record.place)
         tokens: list[int] = self._tokenizer(record.content, verbose=False)["input_ids"]
         if tokens[:2] == [self._tokenizer.bos_token_id] * 2:  # a chat that was saved with its template applied
             del tokens[0]
         return tokens if tokens[-1:] == self._end else tokens + self._end
-
-    def _chat(self, chat: Chat, place: str) -> list[int]:
-        if not self._tokenizer.chat_template:
-            raise InputError(
-                f"{place} is a chat, but {self._model} has no chat template. "
-                "Copy the model's chat_template.jinja there, or give plain text."
-            )
-        try:
-            return list(self._tokenizer.apply_chat_template(chat, tokenizer_kwargs={"verbose": False})["input_ids"])
-        except Exception as error:  # a template can raise anything
-            raise InputError(f"The chat template of {self._model} fails on {place}: {error}") from error

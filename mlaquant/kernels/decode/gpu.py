@@ -1,0 +1,84 @@
+"""The decode kernels in Triton. None waits for the host, so a whole step can be captured in a graph."""
+
+import torch
+from torch import Tensor
+
+from mlaquant.kernels.decode import attention, caching, routing
+from mlaquant.kernels.decode.gemm import gemm
+from mlaquant.kernels.decode.gemv import gemv
+from mlaquant.kernels.decode.inputs import prepare
+from mlaquant.kernels.decode.operands import Attended, Heads, Matrix, Norm, Reach, Rotary, Routes, Routing, Store
+from mlaquant.kernels.decode.twin import Kernels
+
+FEW_TOKENS = 4
+"""Up to this many, each token reads the weights for itself."""
+
+
+class TritonKernels(Kernels):
+    def normalize(self, inputs: Tensor, norm: Norm | None) -> Tensor:
+        return prepare(inputs, norm, None, self.dtype)
+
+    def linear(
+        self, inputs: Tensor, matrix: Matrix, norm: Norm | None = None, *, gated: bool = False, wide: bool = False
+    ) -> Tensor:
+        dtype = torch.float32 if wide else self.dtype
+        results = inputs.new_empty(len(inputs), matrix.shape[1] // (1 + gated), dtype=dtype)
+        self._multiply(results, inputs, matrix, norm, gated, None)
+        return results
+
+    def add_linear(self, hidden: Tensor, inputs: Tensor, matrix: Matrix, factor: float) -> None:
+        self._multiply(hidden, inputs, matrix, None, False, factor)
+
+    def linear_by_head(self, inputs: Tensor, matrix: Matrix) -> Tensor:
+        results = inputs.new_empty(len(inputs), *matrix.shape[:2])
+        (gemv if len(inputs) <= FEW_TOKENS else gemm)(results, inputs, matrix)
+        return results
+
+    def route(self, logits: Tensor, bias: Tensor | None, rule: Routing, positions: Tensor, shared: bool) -> Routes:
+        return routing.route(logits, bias, rule, positions, shared)
+
+    def add_experts(
+        self, hidden: Tensor, inputs: Tensor, norm: Norm | None, gate_up: Matrix, down: Matrix, routes: Routes,
+        factor: float,
+    ) -> None:  # fmt: skip
+        (tokens, slots), (count, height, width) = routes.experts.shape, down.shape
+        inputs, norm = self._ready(inputs, gate_up, norm)
+        inputs, inner = inputs[:, None].expand(-1, slots, -1), inputs.new_empty(tokens, slots, width, dtype=self.dtype)
+        if tokens <= FEW_TOKENS:
+            gemv(inner, inputs, gate_up, norm, experts=routes.experts, gated=True)
+            inner = prepare(inner, None, down.inputs, self.dtype)
+            gemv(hidden, inner, down, experts=routes.experts, weights=routes.weights, factor=factor)
+        else:
+            members, outputs = routing.list_members(routes.experts, count), inner.new_empty(tokens, slots, height)
+            gemm(inner, inputs, gate_up, members=members, gated=True)
+            gemm(outputs, prepare(inner, None, down.inputs, self.dtype), down, members=members)
+            routing.add_slots(hidden, outputs, routes, factor)
+
+    def store(
+        self, queries: Heads, keys: Heads, values: Heads, rotary: Rotary, positions: Tensor, slots: Tensor, store: Store
+    ) -> Tensor:
+        return caching.store(queries, keys, values, rotary, positions, slots, store, self.dtype)
+
+    def attend(self, queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float) -> Attended:
+        return attention.attend(queries, absorbed, store, reach, scale)
+
+    def merge(self, parts: Attended) -> Attended:
+        return attention.merge(parts, self.dtype)
+
+    def index(self, queries: Tensor, weights: Tensor, store: Store, reach: Reach) -> Tensor:
+        return attention.index(queries, weights, store, reach)
+
+    def _multiply(
+        self, results: Tensor, inputs: Tensor, matrix: Matrix, norm: Norm | None, gated: bool, factor: float | None
+    ) -> None:
+        inputs, norm = self._ready(inputs, matrix, norm)
+        if len(inputs) <= FEW_TOKENS:
+            gemv(results, inputs[:, None], matrix, norm, gated=gated, factor=factor)
+        else:
+            gemm(results, inputs[:, None], matrix, gated=gated, factor=factor)
+
+    def _ready(self, inputs: Tensor, matrix: Matrix, norm: Norm | None) -> tuple[Tensor, Norm | None]:
+        """The inputs, and the norm if the product is to apply it."""
+        if len(inputs) <= FEW_TOKENS and not matrix.inputs:
+            return inputs, norm
+        return prepare(inputs, norm, matrix.inputs, self.dtype), None

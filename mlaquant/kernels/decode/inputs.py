@@ -1,0 +1,59 @@
+"""A matrix's inputs made ready: normalized, then rounded as the checkpoint declares."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaquant.formats import fp8, nvfp4
+from mlaquant.formats.activations import Rule
+from mlaquant.kernels.decode.bits import to_e4m3, widen
+from mlaquant.kernels.decode.launch import launch, take_turn
+from mlaquant.kernels.decode.operands import Norm
+from mlaquant.kernels.gpu import nearest
+from mlaquant.scheme import NVFP4_BLOCK
+
+_FP4_LARGEST, _FP8_LARGEST = tl.constexpr(nvfp4.LARGEST), tl.constexpr(fp8.LARGEST)
+
+
+@triton.jit
+def _prepare(
+    results: tl.tensor, inputs: tl.tensor, gain: tl.tensor, stride: int, epsilon: float, scale: float,
+    width: tl.constexpr, group: tl.constexpr, groups_room: tl.constexpr, group_room: tl.constexpr,
+    rounding: tl.constexpr, overlap: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(overlap)
+    member = tl.arange(0, group_room)[None, :]
+    column = tl.arange(0, groups_room)[:, None] * group + member
+    inside = (column < width) & (member < group)
+    x = tl.load(inputs + tl.program_id(0) * stride + column, mask=inside, other=0.0).to(tl.float32)
+    if gain is not None:
+        x *= tl.rsqrt(tl.sum(x * x) / width + epsilon)
+        x *= tl.load(gain + column, mask=inside, other=0.0).to(tl.float32)
+    if rounding == "nvfp4":
+        steps = widen(to_e4m3(tl.max(tl.abs(x), 1, keep_dims=True) / (_FP4_LARGEST * scale))) * scale
+        x = nearest(tl.abs(x) / tl.maximum(steps, 1e-30), True) * tl.where(x < 0, -steps, steps)
+    elif rounding == "fp8":
+        x = widen(to_e4m3(x / scale)) * scale
+    elif rounding == "dynamic":
+        steps = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / _FP8_LARGEST, 1e-30)
+        x = widen(to_e4m3(x / steps)) * steps
+    tl.store(results + tl.program_id(0) * width + column, x.to(results.dtype.element_ty), mask=inside)
+
+
+def prepare(inputs: Tensor, norm: Norm | None, rule: Rule | None, dtype: torch.dtype) -> Tensor:
+    if not norm and not rule and inputs.dtype == dtype:
+        return inputs
+    width, results = inputs.shape[-1], inputs.new_empty(inputs.shape, dtype=dtype)
+    rounding, group, rows = "", width, inputs.view(-1, width)
+    if rule:
+        rounding = "dynamic" if rule.scale is None else rule.format
+        group = (
+            NVFP4_BLOCK if rule.format == "nvfp4" else rule.group if rule.group and width % rule.group == 0 else width
+        )
+    launch(
+        _prepare, (len(rows),), results, rows, norm and norm.gain, rows.stride(0), norm.epsilon if norm else 0.0,
+        (rule and rule.scale) or 1.0, width, group, *map(triton.next_power_of_2, (width // group, group)), rounding,
+        num_warps=4 if width <= 4096 else 16,
+    )  # fmt: skip
+    return results

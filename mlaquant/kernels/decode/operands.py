@@ -1,0 +1,122 @@
+"""What the decode kernels work on."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlaquant.formats import int4, nvfp4
+from mlaquant.formats.activations import Rule
+
+PER_WORD = {"nvfp4": 8, "int4": 8, "fp8": 4, "plain": 1}
+"""The weights in one entry of `Matrix.data`."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A stack of E matrices of N outputs and K inputs, in the bytes that they have on disk."""
+
+    format: Literal["nvfp4", "int4", "fp8", "plain"]
+    data: Tensor
+    """[E, N, K] floats, or int32 words of codes."""
+    scales: Tensor | None = None
+    """[E, N, ceil(K / group)]. NVFP4's are E4M3 numbers, seen as uint8."""
+    group: int = 1
+    global_scales: Tensor | None = None
+    """float32 [E]"""
+    bias: Tensor | None = None
+    """float32 [N]"""
+    inputs: Rule | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        count, rows, words = self.data.shape
+        return count, rows, words * PER_WORD[self.format]
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    def decode(self, index: int, rows: slice = slice(None)) -> Tensor:
+        """Some rows of one matrix, in float32."""
+        data = self.data[index, rows]
+        if self.scales is None:
+            return data.float()
+        codes, scales = data.view(torch.uint8), self.scales[index, rows]
+        if self.global_scales is not None:
+            return nvfp4.decode(codes, scales.view(torch.float8_e4m3fn).float() * self.global_scales[index])
+        if self.format == "int4":
+            return int4.decode(codes, scales)
+        values = codes.view(torch.float8_e4m3fn).float()
+        return values.mul_(scales.repeat_interleave(self.group, 1)[:, : values.shape[1]])
+
+
+class Norm(NamedTuple):
+    """RMSNorm"""
+
+    gain: Tensor
+    epsilon: float
+
+
+class Routing(NamedTuple):
+    top: int
+    sigmoid: bool
+    """Or else softmax."""
+    groups: int
+    top_groups: int
+    """Groups rank by their two best experts where the router has a bias, and otherwise by their best."""
+    renormalize: bool
+    factor: float
+
+
+class Routes(NamedTuple):
+    experts: Tensor
+    """int32 [tokens, slots]. A negative entry is no expert, and no token has an expert twice."""
+    weights: Tensor
+    """float32 [tokens, slots]"""
+
+
+class Rotary(NamedTuple):
+    """It turns the first 2R entries of a head."""
+
+    angles: Tensor
+    """float32 [positions, 2, R]: cosines, then sines."""
+    interleaved: bool
+
+
+class Heads(NamedTuple):
+    values: Tensor
+    """[tokens, heads, width], with any strides but for the last."""
+    norm: Norm | None = None
+
+
+class Store(NamedTuple):
+    """One layer's cache."""
+
+    entries: Tensor
+    """[slots, heads, value width + key width]. In FP8 it is uint8. MLA's value is its latent."""
+    value_width: int
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+
+class Reach(NamedTuple):
+    """The slots that each token attends to: the first `lengths[t]` of the pages in `table[rows[t]]`."""
+
+    table: Tensor
+    """int32 [sequences, pages]"""
+    rows: Tensor
+    lengths: Tensor
+    page: int
+    run: int = 1
+    """Tokens come in runs of this many, each of one sequence."""
+
+
+class Attended(NamedTuple):
+    """A token that sees nothing has zeros, and a `log_sums` of minus infinity."""
+
+    values: Tensor
+    """[tokens, heads, value width]"""
+    log_sums: Tensor
+    """float32 [tokens, heads]: the natural log of the softmax's denominator."""

@@ -1,0 +1,1 @@
+"""The decode runtime: it runs a checkpoint from its packed bytes, as engines do."""

@@ -1,0 +1,121 @@
+"""A layer's attention: MLA, absorbed into its latent cache, or grouped heads."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlaquant.kernels.decode.operands import Attended, Heads, Matrix, Norm, Reach, Rotary, Store
+from mlaquant.runtime.blueprint import Blueprint
+from mlaquant.runtime.indexer import Indexer
+from mlaquant.runtime.step import Pausing, Step
+from mlaquant.runtime.weights import Weights
+
+
+class Attention(ABC):
+    def __init__(self, weights: Weights, plan: Blueprint, layer: str, value_width: int, output_width: int) -> None:
+        self._plan, self._weights, self._prefix, self._value_width = plan, weights, f"{layer}self_attn.", value_width
+        self._norm = Norm(weights.values(f"{layer}input_layernorm.weight", plan.hidden), plan.epsilon)
+        self._output = weights.linear(self._prefix, {"o_proj": plan.hidden}, plan.heads * output_width)
+
+    def stores(self, slots: int) -> list[Store]:
+        """A cache of undefined content. It is in FP8 if the checkpoint declares that."""
+        of_keys, of_values = (
+            self._weights.rounding.rule(self._prefix + x) for x in ("kk" if self._plan.latent else "kv")
+        )
+        shape = slots, self._plan.cached_heads, self._value_width + self._plan.key_width
+        entries = torch.empty(shape, dtype=torch.uint8 if of_keys else self._weights.dtype, device=self._weights.device)
+        return [Store(entries, self._value_width, *((rule and rule.scale) or 1.0 for rule in (of_keys, of_values)))]
+
+    def __call__(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[None]:
+        """Add to the hidden state."""
+        attended = yield from self._heads(hidden, step, stores)
+        step.kernels.add_linear(hidden, attended.flatten(1), self._output, self._plan.residual_factor)
+
+    @abstractmethod
+    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[Tensor]: ...
+
+    def _own_norm(self, name: str, width: int) -> Norm:
+        return Norm(self._weights.values(f"{self._prefix}{name}.weight", width), self._plan.epsilon)
+
+    def _store(self, parts: Sequence[Heads], step: Step, store: Store) -> Tensor:
+        queries, keys, values = parts
+        rotary = Rotary(step.angles, self._plan.interleaved)
+        return step.kernels.store(queries, keys, values, rotary, step.positions, step.slots, store)
+
+    def _attend(
+        self, queries: Tensor, absorbed: Tensor | None, step: Step, store: Store, reach: Reach
+    ) -> Pausing[Tensor]:
+        own = step.kernels.attend(queries, absorbed, store, reach, self._plan.softmax_scale)
+        if step.ranks.size == 1:
+            return own.values
+        parts = yield from step.gather(torch.cat([own.values.float(), own.log_sums[..., None]], -1))
+        return step.kernels.merge(Attended(parts[..., :-1].contiguous(), parts[..., -1].contiguous())).values
+
+
+class GroupedAttention(Attention):
+    def __init__(self, weights: Weights, plan: Blueprint, layer: str) -> None:
+        super().__init__(weights, plan, layer, plan.key_width, plan.key_width)
+        self._counts = [plan.heads, plan.cached_heads, plan.cached_heads]
+        rows = {f"{x}_proj": count * plan.key_width for x, count in zip("qkv", self._counts, strict=True)}
+        self._input = weights.linear(self._prefix, rows, plan.hidden)
+        normed = weights.has("model.layers.0.self_attn.q_norm.weight")
+        self._norms = [self._own_norm(f"{x}_norm", plan.key_width) if normed and x != "v" else None for x in "qkv"]
+
+    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[Tensor]:
+        projected = step.kernels.linear(hidden, self._input, self._norm).unflatten(1, (-1, self._plan.key_width))
+        queries = self._store(list(map(Heads, projected.split(self._counts, 1), self._norms)), step, stores[0])
+        return (yield from self._attend(queries, None, step, stores[0], step.reach))
+
+
+class _Queries(NamedTuple):
+    """MLA's queries come from the hidden state, or from a latent of their own."""
+
+    matrix: Matrix
+    norm: Norm
+
+
+class LatentAttention(Attention):
+    def __init__(self, weights: Weights, plan: Blueprint, layer: str) -> None:
+        assert plan.latent
+        query_rank, rank, plain, value = self._latent = plan.latent
+        super().__init__(weights, plan, layer, rank, value)
+        prefix, asked = self._prefix, plan.heads * (plain + plan.key_width)
+        rows = {"kv_a_proj_with_mqa": rank + plan.key_width}
+        if query_rank:
+            rows = {"q_a_proj": query_rank} | rows
+            matrix = weights.linear(prefix, {"q_b_proj": asked}, query_rank)
+            self._queries = _Queries(matrix, self._own_norm("q_a_layernorm", query_rank))
+        else:
+            self._queries = _Queries(weights.linear(prefix, {"q_proj": asked}, plan.hidden), self._norm)
+        self._input, self._latent_norm = (
+            weights.linear(prefix, rows, plan.hidden),
+            self._own_norm("kv_a_layernorm", rank),
+        )
+
+        # Absorbing runs across the groups of a quantized kv_b_proj, so it is decoded once, as engines do.
+        expansion = weights.values(f"{prefix}kv_b_proj.weight", plan.heads * (plain + value), rank)
+        to_keys, to_values = expansion.to(weights.dtype).view(plan.heads, -1, rank).split([plain, value], 1)
+        self._absorb, self._expand = Matrix("plain", to_keys.mT.contiguous()), Matrix("plain", to_values.contiguous())
+        self._indexer = Indexer(weights, plan, f"{prefix}indexer.") if plan.sparse else None
+
+    def stores(self, slots: int) -> list[Store]:
+        return super().stores(slots) + ([self._indexer.store(slots, self._weights.dtype)] if self._indexer else [])
+
+    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[Tensor]:
+        kernels, (query_rank, rank, plain, _), reach = step.kernels, self._latent, step.reach
+        widths = [query_rank or 0, rank, self._plan.key_width]
+        source, latent, keys = kernels.linear(hidden, self._input, self._norm).split(widths, 1)
+        source = source if query_rank else hidden
+        queries = kernels.linear(source, *self._queries).unflatten(1, (self._plan.heads, -1))
+        parts = Heads(queries[..., plain:]), Heads(keys[:, None]), Heads(latent[:, None], self._latent_norm)
+        turned, absorbed = (
+            self._store(parts, step, stores[0]),
+            kernels.linear_by_head(queries[..., :plain], self._absorb),
+        )
+        if self._indexer:
+            reach = yield from self._indexer((hidden, self._norm), (source, self._queries.norm), step, stores[1])
+        attended = yield from self._attend(turned, absorbed, step, stores[0], reach)
+        return kernels.linear_by_head(attended, self._expand)

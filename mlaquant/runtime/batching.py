@@ -1,0 +1,151 @@
+"""Decoding batches of prompts, with any proposer's tokens verified along the way."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice
+
+from torch import Tensor
+
+from mlaquant.errors import InputError
+from mlaquant.runtime.cache import Piece
+from mlaquant.runtime.decoder import Decoder
+from mlaquant.runtime.drafts import Proposer, Text
+from mlaquant.runtime.sampling import Sampling
+
+GREEDY = Sampling()
+
+
+class Session:
+    def __init__(self, decoder: Decoder, batch_size: int = 32, proposer: Proposer | None = None, draft_tokens: int = 1):
+        self.decoder, self._batch_size, self._proposer, self._draft_tokens = decoder, batch_size, proposer, draft_tokens
+        self.context = decoder.model.plan.context
+        self.proposed = self.accepted = 0
+        self.cached_tokens_per_rank: list[int] = []
+        """Of the text that ended last."""
+
+    @property
+    def draft_acceptance(self) -> float | None:
+        return self.accepted / self.proposed if self.proposed else None
+
+    def close(self) -> None:
+        """Let go of the models. The counts stay."""
+        del self.decoder, self._proposer
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        *,
+        end_tokens: Collection[int] = (),
+        finished: Callable[[int, list[int]], bool] | None = None,
+        sampling: Sampling = GREEDY,
+    ) -> list[list[int]]:
+        """An answer ends with an end token, at `max_tokens`, at the model's context, or once `finished` says so.
+
+        `finished` gets a prompt's index and its answer after each token. A waiting prompt takes an ended one's place.
+        """
+        limits = [min(len(prompt) + max_tokens, self.context) for prompt in prompts]
+        free, answers = self._begin(prompts, limits, self._proposer), [list[int]() for _ in prompts]
+        waiting, active = deque(enumerate(prompts if max_tokens > 0 else ())), list[Text]()
+
+        def extend(text: Text, token: int) -> bool:
+            """Whether the text goes on."""
+            text.tokens.append(token)
+            stopped = finished is not None and finished(text.index, text.answer)
+            if not stopped and token not in end_tokens and len(text.tokens) < limits[text.index]:
+                return True
+            answers[text.index] = text.answer
+            self.cached_tokens_per_rank = self.decoder.release(text.row, len(text.tokens) - 1)
+            if self._proposer:
+                self._proposer.release(text.row)
+            free.append(text.row)
+            return False
+
+        while waiting or active:
+            if waiting and free:
+                new = [waiting.popleft() for _ in range(min(len(waiting), len(free)))]
+                texts = [Text(index, free.pop(), list(prompt), len(prompt)) for index, prompt in new]
+                active += [
+                    text
+                    for text, token in zip(texts, self._prefill(texts, sampling), strict=True)
+                    if extend(text, token)
+                ]
+            else:
+                active = self._verify(active, limits, sampling, extend)
+        return answers
+
+    def follow(
+        self, prompts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]]
+    ) -> Iterator[tuple[int, int, Tensor]]:
+        """Feed given tokens one at a time. It yields a prompt's index, a step, and the logits for that step's token."""
+        limits = [len(prompt) + len(rest) for prompt, rest in zip(prompts, continuations, strict=True)]
+        rows, indices = len(self._begin(prompts, limits, None)), (i for i, rest in enumerate(continuations) if rest)
+        while batch := dict(enumerate(islice(indices, rows))):
+            _, logits = self.decoder.feed([Piece(row, 0, list(prompts[index])) for row, index in batch.items()])
+            step = 0
+            while batch:
+                for (row, index), own in zip(list(batch.items()), logits, strict=True):
+                    yield index, step, own
+                    if step + 1 == len(continuations[index]):
+                        self.cached_tokens_per_rank = self.decoder.release(row, limits[batch.pop(row)] - 1)
+                if pieces := [Piece(row, len(prompts[i]) + step, [continuations[i][step]]) for row, i in batch.items()]:
+                    logits = self.decoder.step(pieces).logits.clone()
+                step += 1
+
+    def _begin(self, prompts: Sequence[Sequence[int]], limits: Sequence[int], proposer: Proposer | None) -> list[int]:
+        """Check the prompts, and give the rows of the cache."""
+        for prompt, limit in zip(prompts, limits, strict=True):
+            check_prompt(prompt, max(limit, len(prompt) + 1), self.context, self.decoder.model.plan.vocabulary)
+        rows, length = max(1, min(self._batch_size, len(prompts))), max(limits, default=1)
+        self.decoder.reserve(rows, length)
+        if proposer:
+            proposer.reserve(rows, length + self._draft_tokens)
+        return list(range(rows))[::-1]
+
+    def _prefill(self, texts: Sequence[Text], sampling: Sampling) -> list[int]:
+        keep = bool(self._proposer and self._proposer.reads_states)
+        states, logits = self.decoder.feed([Piece(text.row, 0, text.tokens) for text in texts], keep=keep)
+        for text, own in zip(texts, states, strict=True):
+            text.states = [own] * keep
+        return sampling.choose(logits, [(text.index, len(text.tokens)) for text in texts])
+
+    def _verify(
+        self, texts: Sequence[Text], limits: Sequence[int], sampling: Sampling, extend: Callable[[Text, int], bool]
+    ) -> list[Text]:
+        """One step. A proposed token stands if it is the one that the model chooses. It gives the texts that go on."""
+        proposer, going = self._proposer, []
+        drafts = proposer.propose(texts, self._draft_tokens) if proposer else [[] for _ in texts]
+        pieces = [
+            Piece(x.row, len(x.tokens) - 1, [x.tokens[-1], *draft[: limits[x.index] - len(x.tokens) - 1]])
+            for x, draft in zip(texts, drafts, strict=True)
+        ]
+        states, logits = self.decoder.step(pieces)
+        places = [
+            (x.index, len(x.tokens) + i) for x, y in zip(texts, pieces, strict=True) for i in range(len(y.tokens))
+        ]
+        chosen, start = sampling.choose(logits, places), 0
+        for text, (_, _, (_, *draft)) in zip(texts, pieces, strict=True):
+            agreed = next((i for i, token in enumerate(draft) if token != chosen[start + i]), len(draft))
+            self.proposed, self.accepted = self.proposed + len(draft), self.accepted + agreed
+            if proposer and proposer.reads_states:
+                text.states = [states[start : start + agreed + 1].clone()]
+            if all(extend(text, token) for token in chosen[start : start + agreed + 1]):
+                going.append(text)
+            start += len(draft) + 1
+        return going
+
+
+def check_prompt(prompt: Sequence[int], length: int, context: int, vocabulary: int) -> None:
+    """`length` counts the prompt and the answer that must fit after it."""
+    if not prompt:
+        raise InputError("The prompt has no tokens. Give some text.")
+    if length > context:
+        raise InputError(
+            f"A prompt of {len(prompt):,} tokens leaves no room for an answer in the model's context of {context:,} "
+            "('max_position_embeddings'). Shorten it."
+        )
+    if not 0 <= min(prompt) <= max(prompt) < vocabulary:
+        raise InputError(
+            f"The prompt has the token id {max(prompt)}, past the model's 'vocab_size' of {vocabulary}. "
+            "The tokenizer belongs to another model."
+        )

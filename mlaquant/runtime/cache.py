@@ -1,0 +1,71 @@
+"""The paged cache's books: which pages each sequence holds, and where a step's tokens lie."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlaquant.ranks import Ranks
+
+PAGE = 64
+FIELDS = IDS, POSITIONS, SLOTS, ROWS, LENGTHS = range(5)
+_PADDING = np.array([[0], [-1], [-1], [0], [0]], np.int32)
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of one sequence. They replace whatever the cache held from `start` on."""
+
+    row: int
+    start: int
+    tokens: Sequence[int]
+
+
+class Pages:
+    """Token p lives on rank p mod N, as that rank's entry p // N."""
+
+    def __init__(self, rows: int, length: int, ranks: Ranks, device: torch.device) -> None:
+        self.rows, self.length, self._ranks = rows, length, ranks
+        self._host = np.zeros((rows, -(-length // (ranks.size * PAGE))), np.int32)
+        self.table = torch.zeros(self._host.shape, dtype=torch.int32, device=device)
+        self._free, self._held = list(range(self._host.size))[::-1], [0] * rows
+        self.slots = self._host.size * PAGE
+
+    def lay_out(self, pieces: Sequence[Piece], places: Sequence[int], fields: Tensor) -> None:
+        """Refill `fields` [5, tokens], with each piece at its place and padding elsewhere."""
+        values, grew = _PADDING.repeat(fields.shape[1], 1), False
+        for row, start, tokens in pieces:
+            while self._held[row] * PAGE < self._kept(start + len(tokens)):
+                self._host[row, self._held[row]], grew = self._free.pop(), True
+                self._held[row] += 1
+        at, ids, positions, rows = np.array(
+            [
+                (place + i, token, start + i, row)
+                for (row, start, tokens), place in zip(pieces, places, strict=True)
+                for i, token in enumerate(tokens)
+            ],
+            np.int32,
+        ).reshape(-1, 4).T  # fmt: skip
+        entries, owners = np.divmod(positions, self._ranks.size)
+        slots = np.where(owners == self._ranks.rank, self._host[rows, entries // PAGE] * PAGE + entries % PAGE, -1)
+        values[:, at] = ids, positions, slots, rows, self._kept(positions + 1)
+        upload(fields, values)
+        if grew:
+            upload(self.table, self._host)
+
+    def release(self, row: int, length: int) -> int:
+        """Free a sequence's pages. It gives how many of its first `length` tokens this rank had."""
+        held, self._held[row] = self._held[row], 0
+        self._free += self._host[row, :held].tolist()
+        return min(int(self._kept(length)), held * PAGE)
+
+    def _kept(self, count: int | np.ndarray) -> int | np.ndarray:
+        """How many of the first `count` positions are this rank's. This is the causal mask."""
+        return (count - self._ranks.rank + self._ranks.size - 1) // self._ranks.size
+
+
+def upload(target: Tensor, values: np.ndarray) -> None:
+    """Without waiting for the GPU. torch reuses a pinned block only once its copy is done."""
+    source = torch.from_numpy(values)
+    target.copy_(source if target.is_cpu else source.pin_memory(), non_blocking=True)

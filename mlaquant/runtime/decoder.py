@@ -1,0 +1,184 @@
+"""A model with its cache. It turns pieces of sequences into padded steps, and replays those that it can."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlaquant.errors import MlaquantError, explained
+from mlaquant.kernels.decode.operands import Reach, Store
+from mlaquant.kernels.decode.twin import Kernels
+from mlaquant.progress import log
+from mlaquant.ranks import Ranks
+from mlaquant.runtime import graphs
+from mlaquant.runtime.cache import FIELDS, IDS, LENGTHS, PAGE, POSITIONS, ROWS, SLOTS, Pages, Piece, upload
+from mlaquant.runtime.model import Model
+from mlaquant.runtime.step import Pausing, Step
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+"""The token counts that steps of short pieces are padded to. Each gets a graph when it is first needed."""
+RUN = 16
+"""Longer pieces are padded to runs of this many tokens, which read the cache together."""
+PREFILL_TOKENS = 2048
+
+
+class Output(NamedTuple):
+    """After a replay, both are overwritten by the next step."""
+
+    states: Tensor
+    logits: Tensor
+
+
+class _Buffers(NamedTuple):
+    tokens: int
+    fields: Tensor
+    states: Tensor | None
+
+
+class Decoder:
+    """On several ranks, every rank must make the same calls. Rank 0 tells the others of its own."""
+
+    def __init__(self, model: Model, ranks: Ranks, kernels: Kernels | None = None, use_graphs: bool = True) -> None:
+        self.model, self._ranks = model, ranks
+        self.kernels = kernels or _choose_kernels(model)
+        self.use_graphs = use_graphs and model.device.type == "cuda"
+        self.buffers: dict[int, _Buffers] = {}
+        self.recordings: dict[int, graphs.Recording[Output]] = {}
+        self.stores: list[list[Store]] = []
+        self._pages: Pages | None = None
+
+    def reserve(self, rows: int, length: int) -> None:
+        """Make room for so many sequences of that length. None may be in progress."""
+        self._tell("reserve", rows, length)
+        if self._pages and rows <= self._pages.rows and length <= self._pages.length:
+            for row in range(self._pages.rows):
+                self._pages.release(row, 0)
+            return
+        self.stores, self.recordings, self._pages, device = [], {}, None, self.model.device
+        pages = Pages(rows, -(-length // PAGE) * PAGE, self._ranks, device)
+        with explained(f"making a cache for {rows} x {length} tokens; --batch-size sets the first"):
+            self.stores, self._angles = (
+                self.model.stores(pages.slots),
+                self.model.plan.frequencies.table(pages.length, device),
+            )
+        self._pages, self._recorder = pages, graphs.Recorder(device) if device.type == "cuda" else None
+
+    def release(self, row: int, length: int) -> list[int]:
+        """End a sequence. It gives how many of its first `length` tokens each rank had."""
+        assert self._pages
+        self._tell("release", row, length)
+        return self._ranks.collect(self._pages.release(row, length))
+
+    @torch.no_grad()
+    def step(self, pieces: Sequence[Piece], states: Tensor | None = None, last_only: bool = False) -> Output:
+        """The final state of every token, and the logits of every token or of each piece's last.
+
+        An MTP layer needs `states`: the main model's, before each token.
+        """
+        self._tell("step", pieces, None, last_only)
+        sizes = [len(piece.tokens) for piece in pieces]
+        short = max(sizes, default=0) <= RUN and sum(sizes) <= BUCKETS[-1]
+        run = 1 if short else RUN
+        *places, total = accumulate((-(-size // run) * run for size in sizes), initial=0)
+        if short:
+            total = next(bucket for bucket in BUCKETS if bucket >= total)
+            if total not in self.buffers:
+                self.buffers[total] = self._new_buffers(total)
+        buffers = self.buffers[total] if short else self._new_buffers(total)
+        real: slice | Tensor = slice(sum(sizes))
+        if not short:
+            real = self._indices(
+                [i for place, size in zip(places, sizes, strict=True) for i in range(place, place + size)]
+            )
+        assert self._pages
+        self._pages.lay_out(pieces, places, buffers.fields)
+        if buffers.states is not None and states is not None:
+            buffers.states[real] = states
+
+        with explained("decoding"):
+            output = self._run(buffers, run)
+            kept = real
+            if last_only and sum(sizes) > len(sizes):
+                kept = self._indices([place + size - 1 for place, size in zip(places, sizes, strict=True)])
+            logits = output.logits[kept] if short else self.model.logits(output.states[kept], self.kernels)
+        return Output(output.states[real], logits)
+
+    def feed(
+        self, pieces: Sequence[Piece], states: Tensor | None = None, keep: bool = False
+    ) -> tuple[list[Tensor], Tensor]:
+        """Pieces of any length, in chunks. It gives each one's states, or without `keep` its last, and last logits."""
+        chunks, room = [list[tuple[int, Piece]]()], PREFILL_TOKENS
+        for number, (row, start, tokens) in enumerate(pieces):
+            done = 0
+            while done < len(tokens):
+                if room <= 0:
+                    chunks, room = [*chunks, []], PREFILL_TOKENS
+                chunks[-1].append((number, Piece(row, start + done, some := tokens[done : done + room])))
+                done, room = done + len(some), room - len(some)
+
+        found, logits, done = [list[Tensor]() for _ in pieces], dict[int, Tensor](), 0
+        for chunk in chunks:
+            sizes = [len(piece.tokens) for _, piece in chunk]
+            given = None if states is None else states[done : done + sum(sizes)]
+            output, done = self.step([piece for _, piece in chunk], given, last_only=True), done + sum(sizes)
+            for (number, _), own, last in zip(chunk, output.states.split(sizes), output.logits.clone(), strict=True):
+                found[number], logits[number] = [*found[number], own.clone()] if keep else [own[-1:].clone()], last
+        return [torch.cat(parts) for parts in found], torch.stack(list(logits.values()))
+
+    def _run(self, buffers: _Buffers, run: int) -> Output:
+        size = buffers.tokens
+        replayable = self.use_graphs and run == 1 and type(self.kernels) is not Kernels
+        if replayable and size in self.recordings:
+            return self.recordings[size].replay()
+        try:
+            output = graphs.run(self._forward(buffers, run))
+        except (MlaquantError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # no C compiler, or a card that Triton does not know
+            if type(self.kernels) is Kernels or self._ranks.size > 1:
+                raise
+            self.kernels = _twins(self.model, error)
+            return self._run(buffers, run)
+        if replayable and self._recorder:
+            self.recordings[size] = graphs.Recording(lambda: self._forward(buffers, run), self._recorder)
+        return output
+
+    def _forward(self, buffers: _Buffers, run: int) -> Pausing[Output]:
+        assert self._pages
+        fields = buffers.fields[:, : buffers.tokens]
+        reach = Reach(self._pages.table, fields[ROWS], fields[LENGTHS], PAGE, run)
+        step = Step(fields[IDS], fields[POSITIONS], fields[SLOTS], reach, self._angles, self.kernels, self._ranks)
+        states = yield from self.model.forward(step, self.stores, buffers.states)
+        return Output(states, self.model.logits(states if run == 1 else states[:0], self.kernels))
+
+    def _new_buffers(self, tokens: int) -> _Buffers:
+        # Rows start on 16 bytes at every size, or Triton would compile its kernels anew for each.
+        fields = torch.empty(len(FIELDS), -(-tokens // 4) * 4, dtype=torch.int32, device=self.model.device)
+        states = fields.new_empty(tokens, self.model.plan.hidden, dtype=self.model.dtype)
+        return _Buffers(tokens, fields, states if self.model.reads_states else None)
+
+    def _indices(self, numbers: Sequence[int]) -> Tensor:
+        upload(indices := torch.empty(len(numbers), dtype=torch.int64, device=self.model.device), np.array(numbers))
+        return indices
+
+    def _tell(self, *call: object) -> None:
+        if self._ranks.rank == 0:
+            self._ranks.announce(call)
+
+
+def _choose_kernels(model: Model) -> Kernels:
+    if model.device.type == "cpu":
+        return Kernels(model.dtype)
+    try:
+        from mlaquant.kernels.decode.gpu import TritonKernels
+    except ImportError as error:
+        return _twins(model, error)
+    return TritonKernels(model.dtype)
+
+
+def _twins(model: Model, error: Exception) -> Kernels:
+    log.warning("The Triton kernels did not run on %s, so PyTorch takes over, far more slowly: %s", model.device, error)
+    return Kernels(model.dtype)

@@ -1,0 +1,129 @@
+"""Answering a prompt with the built-in runtime."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from transformers import TextStreamer
+
+from mlaquant.checkpoint.location import locate
+from mlaquant.checkpoint.reader import open_checkpoint
+from mlaquant.devices import resolve_device
+from mlaquant.errors import InputError
+from mlaquant.progress import Progress
+from mlaquant.runtime.batching import check_prompt
+from mlaquant.runtime.blueprint import Blueprint
+from mlaquant.runtime.sampling import Sampling
+from mlaquant.runtime.session import Options, open_session
+from mlaquant.stream.tokenizer import chat_tokens, end_tokens, load_tokenizer
+
+DEFAULT_MAX_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    text: str
+    token_ids: list[int]
+    """The new tokens, with the end token if there was one."""
+    prompt_tokens: int
+    stopped_by: Literal["end_token", "max_tokens", "context"]
+    draft_acceptance: float | None
+    """The share of proposed tokens that the model accepted; None if none was proposed."""
+    cached_tokens_per_rank: list[int]
+    """At the end. The last new token is never cached."""
+    first_token_seconds: float
+    tokens_per_second: float | None
+    """After the first token. On a GPU, both times include compiling any kernel that Triton has not cached."""
+    device: str
+
+
+class _Streamer(TextStreamer):
+    """It holds text back until characters and words are whole."""
+
+    def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._on_text = on_text
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if text:
+            self._on_text(text)
+
+
+def generate(
+    checkpoint: str | os.PathLike[str],
+    prompt: str,
+    *,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    chat: bool = False,
+    system: str | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
+    context_parallel: int = 1,
+    gpu_experts: int | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    on_text: Callable[[str], None] | None = None,
+    progress: Progress | None = None,
+) -> Generation:
+    """Decode from a checkpoint's packed bytes. `on_text` gets the answer piece by piece, as it is made."""
+    sampling, progress = Sampling(temperature, top_p, top_k, seed), progress or Progress()
+    options = Options(
+        draft=None if draft is None else os.fspath(draft),
+        draft_tokens=draft_tokens,
+        context_parallel=context_parallel,
+        gpu_experts=gpu_experts,
+    )
+    if max_tokens < 1:
+        raise InputError("--max-tokens must be at least 1.")
+    if not temperature and (top_k is not None or top_p != 1):
+        raise InputError("--top-k and --top-p need a --temperature above 0. Without one, decoding is greedy.")
+    if system is not None and not chat:
+        raise InputError("--system needs --chat.")
+    where, model = resolve_device(device), open_checkpoint(locate(checkpoint))
+    tokenizer, plan = load_tokenizer(model, trust_remote_code), Blueprint.of(model)
+    ids, ends = _encode(tokenizer, model.location.name, prompt, chat, system), end_tokens(model, tokenizer)
+    check_prompt(ids, len(ids) + 1, plan.context, plan.vocabulary)
+
+    streamer: Any = _Streamer(tokenizer, on_text or (lambda _: None))
+    times = []
+
+    def seen(_: int, answer: list[int]) -> bool:
+        times.append(time.perf_counter())
+        if answer[-1] not in ends:
+            streamer.put(torch.tensor(answer[-1:]))
+        return False
+
+    with open_session(model, where, options, progress) as session:
+        progress.finish()
+        began = time.perf_counter()
+        (answer,) = session.generate([ids], max_tokens, end_tokens=ends, finished=seen, sampling=sampling)
+    streamer.end()
+    return Generation(
+        text=tokenizer.decode([token for token in answer if token not in ends], skip_special_tokens=True),
+        token_ids=answer,
+        prompt_tokens=len(ids),
+        stopped_by="end_token" if answer[-1] in ends else "max_tokens" if len(answer) == max_tokens else "context",
+        draft_acceptance=session.draft_acceptance,
+        cached_tokens_per_rank=session.cached_tokens_per_rank,
+        first_token_seconds=times[0] - began,
+        tokens_per_second=(len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
+        device=str(where),
+    )
+
+
+def _encode(tokenizer: Any, name: str, prompt: str, chat: bool, system: str | None) -> list[int]:
+    try:
+        (prompt + (system or "")).encode()
+    except UnicodeEncodeError as error:
+        raise InputError("The prompt holds bytes that are no text in the terminal's encoding. Use UTF-8.") from error
+    if not chat:
+        return list(tokenizer(prompt, verbose=False)["input_ids"])
+    messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
+    return chat_tokens(tokenizer, name, messages, "The prompt", add_generation_prompt=True)

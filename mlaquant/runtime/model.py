@@ -1,0 +1,105 @@
+"""A whole model, and its MTP layer as a model of its own."""
+
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mlaquant.checkpoint.files import EXPERT_LOAD, read_json
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.errors import InputError, explained
+from mlaquant.families import EMBEDDING, HEAD, layer_prefix
+from mlaquant.kernels.decode.operands import Matrix, Norm, Store
+from mlaquant.kernels.decode.twin import Kernels
+from mlaquant.progress import Progress
+from mlaquant.runtime.attention import Attention, GroupedAttention, LatentAttention
+from mlaquant.runtime.blueprint import Blueprint
+from mlaquant.runtime.mlp import Mlp
+from mlaquant.runtime.step import Pausing, Step
+from mlaquant.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class _Joiner:
+    """Makes an MTP layer's input of a token and the state before it."""
+
+    of_token: Norm
+    of_state: Norm
+    matrix: Matrix
+
+
+class Model:
+    def __init__(self, weights: Weights, gpu_experts: int | None = None, progress: Progress | None = None) -> None:
+        self._weights, self._gpu_experts, self.device = weights, gpu_experts, weights.device
+        self.plan = plan = Blueprint.of(weights.checkpoint)
+        self.dtype = weights.dtype
+        self._embedding = weights.values(f"{EMBEDDING}.weight", plan.vocabulary, plan.hidden)
+        self._head = Matrix("plain", self._embedding[None])
+        if not plan.tied:
+            self._head = weights.linear("", {HEAD: plan.vocabulary}, plan.hidden)
+        self._norm = self._read_norm("model.norm")
+        self._joiner: _Joiner | None = None
+        self._layers = self._read_layers(range(weights.checkpoint.architecture.layers), progress)
+
+    def draft_layer(self) -> "Model":
+        """The first MTP layer. As in the engines, it uses this model's embedding and head."""
+        draft, index, hidden = copy(self), len(self._layers), self.plan.hidden
+        prefix = layer_prefix(index)
+        norms = (self._read_norm(prefix + name) for name in ("enorm", "hnorm"))
+        draft._joiner = _Joiner(next(norms), next(norms), self._weights.linear(prefix, {"eh_proj": hidden}, 2 * hidden))
+        draft._norm, draft._layers = self._read_norm(f"{prefix}shared_head.norm"), self._read_layers([index], None)
+        return draft
+
+    @property
+    def reads_states(self) -> bool:
+        return self._joiner is not None
+
+    def stores(self, slots: int) -> list[list[Store]]:
+        return [attention.stores(slots) for attention, _ in self._layers]
+
+    def forward(self, step: Step, stores: Sequence[Sequence[Store]], states: Tensor | None) -> Pausing[Tensor]:
+        """The final states, after the last norm. Those of padding are zeros."""
+        kernels, live = step.kernels, step.positions[:, None] >= 0
+        hidden = self._embedding[step.ids].float()
+        if self._joiner and states is not None:
+            halves = kernels.normalize(hidden, self._joiner.of_token), kernels.normalize(states, self._joiner.of_state)
+            hidden = kernels.linear(torch.cat(halves, 1), self._joiner.matrix, wide=True)
+        hidden = torch.where(live, hidden * self.plan.embedding_factor, 0)
+        for (attention, mlp), own in zip(self._layers, stores, strict=True):
+            yield from attention(hidden, step, own)
+            yield from mlp(hidden, step)
+        return torch.where(live, kernels.normalize(hidden, self._norm), 0)
+
+    def logits(self, states: Tensor, kernels: Kernels) -> Tensor:
+        """In float32."""
+        logits = kernels.linear(states, self._head, wide=True)
+        return logits if self.plan.logit_divisor == 1 else logits.div_(self.plan.logit_divisor)
+
+    def _read_norm(self, module: str) -> Norm:
+        return Norm(self._weights.values(f"{module}.weight", self.plan.hidden), self.plan.epsilon)
+
+    def _read_layers(self, indices: Iterable[int], progress: Progress | None) -> list[tuple[Attention, Mlp]]:
+        weights, plan, layers = self._weights, self.plan, list[tuple[Attention, Mlp]]()
+        loads = [] if self._gpu_experts is None else _expert_loads(weights.checkpoint)
+        for index in indices:
+            prefix, experts = layer_prefix(index), list(range(weights.checkpoint.architecture.experts))
+            if index < len(loads):
+                experts.sort(key=loads[index].__getitem__, reverse=True)
+            with explained(f"loading layer {index}; --gpu-experts keeps experts off the GPU"):
+                attention = (LatentAttention if plan.latent else GroupedAttention)(weights, plan, prefix)
+                layers.append((attention, Mlp(weights, plan, prefix, experts[: self._gpu_experts])))
+            if progress:
+                progress.advance(1, f"loading of layer {index}")
+        return layers
+
+
+def _expert_loads(checkpoint: Checkpoint) -> list[list[int]]:
+    """The tokens that each expert of each layer saw in calibration, if there was one."""
+    path = checkpoint.location.folder / EXPERT_LOAD
+    loads = read_json(path).get("logical_count") if path.is_file() else []
+    count = checkpoint.architecture.experts
+    if not isinstance(loads, list) or any(not isinstance(x, list) or [*map(type, x)] != [int] * count for x in loads):
+        raise InputError(f"{path}: 'logical_count' must hold {count} whole numbers for each layer. Remove the file.")
+    return loads

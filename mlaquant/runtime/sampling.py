@@ -1,0 +1,48 @@
+"""From logits to tokens."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlaquant.errors import CheckFailed, InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Greedy at a temperature of 0."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"--temperature must be a finite number, 0 or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if (self.top_k is not None and self.top_k < 1) or self.seed < 0:
+            raise InputError("--top-k must be at least 1, and --seed at least 0.")
+
+    def choose(self, logits: Tensor, places: Sequence[tuple[int, int]]) -> list[int]:
+        """Each draw depends only on the seed and its place, a text's index and a position.
+
+        Batching and drafts therefore leave a sampled answer as it is.
+        """
+        tops, tokens = logits.max(1)
+        if self.temperature:
+            draws = logits.new_tensor([np.random.default_rng([self.seed, *place]).random() for place in places])
+            ranked, order = ((logits - tops[:, None]) / max(self.temperature, 1e-30)).sort(descending=True)
+            chances = ranked[:, : self.top_k].softmax(1)
+            chances[chances.cumsum(1) - chances >= self.top_p] = 0
+            # Summed in the vocabulary's order, so that rounding noise, which reorders near ties, moves few draws.
+            summed = torch.zeros_like(logits).scatter_(1, order[:, : self.top_k], chances).cumsum(1)
+            tokens = (summed < (1 - draws[:, None]).clamp_min(1e-30) * summed[:, -1:]).sum(1)
+        chosen: list[int] = torch.where(tops.abs() < math.inf, tokens, -1).tolist()
+        if -1 in chosen:
+            raise CheckFailed("The model gives NaN or infinity. 'mlaquant validate' names the layer where that starts.")
+        return chosen

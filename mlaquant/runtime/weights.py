@@ -1,0 +1,99 @@
+"""A checkpoint's tensors on a device, fused and stacked as engines hold them, and still packed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mlaquant.checkpoint.layouts import Packed
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.tensors import FLOATS, Stored
+from mlaquant.checkpoint.transfer import Lane
+from mlaquant.checkpoint.weights import Weight
+from mlaquant.errors import InputError
+from mlaquant.families import Role
+from mlaquant.formats import fp8
+from mlaquant.kernels.decode.operands import Matrix
+from mlaquant.stream.rounding import Rounding
+
+
+class Weights:
+    """Every shape is checked against the config, since the kernels trust them."""
+
+    def __init__(self, checkpoint: Checkpoint, lane: Lane, rounding: Rounding | None = None) -> None:
+        self.checkpoint, self.device, self._lane = checkpoint, lane.device, lane
+        self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
+        """Of activations."""
+        self.rounding = rounding or Rounding(checkpoint)
+
+    def has(self, name: str) -> bool:
+        return name in self.checkpoint.weights
+
+    def values(self, name: str, *shape: int) -> Tensor:
+        """In its type on disk, or in float32 if it is packed."""
+        return self._lane.values(self._find(name, shape))
+
+    def kind(self, module: str) -> tuple[object, ...]:
+        """Matrices can be fused or stacked if this is the same."""
+        weight = self._find(f"{module}.weight")
+        if isinstance(weight, Stored):
+            return ("plain",)
+        return weight.format, weight.format == "int4" and weight.scales.shape[1], *sorted(weight.others)
+
+    def linear(self, prefix: str, rows: Mapping[str, int], columns: int) -> Matrix:
+        """One module, or a fused group. `rows` gives each one's name after the prefix, and its outputs."""
+        matrix = self.stack([prefix], rows, columns)
+        if not any(self.has(f"{prefix}{name}.bias") for name in rows):
+            return matrix
+        return replace(matrix, bias=torch.cat([self.values(f"{prefix}{x}.bias", n) for x, n in rows.items()]).float())
+
+    def stack(self, prefixes: Sequence[str], rows: Mapping[str, int], columns: int) -> Matrix:
+        modules = {prefix + name: count for prefix in prefixes for name, count in rows.items()}
+        weights = [self._find(f"{module}.weight", (count, columns)) for module, count in modules.items()]
+        first, shape = next(iter(modules)), (len(prefixes), sum(rows.values()), -1)
+        if odd := next((module for module in modules if self.kind(module) != self.kind(first)), None):
+            raise InputError(f"{first} and {odd} are stored in different formats, but engines hold them as one.")
+        packed = [weight for weight in weights if isinstance(weight, Packed)]
+        if not packed:
+            return Matrix("plain", self._lane.load_flat([x for x in weights if isinstance(x, Stored)]).view(shape))
+        if "weight_zero_point" in packed[0].others or columns % 8:
+            raise InputError(
+                f"{first} has zero points or an odd width, which the runtime does not run. "
+                "Use 'mlaquant dequantize' first."
+            )
+
+        words = self._lane.load_flat([weight.codes for weight in packed]).view(torch.int32).view(shape)
+        matrix = Matrix(packed[0].format, words, inputs=self.rounding.rule(first))
+        if matrix.format == "fp8":
+            return replace(matrix, scales=torch.cat([self._by_row(x) for x in packed]).view(shape), group=fp8.BLOCK)
+        scales = self._lane.load_flat([weight.scales for weight in packed]).view(shape)
+        matrix = replace(matrix, scales=scales, group=columns // scales.shape[2])
+        if matrix.group % 8:
+            raise InputError(f"{first} has groups of {matrix.group}, and the runtime needs a multiple of 8.")
+        if matrix.format == "int4":
+            return matrix
+        own = self._lane.load_flat([x for weight in packed for x in weight.others.values()]).float().view(shape[0], -1)
+        own = own if "weight_scale_2" in packed[0].others else 1 / own
+        # Where a fused group's differ, engines keep the gate's in experts, and elsewhere the largest.
+        routed = self.checkpoint.architecture.linear(first)
+        kept = own[:, 0].contiguous() if routed and routed.role is Role.EXPERT else own.amax(1)
+        return replace(matrix, scales=scales.view(torch.uint8), global_scales=kept)
+
+    def _by_row(self, weight: Packed) -> Tensor:
+        """FP8 scales for each row and block of columns, so that matrices of any height can be fused."""
+        (rows, columns), scales = weight.shape, self._lane.load(weight.scales).float()
+        scales = scales.view(fp8.scale_grid(weight.shape, scales.numel()) or ())
+        if len(scales) not in (1, rows):
+            scales = scales.repeat_interleave(fp8.BLOCK, 0)[:rows]
+        return scales.expand(rows, -(-columns // fp8.BLOCK))
+
+    def _find(self, name: str, shape: Sequence[int] | None = None) -> Weight:
+        source, weight = self.checkpoint.location.name, self.checkpoint.weights.get(name)
+        if weight is None:
+            raise InputError(f"{source}: {name} is missing, and the config calls for it.")
+        if shape is not None and list(weight.shape) != list(shape):
+            raise InputError(f"{source}: {name} has the shape {list(weight.shape)}, but the config says {list(shape)}.")
+        if isinstance(weight, Stored) and weight.dtype not in FLOATS:
+            raise InputError(f"{source}: {name} has the type {weight.dtype}, which the runtime does not run.")
+        return weight

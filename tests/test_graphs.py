@@ -1,0 +1,124 @@
+"""Padded steps over poisoned buffers. On a GPU they are replayed from graphs, and computed in BF16."""
+
+import copy
+
+import pytest
+import torch
+
+from mlaquant import quantize
+from mlaquant.devices import resolve_device
+from mlaquant.ranks import Ranks, started
+from mlaquant.runtime.cache import PAGE, Piece
+from mlaquant.runtime.decoder import Decoder
+from tests.runtime_toys import NEW_TOKENS, PROMPTS, case, expected_logits, followed, random_prompts, session_of
+from tests.toys import FAMILIES
+
+DEVICE = resolve_device("auto")
+ON_GPU = DEVICE.type == "cuda"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+def typical_error(got, expected):
+    """The median over tokens, since in BF16 a few choose other experts."""
+    return float(((got - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(caplog):
+    yield
+    assert not [x.message for x in caplog.get_records("call") if "takes over" in x.message]
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Memory starts as NaN, or as an index far out of range. A graph refills it so at each replay."""
+
+    def spoiling(make):
+        def spoiled(*args, **kwargs):
+            made = make(*args, **kwargs)
+            return made.fill_(torch.nan if made.is_floating_point() else torch.iinfo(made.dtype).max)
+
+        return spoiled
+
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, spoiling(getattr(owner, name)))
+
+
+@pytest.mark.parametrize(("family", "gpu_experts"), [("deepseek_v3", None), ("deepseek_v32", 2), ("granitemoe", 0)])
+def test_replay_equals_eager_at_every_batch_size(toy, poisoned, family, gpu_experts):
+    made = case(toy(family))
+    model = session_of(made.folder, DEVICE, gpu_experts=gpu_experts).decoder.model
+    replaying, eager = Decoder(model, Ranks()), Decoder(model, Ranks(), use_graphs=False)
+    texts = random_prompts(*[PAGE - 2 + row % 4 for row in range(32)], 2 * PAGE - 3)
+    sizes = [*range(1, 34), 1, 33, 3, 17, 2, 9, 5, 25] if ON_GPU else [33, 1, 3, 17, 2]
+    starts, logits = [len(text) for text in texts], [[] for _ in texts]
+    for decoder in (replaying, eager):
+        decoder.reserve(33, 3 * PAGE)
+        decoder.feed([Piece(row, 0, text) for row, text in enumerate(texts)])
+    for turn, size in enumerate(sizes):
+        rows = [(turn + i) % 33 for i in range(size)]
+        for buffers in replaying.buffers.values():
+            buffers.fields.fill_(2**30)
+        pieces = [Piece(row, len(texts[row]), [1 + turn + row]) for row in rows]
+        got, expected = replaying.step(pieces), eager.step(pieces)
+        assert torch.equal(got.logits, expected.logits) and torch.equal(got.states, expected.states), size
+        for whole in (got.states._base, got.logits._base):
+            assert not whole[size:].any()
+        for piece, own in zip(pieces, got.logits.cpu().clone(), strict=True):
+            texts[piece.row] += piece.tokens
+            logits[piece.row].append(own)
+
+    for row in (0, 1, 2, 3, 32):
+        whole = expected_logits(made.model, [texts[row][: starts[row] + 1]], [[*texts[row][starts[row] + 1 :], 0]])
+        assert typical_error(torch.stack(logits[row]), whole) < (0.06 if ON_GPU else 1e-5)
+    if ON_GPU:
+        segments = 1 if gpu_experts is None else 1 + (2 if family == "granitemoe" else 1)
+        assert {len(x.graphs) for x in replaying.recordings.values()} == {segments} and not eager.recordings
+
+
+@needs_gpu
+def test_a_replayed_step_never_waits_for_the_gpu(toy):
+    decoder = session_of(case(toy()).folder, DEVICE).decoder
+    decoder.reserve(3, 2 * PAGE)
+    decoder.step([Piece(row, 0, [1]) for row in range(3)])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for position in range(1, PAGE + 2):
+            output = decoder.step([Piece(row, position, [1 + row]) for row in range(3)])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert output.logits.isfinite().all() and list(decoder.recordings) == [4]
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_as_close_as_transformers_own_in_bf16(toy, family):
+    made = case(toy(family))
+    exact = expected_logits(made.model, PROMPTS, made.answers)
+    noise = typical_error(expected_logits(copy.deepcopy(made.model).bfloat16(), PROMPTS, made.answers), exact)
+    assert typical_error(followed(session_of(made.folder, DEVICE), PROMPTS, made.answers), exact) < 1.2 * noise
+
+
+@needs_gpu
+@pytest.mark.parametrize("settings", [{"format": "nvfp4", "rest": "fp8"}, {"kv_cache": "fp8"}])
+def test_rounded_activations_agree_with_the_cpu(toy, out, data, settings):
+    quantize(toy(), out, method="rtn", device="cpu", **data, **settings)
+    rests = random_prompts(8, 9, 10, 11)
+    plain, expected, got = (
+        followed(session_of(x, y), PROMPTS, rests)
+        for x, y in ((toy(), torch.device("cpu")), (out, torch.device("cpu")), (out, DEVICE))
+    )
+    assert typical_error(got, expected) < 0.75 * typical_error(plain, expected)
+
+
+@needs_gpu
+def test_drafts_and_ranks_run_through_graphs(toy):
+    made = case(toy())
+    exact = expected_logits(made.model, PROMPTS, made.answers)
+    with started(2, DEVICE, "mlaquant.runtime.follower") as ranks:
+        session = session_of(made.folder, DEVICE, ranks, draft="mtp")
+        assert typical_error(followed(session, PROMPTS, made.answers), exact) < 0.03
+        answers = session.generate(PROMPTS, NEW_TOKENS)
+    logits = expected_logits(made.model, PROMPTS, answers)
+    behind = logits.amax(1) - logits.gather(1, torch.tensor(answers).view(-1, 1))[:, 0]
+    assert (behind < 0.05).float().mean() > 0.9 and session.proposed
