@@ -21,6 +21,11 @@ def host_bytes(count: int) -> torch.Tensor:
     return torch.from_numpy(np.empty(max(count, 1), np.uint8))[:count]
 
 
+def working_dtype(device: torch.device) -> torch.dtype:
+    """Many CPUs have no BF16 arithmetic."""
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
 def wait_for_stream(device: torch.device) -> None:
     """Finish this thread's GPU work, before another thread's stream touches its tensors."""
     if device.type == "cuda":

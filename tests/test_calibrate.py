@@ -8,6 +8,7 @@ import torch
 from mlaquant import InputError, quantize, validate
 from mlaquant.calibrate import experts, layer, run, tokens
 from mlaquant.quant import calibrated, moments
+from mlaquant.stream import model as streamed
 from tests.oracles import decoded, expert_inner, relative_error, watched, whole_model, windows_of
 from tests.toys import FAMILIES, editing, json_of, same_bits, shards_of, tensors_of
 
@@ -19,9 +20,12 @@ def ids_of(source, data):
     return windows_of(source, data["calibration"], data["samples"], data["seq_len"])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_streamed_gradients_match_autograd_on_the_whole_model(toy, out, data, family, monkeypatch):
-    source, gathered = toy(family, num_hidden_layers=3), defaultdict(list)
+@pytest.mark.parametrize(("family", "in_bf16"), [*((family, ON_GPU) for family in FAMILIES), ("glm4_moe_lite", True)])
+def test_streamed_gradients_match_autograd_on_the_whole_model(toy, out, data, family, in_bf16, monkeypatch):
+    # A random indexer's scores are all near ties, so BF16 changes its choice for most tokens. It gets to keep all.
+    sizes = {"index_topk": 64} if family == "deepseek_v32" else {}
+    source, gathered = toy(family, num_hidden_layers=3, **sizes), defaultdict(list)
+    monkeypatch.setattr(streamed, "working_dtype", lambda _: torch.bfloat16 if in_bf16 else torch.float32)
     direction = torch.randn(320, generator=torch.Generator().manual_seed(0))
     monkeypatch.setattr(run, "logit_probe", lambda logits, _: logits.float().softmax(-1) * direction.to(logits.device))
     monkeypatch.setattr(calibrated, "ROUTER_PROBE", 0)
@@ -39,19 +43,21 @@ def test_streamed_gradients_match_autograd_on_the_whole_model(toy, out, data, fa
 
     monkeypatch.setattr(layer, "LinearStatistics", Linear)
     monkeypatch.setattr(experts, "ExpertStatistics", Experts)
-    quantize(source, out, method="guided", include=["*.o_proj"], **data)
+    quantize(source, out, method="guided", include=["*.o_proj", "*.down_proj"], **data)
 
     model = whole_model(source).requires_grad_()
     logits, seen = watched(model, ids_of(source, data))
-    outputs = [output for name, (_, output) in seen.items() if name.endswith(".o_proj")][::-1]
+    outputs = [output for name, (_, output) in seen.items() if name.endswith((".o_proj", ".down_proj"))][::-1]
     stacks = [x for name, x in model.named_parameters() if name.endswith("experts.gate_up_proj")][::-1]
     expected = torch.autograd.grad(logits, outputs + stacks, logits.detach().softmax(-1) * direction)
     # Activations are stored in BF16, which sends a token to another expert now and then.
-    for got, wanted in zip(gathered["linears"], expected[:3], strict=True):
+    found = gathered["linears"]
+    for got, wanted in zip(found, expected[: len(outputs)], strict=True):
         errors = (got - wanted.flatten(0, 1)).norm(dim=1) / wanted.flatten(0, 1).norm(dim=1)
-        assert errors.median() < (0.08 if ON_GPU else 0.02)
-    errors = [relative_error(gathered[e][i], x[e]) for i, x in enumerate(expected[3:]) for e in range(4) if x[e].any()]
-    assert torch.tensor(errors).median() < (0.15 if ON_GPU else 0.03)
+        assert errors.median() < (0.08 if in_bf16 else 0.02)
+    stacks = expected[len(outputs) :]
+    errors = [relative_error(gathered[e][i], x[e]) for i, x in enumerate(stacks) for e in range(4) if x[e].any()]
+    assert torch.tensor(errors).median() < (0.15 if in_bf16 else 0.03)
 
 
 def test_the_logit_probe_has_the_hessian_of_the_kl_as_its_covariance():

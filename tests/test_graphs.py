@@ -68,9 +68,11 @@ def test_replay_equals_eager_at_every_batch_size(toy, poisoned, family, gpu_expe
             texts[piece.row] += piece.tokens
             logits[piece.row].append(own)
 
+    # A random indexer's scores are all near ties, so BF16 changes its choice for many tokens.
+    tolerance = (0.15 if family == "deepseek_v32" else 0.06) if ON_GPU else 1e-5
     for row in (0, 1, 2, 3, 32):
         whole = expected_logits(made.model, [texts[row][: starts[row] + 1]], [[*texts[row][starts[row] + 1 :], 0]])
-        assert typical_error(torch.stack(logits[row]), whole) < (0.06 if ON_GPU else 1e-5)
+        assert typical_error(torch.stack(logits[row]), whole) < tolerance
     if ON_GPU:
         segments = 1 if gpu_experts is None else 1 + (2 if family == "granitemoe" else 1)
         assert {len(x.graphs) for x in replaying.recordings.values()} == {segments} and not eager.recordings

@@ -85,11 +85,12 @@ class LayerPass:
             given = [x.view_as(end).to(end.dtype) for x, end in zip([*known, gradient[span.rows]], ends, strict=True)]
             wanted = [windows, *(self._seen[name][1] for name in members)]
             below, *found = torch.autograd.grad(ends, wanted, given, materialize_grads=True)
-            gradient[span.rows] = self._finite(below.flatten(0, 1))
             of_outputs = dict(zip(members, found, strict=True))
             for name, group in self._groups.items():
                 outputs = torch.cat([of_outputs[module].flatten(0, -2) for module in group], 1)
                 statistics[name].add(self._seen[name][0].flatten(0, -2), outputs)
+            # Only now, since in BF16 the gradient of an MLP's down_proj is these very rows.
+            gradient[span.rows] = self._finite(below.flatten(0, 1))
             self._seen.clear()
         self._solve(statistics)
 

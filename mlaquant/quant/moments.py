@@ -23,6 +23,7 @@ class Moments:
         z = vectors if weights is None else vectors * weights.sqrt().to(vectors.dtype)
         gram = self._gram[index]
         if z.is_cpu:  # only the blocks on and above the diagonal
+            z = z.float()
             for start in range(0, len(gram), _CPU_BLOCK):
                 rows = slice(start, start + _CPU_BLOCK)
                 gram[rows, start:].addmm_(z[:, rows].T, z[:, start:])

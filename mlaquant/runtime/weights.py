@@ -11,6 +11,7 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensors import FLOATS, Stored
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.weights import Weight
+from mlaquant.devices import working_dtype
 from mlaquant.errors import InputError
 from mlaquant.families import Role
 from mlaquant.formats import fp8
@@ -23,7 +24,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, lane: Lane, rounding: Rounding | None = None) -> None:
         self.checkpoint, self.device, self._lane = checkpoint, lane.device, lane
-        self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
+        self.dtype = working_dtype(self.device)
         """Of activations."""
         self.rounding = rounding or Rounding(checkpoint)
 

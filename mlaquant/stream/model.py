@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM
 
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.devices import release_host_memory
+from mlaquant.devices import release_host_memory, working_dtype
 from mlaquant.families import EMBEDDING, HEAD, layer_prefix
 from mlaquant.stream.attention import ATTENTION, watching_cache
 from mlaquant.stream.config import build_config, config_errors
@@ -62,7 +62,7 @@ class StreamedModel:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, calibrating: bool = False, drafts: int = 0):
         self.checkpoint, self.device = checkpoint, device
-        self.dtype = torch.bfloat16 if calibrating and device.type == "cuda" else torch.float32
+        self.dtype = working_dtype(device) if calibrating else torch.float32
         self.config = build_config(checkpoint, drafts)
         self.loader = Loader(checkpoint, device, self.dtype, self.config.tie_word_embeddings, checked=calibrating)
         self.rounding = Rounding(checkpoint)
