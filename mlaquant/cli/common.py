@@ -1,0 +1,55 @@
+"""Flags that several commands take, and how a command prints its result."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import mlaquant
+from mlaquant.cli import summaries
+from mlaquant.errors import CheckFailed
+from mlaquant.recipe import CHOICES
+
+
+def setting(name: str, text: str, **more: Any) -> Callable[[Any], Any]:
+    choice = click.Choice(CHOICES[name.replace("-", "_")], case_sensitive=False)
+    return click.option(f"--{name}", type=choice, help=text, **more)
+
+
+def count(flag: str, text: str, least: int = 1) -> Callable[[Any], Any]:
+    return click.option(flag, type=click.IntRange(least), metavar="N", help=text)
+
+
+DATA = "A text, JSON Lines, JSON, CSV or Parquet file, or a Hub data set org/name[:subset][#split]. Repeatable."
+TEXT = f"{DATA} [default: a short built-in text, as a smoke test]"
+COLUMN = "The field of the records that holds the text or the chat."
+SAMPLES, SEQ_LEN = "Windows of the text to use. [default: up to 32]", "Tokens in a window. [default: 2048]"
+json_output = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+device = click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="[default: auto]")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output of mlaquant's.")
+trust = click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own tokenizer code.")
+seed = count("--seed", "Shuffles the records, and seeds the calibrated methods. [default: 0]", least=0)
+max_kl = click.option("--max-kl", type=float, metavar="X", help="Exit 1 if the mean KL is above this.")
+draft_tokens = count("--draft-tokens", "Tokens that the draft proposes at a time. [default: 1 for mtp, else 3]")
+context_parallel = count("--context-parallel", "Ranks to shard the cache over. [default: 1]")
+gpu_experts = count("--gpu-experts", "Experts of a layer to keep on the GPU; the rest run on the CPU.", least=0)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value not in ((), None)}
+
+
+def print_result(result: Any, summary: Iterable[str], as_json: bool) -> None:
+    click.echo("\n".join(summary), err=as_json)
+    if as_json:
+        click.echo(json.dumps(asdict(result)))
+
+
+def apply_gate(result: "mlaquant.Validation | None") -> None:
+    if result and not result.passed:
+        for failure in summaries.failures(result):
+            click.echo(f"Error: {failure}", err=True)
+        sys.exit(CheckFailed.exit_code)

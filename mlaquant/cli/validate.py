@@ -1,0 +1,61 @@
+"""The `validate` command."""
+
+from typing import Any
+
+import click
+
+import mlaquant
+from mlaquant.cli import common, summaries
+from mlaquant.cli.console import reporting
+
+
+@click.command()
+@click.argument("checkpoint", required=False)
+@click.option("--reference", metavar="SOURCE", help="The model that it was made from.")
+@click.option("--text", multiple=True, metavar="DATA", help=common.TEXT)
+@click.option("--column", metavar="NAME", help=common.COLUMN)
+@common.count("--seed", "Shuffles the records, and chooses the tasks' problems. [default: 0]", least=0)
+@common.count("--samples", common.SAMPLES)
+@common.count("--seq-len", common.SEQ_LEN, least=2)
+@common.max_kl
+@click.option("--decode", is_flag=True, help="Also measure KL step by step, through the cache.")
+@common.count("--decode-samples", "Prompts to cut from the windows. [default: 16]")
+@common.count("--decode-tokens", "Steps to decode from each. [default: 32]")
+@click.option(
+    "--tasks",
+    multiple=True,
+    is_flag=False,
+    flag_value="arithmetic,json",
+    metavar="[NAME|FILE]",
+    help="Score both models on arithmetic, json, or a JSON Lines, JSON, CSV or Parquet file. Repeatable. "
+    "With no value: arithmetic and json.",
+)
+@common.count("--task-samples", "The most problems of each task. [default: 200 generated; all of a file]")
+@common.count("--task-max-tokens", "The longest reply. [default: 12 to 512, by the kind of problem]")
+@click.option("--save-logits", metavar="FILE", help="Store both models' answers, for --load-logits. Implies --decode.")
+@click.option("--load-logits", metavar="FILE", help="Stored answers for --endpoint, in place of both models.")
+@click.option(
+    "--endpoint",
+    metavar="URL",
+    help="Compare an OpenAI-compatible server that runs the checkpoint. A key is read from MLAQUANT_API_KEY. "
+    "Implies --decode.",
+)
+@click.option("--endpoint-model", metavar="NAME", help="The model to ask for, if the server has several.")
+@click.option("--max-distance", type=float, metavar="X", help="How far the server may be from us. [default: 0.1]")
+@click.option("--draft", metavar="mtp|CHECKPOINT", help="Report this draft's acceptance rate. Implies --decode.")
+@common.draft_tokens
+@common.context_parallel
+@common.gpu_experts
+@common.count("--batch-size", "Prompts to decode together. [default: 32]")
+@common.trust
+@common.device
+@common.json_output
+def validate(as_json: bool, **options: Any) -> None:
+    """Measure what a checkpoint lost, from the files on disk.
+
+    CHECKPOINT and --reference are required, unless --load-logits takes their place.
+    """
+    with reporting() as progress:
+        result = mlaquant.validate(**common.given(options), progress=progress)
+    common.print_result(result, summaries.validation_summary(result), as_json)
+    common.apply_gate(result)

@@ -1,0 +1,1 @@
+"""Getting a checkpoint into service: splitting, renaming and checking it."""
