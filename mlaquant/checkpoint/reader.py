@@ -67,7 +67,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
     config, architecture = read_config(location)
     location.fetch()
     with explained(f"reading {location.name}"):
-        shards, tensors = _read_tensors(location.folder)
+        shards, tensors = read_tensors(location.folder)
     if (config.get("quantization_config") or {}).get("transform_config"):
         raise InputError(f"{location.name} needs run-time transforms ('transform_config'), which are not read.")
     try:
@@ -77,7 +77,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
     return Checkpoint(location, config, architecture, shards, weights, activation_scales)
 
 
-def _read_tensors(folder: Path) -> tuple[list[str], dict[str, Stored]]:
+def read_tensors(folder: Path) -> tuple[list[str], dict[str, Stored]]:
     index = folder / INDEX
     if not index.exists():
         found = sorted(path.name for path in folder.glob("*.safetensors"))

@@ -44,6 +44,9 @@ class ShardWriter:
             file.write(self._header)
             file.truncate(len(self._header) + self._data_bytes)
 
+    def offset(self, name: str) -> int:
+        return len(self._header) + self._spans[name][0]
+
     def put(self, specs: Sequence[Spec], pieces: Iterable[Tensor], lane: Lane) -> None:
         """Write the bytes of whole tensors that have one type and were listed one after the other."""
         position, end = self._spans[specs[0].name][0], self._spans[specs[-1].name][1]
