@@ -6,7 +6,7 @@ from typing import Any
 
 from mlaquant.checkpoint.files import MANIFEST, checksum, digest_of, read_json, write_json
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.errors import InputError
+from mlaquant.errors import InputError, first_of
 from mlaquant.version import VERSION
 
 FORMAT_VERSION = 1
@@ -70,6 +70,26 @@ class Manifest:
     complete: bool = False
     validations: list[dict[str, Any]] = field(default_factory=list)
     mlaquant: str = VERSION
+
+    def difference(self, fresh: "Manifest") -> str | None:
+        """How a job differs from the one recorded here, as far as that shows without reading weights."""
+        if self.command != fresh.command:
+            return f"'mlaquant {self.command}' wrote it"
+        for key in fresh.recipe | self.recipe:
+            if self.recipe.get(key) != (value := fresh.recipe.get(key)):
+                return f"its recipe has {key} {self.recipe.get(key)!r}, not {value!r}"
+        if self.calibration != fresh.calibration:
+            return "it had other calibration data, or another --samples, --seq-len, --column or --seed"
+        was, now = self.source, fresh.source
+        if was.fingerprint != now.fingerprint:
+            return "its source had another config or other tensors"
+        if changed := sorted({name for name, _ in was.side_files.items() ^ now.side_files.items()}):
+            return f"the source's {first_of(changed)} has changed"
+        if self.files != fresh.files:
+            return f"mlaquant {self.mlaquant} laid it out in other files"
+        if not self.complete and was.modified != now.modified:
+            return "the source's weights were modified after that job began"
+        return None
 
     def save(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"version": FORMAT_VERSION} | asdict(self))

@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from mlaquant.errors import InputError, explained, first_of
 
 STAGING = ".mlaquant-next"
 """Where --overwrite builds the new output, so that the old one stays until the new one is whole."""
+_PROBE = ".mlaquant-link"
 
 
 @explained("looking at the output folder")
@@ -31,7 +33,7 @@ def check_destination(folder: Path, source: Path) -> None:
         raise InputError(f"The output {folder} is a file. Choose a new or empty folder.")
     manifest = Manifest.load(folder)
     if manifest is None:
-        harmless = (LOCK, MANIFEST + PARTIAL, "lost+found")
+        harmless = (LOCK, _PROBE, MANIFEST + PARTIAL, "lost+found")
         foreign = sorted(path.name for path in folder.iterdir() if path.name not in harmless)
     else:  # other files do no harm, but an engine would load these
         foreign = sorted(path.name for path in folder.glob("*.safetensors") if path.name not in manifest.files)
@@ -71,6 +73,18 @@ class OutputFolder:
     def missing(self) -> list[str]:
         return [name for name in self.manifest.files if not (self.folder / name).is_file()]
 
+    def can_link(self, source: Path) -> bool:
+        """Only trying tells: a bind mount, or a file's owner, can forbid a hard link within one device."""
+        self.folder.mkdir(exist_ok=True)
+        probe = self.folder / _PROBE
+        probe.unlink(missing_ok=True)
+        try:
+            os.link(source.resolve(), probe)
+        except OSError:
+            return False
+        probe.unlink()
+        return True
+
     def require_room(self, needed_bytes: int) -> None:
         self.folder.mkdir(exist_ok=True)
         self._remove_partials()
@@ -87,6 +101,9 @@ class OutputFolder:
         """Name a stage's shards, which are on the disk already, and record them."""
         for name in finished.shards:
             partial_of(self.folder / name).replace(self.folder / name)
+        self.record(stage, finished)
+
+    def record(self, stage: str, finished: FinishedStage) -> None:
         self.manifest.stages[stage] = finished
         self.manifest.save(self.folder)
 
@@ -132,6 +149,46 @@ class OutputFolder:
     def _remove_partials(self) -> None:
         for name in self.manifest.files:
             partial_of(self.folder / name).unlink(missing_ok=True)
+
+
+def claim(
+    folder: Path, fresh: Manifest, overwrite: bool, changed_weights: Callable[[Manifest], str | None]
+) -> tuple[OutputFolder, OutputFolder | None]:
+    """Where to write, and the earlier output that this will replace.
+
+    `changed_weights` reads the source, and names a stage that a manifest records as made from other bytes.
+    """
+
+    def difference_from(other: Manifest) -> str | None:
+        if difference := other.difference(fresh):
+            return difference
+        if other.source.touched != fresh.source.touched and (stage := changed_weights(other)):
+            return f"the source's weights have changed, in {stage}"
+        return None
+
+    earlier = Manifest.load(folder)
+    if earlier is None:
+        return OutputFolder(folder, fresh), None
+    difference, staging = difference_from(earlier), folder / STAGING
+    if not difference:
+        shutil.rmtree(staging, ignore_errors=True)  # an --overwrite that was given up
+        return OutputFolder(folder, replace(earlier, source=fresh.source)), None
+    if not overwrite:
+        raise InputError(
+            f"{folder} holds an earlier output, but {difference}. Pass --overwrite to replace it, "
+            "or choose another folder."
+        )
+    if foreign := [name for name in fresh.files if name not in earlier.files and (folder / name).exists()]:
+        raise InputError(f"{folder} holds {first_of(foreign)}, which mlaquant did not write. Move it away.")
+    if not earlier.complete:  # nothing here loads, so there is nothing to keep meanwhile
+        OutputFolder(folder, earlier).discard()
+        return OutputFolder(folder, fresh), None
+    staged = Manifest.load(staging)
+    if staged is None or difference_from(staged):
+        staged = fresh
+        if staging.exists():
+            shutil.rmtree(staging)
+    return OutputFolder(staging, staged), OutputFolder(folder, earlier)
 
 
 def output_files(shards: list[str], side_files: list[str], configs: Mapping[str, object]) -> list[str]:
