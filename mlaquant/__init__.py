@@ -11,6 +11,8 @@ from mlaquant.version import VERSION as __version__
 if TYPE_CHECKING:
     from mlaquant.convert.dequantize import DequantizeResult, dequantize
     from mlaquant.convert.summary import QuantizeResult
+    from mlaquant.deploy.rename.configs import RewriteReport
+    from mlaquant.deploy.rename.run import RenameResult, rename
     from mlaquant.evaluate.metrics import Validation
     from mlaquant.evaluate.validate import validate
     from mlaquant.job import quantize
@@ -25,13 +27,16 @@ __all__ = [
     "Progress",
     "QuantizeResult",
     "Recipe",
+    "RenameResult",
     "ResourceError",
+    "RewriteReport",
     "Validation",
     "__version__",
     "dequantize",
     "generate",
     "load_recipe",
     "quantize",
+    "rename",
     "validate",
 ]
 
@@ -40,10 +45,13 @@ _HOMES = {
     "DequantizeResult": "convert.dequantize",
     "Generation": "runtime.generate",
     "QuantizeResult": "convert.summary",
+    "RenameResult": "deploy.rename.run",
+    "RewriteReport": "deploy.rename.configs",
     "Validation": "evaluate.metrics",
     "dequantize": "convert.dequantize",
     "generate": "runtime.generate",
     "quantize": "job",
+    "rename": "deploy.rename.run",
     "validate": "evaluate.validate",
 }
 

@@ -1,0 +1,57 @@
+"""The `rename` command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import mlaquant
+from mlaquant.cli import common
+from mlaquant.cli.console import reporting
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("output")
+@click.option("--to", required=True, metavar="FAMILY", help="A model_type: deepseek_v3, or kimi_k2 for Kimi K2.5.")
+@common.overwrite
+@common.json_output
+def rename(as_json: bool, **options: Any) -> None:
+    """Rewrite the architecture, for an engine that does not know the checkpoint's own.
+
+    DeepSeek V3.2, Kimi K2, Kimi K2.5 (its text model) and GLM-4.7-Flash can become DeepSeek V3. No weight's value
+    changes, and shards are hard-linked where they can be.
+    """
+    with reporting() as progress:
+        result = mlaquant.rename(**options, progress=progress)
+    common.print_result(result, _summary(result), as_json)
+
+
+def _summary(result: mlaquant.RenameResult) -> Iterator[str]:
+    if result.nothing_to_do:
+        yield f"Nothing to do: {result.output} is up to date."
+    else:
+        resumed = f", keeping {result.resumed_shards} finished shards" if result.resumed_shards else ""
+        yield f"Wrote {result.output}{resumed}."
+    yield (
+        f"  Shards      {result.linked_shards} hard-linked to the source, {result.copied_shards} copied, "
+        f"{result.rewritten_shards} rewritten"
+    )
+    if result.renamed_tensors or result.dropped_tensors:
+        yield f"  Tensors     {result.renamed_tensors:,} renamed, {result.dropped_tensors:,} dropped"
+    for name, reason in result.files_left_out.items():
+        yield f"  Not copied  {name}: {reason}"
+    yield from rewrite_summary(result.rewrite)
+
+
+def rewrite_summary(report: mlaquant.RewriteReport) -> Iterator[str]:
+    yield f"Renamed {report.source_family} to {report.family}"
+    yield from (f"  {change}" for change in report.changes)
+    yield "Attention"
+    for engine, found in report.engines.items():
+        yield f"  {engine:15}MLA by {found.mla}; " + (f"sparse by {found.sparse}" if found.sparse else "not sparse")
+    if report.notes:
+        yield "Notes"
+        yield from (f"  {note}" for note in report.notes)

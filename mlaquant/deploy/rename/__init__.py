@@ -1,0 +1,1 @@
+"""Giving a checkpoint the architecture name of another family that computes the same."""
