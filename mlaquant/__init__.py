@@ -11,8 +11,10 @@ from mlaquant.version import VERSION as __version__
 if TYPE_CHECKING:
     from mlaquant.convert.dequantize import DequantizeResult, dequantize
     from mlaquant.convert.summary import QuantizeResult
+    from mlaquant.deploy.merge import MergeResult, merge
     from mlaquant.deploy.rename.configs import RewriteReport
     from mlaquant.deploy.rename.run import RenameResult, rename
+    from mlaquant.deploy.split import SplitResult, split
     from mlaquant.evaluate.metrics import Validation
     from mlaquant.evaluate.validate import validate
     from mlaquant.job import quantize
@@ -23,6 +25,7 @@ __all__ = [
     "DequantizeResult",
     "Generation",
     "InputError",
+    "MergeResult",
     "MlaquantError",
     "Progress",
     "QuantizeResult",
@@ -30,13 +33,16 @@ __all__ = [
     "RenameResult",
     "ResourceError",
     "RewriteReport",
+    "SplitResult",
     "Validation",
     "__version__",
     "dequantize",
     "generate",
     "load_recipe",
+    "merge",
     "quantize",
     "rename",
+    "split",
     "validate",
 ]
 
@@ -44,14 +50,18 @@ __all__ = [
 _HOMES = {
     "DequantizeResult": "convert.dequantize",
     "Generation": "runtime.generate",
+    "MergeResult": "deploy.merge",
     "QuantizeResult": "convert.summary",
     "RenameResult": "deploy.rename.run",
     "RewriteReport": "deploy.rename.configs",
+    "SplitResult": "deploy.split",
     "Validation": "evaluate.metrics",
     "dequantize": "convert.dequantize",
     "generate": "runtime.generate",
+    "merge": "deploy.merge",
     "quantize": "job",
     "rename": "deploy.rename.run",
+    "split": "deploy.split",
     "validate": "evaluate.validate",
 }
 

@@ -83,6 +83,8 @@ class Family:
     """The transformers model type to build, where the family's own needs remote code."""
     residual_key: str | None = None
     """The config key that multiplies the MLP's output before it joins the hidden state."""
+    movable_experts: bool = True
+    """Whether the engines' code for it can replicate experts and move them between ranks."""
     routing: Mapping[str, Any] = field(default_factory=lambda: {"scoring_func": "sigmoid"})
     """What the family's code assumes of routing keys that its config may lack."""
 
@@ -109,6 +111,7 @@ FAMILIES = {
         routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
         expert_width_key="intermediate_size",
         residual_key="residual_multiplier",
+        movable_experts=False,
         routing=_SOFTMAX | {"norm_topk_prob": True},
         stacked=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         renames={"block_sparse_moe.router.layer.weight": "block_sparse_moe.router.weight"},

@@ -41,6 +41,13 @@ class Ranks:
             dist.all_gather(list(received), sent)
         results.copy_(received)
 
+    def add(self, values: Tensor) -> None:
+        """Replace every rank's tensor by the sum of all."""
+        summed = values if self.on_gpus else values.cpu()
+        with _alive():
+            dist.all_reduce(summed)
+        values.copy_(summed)
+
     def collect(self, number: int) -> list[int]:
         if self.size == 1:
             return [number]
@@ -58,6 +65,9 @@ class Ranks:
         return box[0]
 
 
+ALONE = Ranks()
+
+
 @contextmanager
 def _alive() -> Iterator[None]:
     try:
@@ -71,11 +81,13 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if dist.is_torchelastic_launched() else 1
 
 
+def launched_rank() -> int:
+    return int(os.environ["RANK"]) if launched_ranks() > 1 else 0
+
+
 def join_launched(device: torch.device) -> tuple[Ranks, torch.device]:
     """Join torchrun's group, which lasts as long as the process."""
-    ranks = Ranks(
-        int(os.environ["RANK"]), launched_ranks(), _each_has_a_gpu(device, int(os.environ["LOCAL_WORLD_SIZE"]))
-    )
+    ranks = Ranks(launched_rank(), launched_ranks(), _each_has_a_gpu(device, int(os.environ["LOCAL_WORLD_SIZE"])))
     device = device_of(ranks, device, int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
         _join(ranks, device, None)

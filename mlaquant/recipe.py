@@ -18,6 +18,8 @@ NAMED_RECIPES = Path(__file__).parent / "recipes"
 SOLVERS = ("gptq", "guided")
 """The methods that need calibration data."""
 
+PLACEMENTS = ("linear", "round-robin", "balanced")
+
 CHOICES = {
     "format": ("nvfp4a16", "nvfp4", "int4"),
     "group_size": tuple(map(str, INT4_GROUPS)),

@@ -1,6 +1,7 @@
 """Opening a checkpoint: its config, its tensors and its other files, checked against one another."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 from mlaquant.checkpoint import files
 from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, read_json
 from mlaquant.checkpoint.location import Location, is_foreign
+from mlaquant.checkpoint.split_manifest import SplitManifest, is_split
 from mlaquant.checkpoint.tensors import Stored, read_header
 from mlaquant.checkpoint.weights import Weight, gather_weights
 from mlaquant.errors import InputError, explained, first_of
 from mlaquant.families import Architecture
 
 _REWRITTEN = (CONFIG, INDEX, MODELOPT_CONFIG, files.MANIFEST, files.EXPERT_LOAD, files.LOCK)
+_OF_A_SPLIT = (files.SPLIT_MANIFEST, files.SGLANG_MAP, files.KTRANSFORMERS_LOAD)
 _TOOL_FOLDERS = (".git", ".cache", "__pycache__")
 
 
@@ -27,6 +30,8 @@ class Checkpoint:
     """Every tensor, under per-expert names and with its scales, however it is stored."""
     activation_scales: list[Stored]
     """Input and KV cache scales, which belong to no weight."""
+    split: SplitManifest | None = None
+    """Set if `location` is a rank's folder, and the checkpoint is read as the split that lies around it."""
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +45,7 @@ class Checkpoint:
             folders[:] = [name for name in folders if name not in _TOOL_FOLDERS]
             for path in (Path(parent, name) for name in names + folders):
                 name = path.relative_to(folder).as_posix()
-                if name in _REWRITTEN or name in self.shards or (path.is_dir() and not path.is_symlink()):
+                if name in _REWRITTEN + _OF_A_SPLIT or name in self.shards or (path.is_dir() and not path.is_symlink()):
                     continue
                 if name.endswith((".safetensors", ".safetensors.index.json")):
                     left_out[name] = "weights that the index does not list"
@@ -64,10 +69,23 @@ def read_config(location: Location) -> tuple[dict[str, Any], Architecture]:
 
 def open_checkpoint(location: Location) -> Checkpoint:
     """Read every header. A Hub checkpoint is downloaded once its config has passed."""
-    config, architecture = read_config(location)
+    read_config(location)
     location.fetch()
     with explained(f"reading {location.name}"):
         shards, tensors = read_tensors(location.folder)
+    try:
+        return assemble(location, shards, tensors)
+    except InputError as error:
+        if not is_split(location.folder):
+            raise
+        raise InputError(
+            f"{location.name} is one part of a split, and lacks other ranks' experts. Give the split's own folder, "
+            "or run 'mlaquant merge' on that first."
+        ) from error
+
+
+def assemble(location: Location, shards: list[str], tensors: Mapping[str, Stored]) -> Checkpoint:
+    config, architecture = read_config(location)
     if (config.get("quantization_config") or {}).get("transform_config"):
         raise InputError(f"{location.name} needs run-time transforms ('transform_config'), which are not read.")
     try:

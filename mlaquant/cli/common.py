@@ -11,7 +11,7 @@ import click
 import mlaquant
 from mlaquant.cli import summaries
 from mlaquant.errors import CheckFailed
-from mlaquant.recipe import CHOICES
+from mlaquant.recipe import CHOICES, PLACEMENTS
 
 
 def setting(name: str, text: str, **more: Any) -> Callable[[Any], Any]:
@@ -53,3 +53,17 @@ def apply_gate(result: "mlaquant.Validation | None") -> None:
         for failure in summaries.failures(result):
             click.echo(f"Error: {failure}", err=True)
         sys.exit(CheckFailed.exit_code)
+
+
+def split_layout(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The flags that shape a split, beside --ranks."""
+    placement = click.Choice(PLACEMENTS, case_sensitive=False)
+    for option in (
+        click.option("--all-experts", is_flag=True, default=None, help="Let every rank's folder reach every expert."),
+        count("--ranks-per-node", "Also write a folder for each node, which stock engines can mount."),
+        click.option("--load", metavar="FILE", help="Measured load, for balanced. [default: that of calibration]"),
+        click.option("--placement", type=placement, help="[default: linear]"),
+        count("--redundant", "Slots for replicas of experts, over all ranks. [default: 0]", least=0),
+    ):
+        command = option(command)
+    return command

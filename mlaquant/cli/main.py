@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 import mlaquant
-from mlaquant.cli import dequantize, generate, quantize, rename, validate
+from mlaquant.cli import dequantize, generate, quantize, rename, split, validate
 from mlaquant.errors import MlaquantError, explained
 
 INTERRUPTED = 130
@@ -25,7 +25,15 @@ def cli() -> None:
     """
 
 
-for _command in (quantize.quantize, validate.validate, generate.generate, dequantize.dequantize, rename.rename):
+for _command in (
+    quantize.quantize,
+    validate.validate,
+    generate.generate,
+    split.split,
+    split.merge,
+    dequantize.dequantize,
+    rename.rename,
+):
     cli.add_command(_command)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 if TYPE_CHECKING:
-    from mlaquant import DequantizeResult, Generation, QuantizeResult, Validation
+    from mlaquant import DequantizeResult, Generation, QuantizeResult, SplitResult, Validation
     from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
 
 _VERDICTS = {
@@ -168,3 +168,25 @@ def dequantize_summary(result: DequantizeResult) -> Iterator[str]:
     yield f"  Decoded     {result.decoded_matrices} matrices, to BF16"
     if result.dropped_scales:
         yield f"  Dropped     {result.dropped_scales} input and KV cache scales"
+
+
+def split_summary(result: SplitResult) -> Iterator[str]:
+    yield f"Nothing to do: {result.output} is up to date." if result.nothing_to_do else f"Wrote {result.output}."
+    slots, nodes = sorted(set(result.slots_per_rank)), len(result.folders) - result.ranks
+    yield (
+        f"  Ranks       {result.ranks}, {result.placement}, with {' or '.join(map(str, slots))} experts a layer each"
+        + f"; folders for {nodes} nodes" * bool(nodes)
+    )
+    yield (
+        f"  Size        up to {decimal(max(result.rank_bytes))} a rank, of {decimal(result.source_bytes)}; "
+        f"{decimal(result.stored_bytes)} on this disk"
+    )
+    if result.imbalance is not None:
+        yield f"  Load        the busiest rank has {result.imbalance:.3f} times the mean"
+    yield "Engines, with each node's folder mounted at /model"
+    for engine, launch in result.engines.items():
+        yield f"  {engine:15}" + (
+            "; ".join(["loads", *launch.notes]) if launch.loads else "no: " + "; ".join(launch.problems)
+        )
+        if launch.command:
+            yield f"    {launch.command}"

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from mlaquant.checkpoint.location import locate
-from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.split_reader import is_split_root, open_model
 from mlaquant.devices import resolve_device
 from mlaquant.errors import InputError
 from mlaquant.evaluate.logits_file import SavedLogits, check_destination
@@ -84,8 +85,11 @@ def validate(
         from mlaquant.evaluate.server import Server
 
         server = Server(endpoint, endpoint_model)
-    where, locations = resolve_device(device), (locate(checkpoint), locate(reference))
-    quantized, original = map(open_checkpoint, locations)
+    where = resolve_device(device)
+    for name in (checkpoint, reference):  # a mistake in either must not wait for the other's download
+        if not is_split_root(name):
+            locate(name)
+    quantized, original = open_model(checkpoint), open_model(reference)
     windows = load_windows(original, text, samples, seq_len, trust_remote_code, column=column, seed=seed)
     if not decode and not tasks:
         return measure(quantized, original, windows, max_kl, where, progress)

@@ -12,7 +12,7 @@ from mlaquant.errors import MlaquantError, explained
 from mlaquant.kernels.decode.operands import Reach, Store
 from mlaquant.kernels.decode.twin import Kernels
 from mlaquant.progress import log
-from mlaquant.ranks import Ranks
+from mlaquant.ranks import ALONE, Ranks
 from mlaquant.runtime import graphs
 from mlaquant.runtime.cache import FIELDS, IDS, LENGTHS, PAGE, POSITIONS, ROWS, SLOTS, Pages, Piece, upload
 from mlaquant.runtime.model import Model
@@ -41,9 +41,10 @@ class _Buffers(NamedTuple):
 class Decoder:
     """On several ranks, every rank must make the same calls. Rank 0 tells the others of its own."""
 
-    def __init__(self, model: Model, ranks: Ranks, kernels: Kernels | None = None, use_graphs: bool = True) -> None:
-        self.model, self._ranks = model, ranks
-        self.kernels = kernels or _choose_kernels(model)
+    def __init__(self, model: Model, ranks: Ranks = ALONE, *, sharded: bool = True, use_graphs: bool = True) -> None:
+        """Without `sharded`, every rank keeps the whole cache."""
+        self.model, self._ranks, self._sharing = model, ranks, ranks if sharded else ALONE
+        self.kernels = _choose_kernels(model)
         self.use_graphs = use_graphs and model.device.type == "cuda"
         self.buffers: dict[int, _Buffers] = {}
         self.recordings: dict[int, graphs.Recording[Output]] = {}
@@ -58,7 +59,7 @@ class Decoder:
                 self._pages.release(row, 0)
             return
         self.stores, self.recordings, self._pages, device = [], {}, None, self.model.device
-        pages = Pages(rows, -(-length // PAGE) * PAGE, self._ranks, device)
+        pages = Pages(rows, -(-length // PAGE) * PAGE, self._sharing, device)
         with explained(f"making a cache for {rows} x {length} tokens; --batch-size sets the first"):
             self.stores, self._angles = (
                 self.model.stores(pages.slots),
@@ -150,7 +151,7 @@ class Decoder:
         assert self._pages
         fields = buffers.fields[:, : buffers.tokens]
         reach = Reach(self._pages.table, fields[ROWS], fields[LENGTHS], PAGE, run)
-        step = Step(fields[IDS], fields[POSITIONS], fields[SLOTS], reach, self._angles, self.kernels, self._ranks)
+        step = Step(fields[IDS], fields[POSITIONS], fields[SLOTS], reach, self._angles, self.kernels, self._sharing)
         states = yield from self.model.forward(step, self.stores, buffers.states)
         return Output(states, self.model.logits(states if run == 1 else states[:0], self.kernels))
 

@@ -1,4 +1,4 @@
-"""A rank other than the first. It loads the model too, and repeats rank 0's steps on its share of the cache."""
+"""A rank other than the first. It loads the model too, and repeats rank 0's steps on its share of the work."""
 
 import signal
 import sys
@@ -7,6 +7,7 @@ import torch
 
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import open_checkpoint
+from mlaquant.checkpoint.split_reader import open_rank
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.errors import MlaquantError, ResourceError
 from mlaquant.ranks import Ranks, join_started
@@ -31,10 +32,13 @@ def serve(ranks: Ranks, device: torch.device) -> None:
             getattr(decoder, call)(*arguments)
 
 
-def _open(ranks: Ranks, device: torch.device, location: Location, gpu_experts: int | None) -> Decoder:
+def _open(
+    ranks: Ranks, device: torch.device, location: Location, split: bool, gpu_experts: int | None, sharded: bool
+) -> Decoder:
     if location.repo and not location.folder.exists():  # on another machine
         location = locate(f"{location.repo}@{location.commit}")
-    return Decoder(Model(Weights(open_checkpoint(location), Lane(device)), gpu_experts), ranks)
+    checkpoint = open_rank(location.folder.parent, ranks.rank) if split else open_checkpoint(location)
+    return Decoder(Model(Weights(checkpoint, Lane(device), ranks=ranks), gpu_experts), ranks, sharded=sharded)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -11,9 +12,11 @@ from transformers import TextStreamer
 
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
+from mlaquant.checkpoint.split_reader import is_split_root, open_rank
 from mlaquant.devices import resolve_device
 from mlaquant.errors import InputError
 from mlaquant.progress import Progress
+from mlaquant.ranks import launched_rank
 from mlaquant.runtime.batching import check_prompt
 from mlaquant.runtime.blueprint import Blueprint
 from mlaquant.runtime.sampling import Sampling
@@ -86,7 +89,9 @@ def generate(
         raise InputError("--top-k and --top-p need a --temperature above 0. Without one, decoding is greedy.")
     if system is not None and not chat:
         raise InputError("--system needs --chat.")
-    where, model = resolve_device(device), open_checkpoint(locate(checkpoint))
+    where, root = resolve_device(device), Path(checkpoint).expanduser()
+    # Under torchrun, a machine need hold no folder of a split but its own ranks'.
+    model = open_rank(root, launched_rank()) if is_split_root(root) else open_checkpoint(locate(checkpoint))
     tokenizer, plan = load_tokenizer(model, trust_remote_code), Blueprint.of(model)
     ids, ends = _encode(tokenizer, model.location.name, prompt, chat, system), end_tokens(model, tokenizer)
     check_prompt(ids, len(ids) + 1, plan.context, plan.vocabulary)

@@ -16,7 +16,7 @@ from mlaquant.kernels.decode.twin import Kernels
 from mlaquant.progress import Progress
 from mlaquant.runtime.attention import Attention, GroupedAttention, LatentAttention
 from mlaquant.runtime.blueprint import Blueprint
-from mlaquant.runtime.mlp import Mlp
+from mlaquant.runtime.mlp import Mlp, Share
 from mlaquant.runtime.step import Pausing, Step
 from mlaquant.runtime.weights import Weights
 
@@ -84,12 +84,17 @@ class Model:
         weights, plan, layers = self._weights, self.plan, list[tuple[Attention, Mlp]]()
         loads = [] if self._gpu_experts is None else _expert_loads(weights.checkpoint)
         for index in indices:
-            prefix, experts = layer_prefix(index), list(range(weights.checkpoint.architecture.experts))
+            prefix, split = layer_prefix(index), weights.checkpoint.split
+            by_rank = split.by_rank(index) if split and index < weights.checkpoint.architecture.layers else None
+            experts = sorted(
+                set(by_rank[weights.ranks.rank] if by_rank else range(weights.checkpoint.architecture.experts))
+            )
             if index < len(loads):
                 experts.sort(key=loads[index].__getitem__, reverse=True)
             with explained(f"loading layer {index}; --gpu-experts keeps experts off the GPU"):
                 attention = (LatentAttention if plan.latent else GroupedAttention)(weights, plan, prefix)
-                layers.append((attention, Mlp(weights, plan, prefix, experts[: self._gpu_experts])))
+                near = experts[: self._gpu_experts]
+                layers.append((attention, Mlp(weights, plan, prefix, Share(near, experts[len(near) :], by_rank))))
             if progress:
                 progress.advance(1, f"loading of layer {index}")
         return layers

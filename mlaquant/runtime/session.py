@@ -10,12 +10,13 @@ import torch
 
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
+from mlaquant.checkpoint.split_reader import open_rank
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.devices import release_host_memory
 from mlaquant.errors import InputError
 from mlaquant.families import layer_prefix
 from mlaquant.progress import Progress
-from mlaquant.ranks import Ranks, join_launched, launched_ranks, started
+from mlaquant.ranks import ALONE, Ranks, join_launched, launched_ranks, started
 from mlaquant.runtime import follower
 from mlaquant.runtime.batching import Session as Session
 from mlaquant.runtime.blueprint import Blueprint
@@ -52,8 +53,13 @@ def check_options(checkpoint: Checkpoint, device: torch.device, options: Options
         raise InputError("--batch-size must be at least 1, and --gpu-experts at least 0.")
     if not 1 <= options.context_parallel <= MOST_RANKS:
         raise InputError(f"--context-parallel must be from 1 to {MOST_RANKS}.")
-    if launched_ranks() not in (1, options.context_parallel):
-        raise InputError(f"torchrun started {launched_ranks()} ranks. Give --context-parallel {launched_ranks()}.")
+    if options.context_parallel not in (1, size := _size(checkpoint, options)):
+        raise InputError(f"{name} is split for {size} ranks, so --context-parallel must be {size}, or be left out.")
+    if launched_ranks() > 1 and size not in (1, launched_ranks()):
+        raise InputError(
+            f"torchrun started {launched_ranks()} ranks, but {name} would run on {size}. "
+            "Their number must be --context-parallel, or the ranks of a split."
+        )
     if launched_ranks() > 1:
         _lead_launched(device)
     if options.draft_tokens is not None and not (options.draft and 1 <= options.draft_tokens <= MOST_DRAFT_TOKENS):
@@ -76,11 +82,11 @@ def open_session(
     check_options(checkpoint, device, options)
     with ExitStack() as stack:
         stack.callback(_free_memory)
-        ranks = Ranks()
-        if launched_ranks() > 1:
+        ranks, size = ALONE, _size(checkpoint, options)
+        if size > 1 and launched_ranks() > 1:
             ranks, device = _lead_launched(device)
-        elif options.context_parallel > 1:
-            ranks = stack.enter_context(started(options.context_parallel, device, follower.__name__))
+        elif size > 1:
+            ranks = stack.enter_context(started(size, device, follower.__name__))
         session = load_session(checkpoint, device, options, ranks, progress)
         stack.callback(session.close)
         yield session
@@ -91,17 +97,23 @@ def load_session(
     checkpoint: Checkpoint, device: torch.device, options: Options, ranks: Ranks, progress: Progress | None = None
 ) -> Session:
     """As rank 0 of ranks that are running already."""
-    ranks.announce(("open", checkpoint.location, options.gpu_experts))
+    sharded = not checkpoint.split or options.context_parallel > 1
+    ranks.announce(("open", checkpoint.location, bool(checkpoint.split), options.gpu_experts, sharded))
     if progress:
         progress.start(f"Loading {checkpoint.location.name}", checkpoint.architecture.layers)
-    model, draft = Model(Weights(checkpoint, Lane(device)), options.gpu_experts, progress), None
+    own = open_rank(checkpoint.location.folder.parent, 0) if checkpoint.split else checkpoint
+    model, draft = Model(Weights(own, Lane(device), ranks=ranks), options.gpu_experts, progress), None
     if options.drafts_by_mtp:
         draft = model.draft_layer()
     elif options.draft:
         draft = Model(Weights(open_checkpoint(locate(options.draft)), Lane(device)), options.gpu_experts)
-    proposer = Drafter(Decoder(draft, Ranks())) if draft else None  # on rank 0 alone, with a whole cache
+    proposer = Drafter(Decoder(draft)) if draft else None  # on rank 0 alone, with a whole cache
     count = options.draft_tokens or (1 if options.drafts_by_mtp else 3)
-    return Session(Decoder(model, ranks), options.batch_size, proposer, count)
+    return Session(Decoder(model, ranks, sharded=sharded), options.batch_size, proposer, count)
+
+
+def _size(checkpoint: Checkpoint, options: Options) -> int:
+    return checkpoint.split.ranks if checkpoint.split else options.context_parallel
 
 
 @cache

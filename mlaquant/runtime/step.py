@@ -29,6 +29,7 @@ class Step(NamedTuple):
     angles: Tensor
     kernels: Kernels
     ranks: Ranks
+    """Those that share the cache."""
 
     def gather(self, own: Tensor) -> Pausing[Tensor]:
         """[ranks, …]"""

@@ -16,13 +16,16 @@ from mlaquant.errors import InputError
 from mlaquant.families import Role
 from mlaquant.formats import fp8
 from mlaquant.kernels.decode.operands import Matrix
+from mlaquant.ranks import ALONE, Ranks
 from mlaquant.stream.rounding import Rounding
 
 
 class Weights:
     """Every shape is checked against the config, since the kernels trust them."""
 
-    def __init__(self, checkpoint: Checkpoint, lane: Lane, rounding: Rounding | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, lane: Lane, rounding: Rounding | None = None, ranks: Ranks = ALONE):
+        """`ranks` share the experts, if the checkpoint is one rank's view of a split."""
+        self.ranks = ranks if checkpoint.split else ALONE
         self.checkpoint, self.device, self._lane = checkpoint, lane.device, lane
         self.dtype = working_dtype(self.device)
         """Of activations."""

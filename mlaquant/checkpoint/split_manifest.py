@@ -1,0 +1,94 @@
+"""mlaquant-split.json: which rank runs which experts, and which files hold them."""
+
+from dataclasses import asdict, dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+from mlaquant.checkpoint.files import SPLIT_MANIFEST, read_json, write_json
+from mlaquant.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    checksum: str
+    ranks: list[int]
+    """The ranks that need it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitManifest:
+    placement: str
+    experts: int
+    slots_per_rank: list[int]
+    physical_to_logical: list[list[int]]
+    """For each layer, dense ones too, the expert in each slot. A rank's slots follow those of the rank before."""
+    ranks_per_node: int | None
+    all_experts: bool
+    """Whether every folder has every shard."""
+    shards: dict[str, Shard]
+    stacks: dict[str, list[str]]
+    """The 3-D tensors of the source, each with the names of the matrices that it was cut into."""
+    stack_shapes: dict[str, list[int]]
+    serves: list[int] | None = None
+    """The ranks that this folder is for; None at the root."""
+
+    @property
+    def ranks(self) -> int:
+        return len(self.slots_per_rank)
+
+    @property
+    def physical_experts(self) -> int:
+        return sum(self.slots_per_rank)
+
+    def by_rank(self, layer: int) -> list[list[int]]:
+        edges = accumulate(self.slots_per_rank, initial=0)
+        return [self.physical_to_logical[layer][start:stop] for start, stop in pairwise(edges)]
+
+    def folders(self) -> dict[str, list[int]]:
+        """Each folder under the root, with its ranks."""
+        folders, size = {rank_folder(rank): [rank] for rank in range(self.ranks)}, self.ranks_per_node
+        if size:
+            folders |= {f"node-{x // size:02}": list(range(x, x + size)) for x in range(0, self.ranks, size)}
+        return folders
+
+    def shards_for(self, ranks: list[int]) -> list[str]:
+        return [name for name, shard in self.shards.items() if self.all_experts or set(ranks) & set(shard.ranks)]
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / SPLIT_MANIFEST, {"version": FORMAT_VERSION} | asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "SplitManifest":
+        data = read_json(path := folder / SPLIT_MANIFEST)
+        if (version := data.pop("version", None)) != FORMAT_VERSION:
+            raise InputError(f"{path} has 'version' {version!r}; this mlaquant reads {FORMAT_VERSION}. Upgrade it.")
+        try:
+            manifest = cls(**data | {"shards": {name: Shard(**x) for name, x in data["shards"].items()}})
+            ranks, experts = set(range(manifest.ranks)), set(range(manifest.experts))
+            sound = (
+                all(
+                    len(row) == manifest.physical_experts and set(row) <= experts
+                    for row in manifest.physical_to_logical
+                )
+                and all(
+                    Path(name).name == name and x.ranks and set(x.ranks) <= ranks for name, x in manifest.shards.items()
+                )
+                and set(manifest.serves or ()) <= ranks
+                and manifest.stacks.keys() == manifest.stack_shapes.keys()
+            )
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is damaged ({error}). Split the checkpoint again.") from error
+        if not sound:
+            raise InputError(f"{path} names experts, ranks or files that cannot exist. Split the checkpoint again.")
+        return manifest
+
+
+def rank_folder(rank: int) -> str:
+    return f"rank-{rank:02}"
+
+
+def is_split(folder: Path) -> bool:
+    """Whether it is a split's root, or a rank's or a node's folder."""
+    return (folder / SPLIT_MANIFEST).is_file()

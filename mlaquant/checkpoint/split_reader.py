@@ -1,0 +1,66 @@
+"""Opening a split: as the whole model, or as one rank sees it."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from mlaquant.checkpoint.location import Location, locate
+from mlaquant.checkpoint.reader import Checkpoint, assemble, open_checkpoint, read_config, read_tensors
+from mlaquant.checkpoint.split_manifest import SplitManifest, is_split, rank_folder
+from mlaquant.checkpoint.tensors import Stored, read_header
+from mlaquant.errors import InputError, explained
+from mlaquant.families import Architecture, Role, split_layer
+
+CODES = ("weight", "weight_packed")
+"""The parts of an expert that only its ranks hold. vLLM's weight filter skips the same."""
+
+
+def expert_of(name: str, architecture: Architecture) -> tuple[int, int] | None:
+    """The layer and the routed expert that a tensor belongs to. An MTP layer's belong to none."""
+    module = name.rpartition(".")[0]
+    if architecture.role(module) is not Role.EXPERT:
+        return None
+    return split_layer(module)[0] or 0, int(module.rsplit(".", 2)[1])
+
+
+def is_split_root(name: str | os.PathLike[str]) -> bool:
+    return is_split(folder := Path(name).expanduser()) and SplitManifest.load(folder).serves is None
+
+
+def open_model(name: str | os.PathLike[str]) -> Checkpoint:
+    """A checkpoint, or all of a split."""
+    if not is_split_root(name):
+        return open_checkpoint(locate(name))
+    root = Path(name).expanduser()
+    folder, tensors = read_split(root)
+    shards = sorted({os.path.relpath(x.path, folder) for x in tensors.values()})
+    return replace(assemble(Location(os.fspath(name), folder), shards, tensors), split=SplitManifest.load(root))
+
+
+def read_split(root: Path) -> tuple[Path, dict[str, Stored]]:
+    """A folder with the configs and side files, and every tensor, each from the first rank that needs it."""
+    tensors: dict[str, Stored] = {}
+    for name, shard in SplitManifest.load(root).shards.items():
+        if not (path := root / rank_folder(shard.ranks[0]) / name).is_file():
+            raise InputError(f"{path} is missing. Copy it there, or run the same split again.")
+        with explained(f"reading {path}"):
+            tensors |= read_header(path)
+    return locate(root / rank_folder(0)).folder, tensors
+
+
+def open_rank(root: Path, rank: int) -> Checkpoint:
+    """From that rank's folder alone. Other ranks' experts are listed, but reading one fails."""
+    location = locate(root / rank_folder(rank))
+    manifest, (_, architecture) = SplitManifest.load(location.folder), read_config(location)
+    with explained(f"reading {location.name}"):
+        shards, tensors = read_tensors(location.folder)
+    if manifest.serves != [rank] or len(manifest.physical_to_logical) != architecture.layers:
+        raise InputError(f"{location.folder} does not hold rank {rank} of this split. Copy that folder again.")
+    for name, tensor in list(tensors.items()):
+        if name.rpartition(".")[2] in CODES and (place := expert_of(name, architecture)):
+            own = manifest.by_rank(place[0])[rank]
+            experts, _, projection, part = name.rsplit(".", 3)
+            for expert in set(range(architecture.experts)).difference(own) if place[1] == own[0] else ():
+                other = f"{experts}.{expert}.{projection}.{part}"
+                tensors.setdefault(other, replace(tensor, name=other, path=location.folder / "on-another-rank"))
+    return replace(assemble(location, shards, tensors), split=manifest)

@@ -1,0 +1,131 @@
+"""A job that only moves tensors' bytes into new shards: afresh, from where it stopped, or over an earlier one."""
+
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mlaquant.checkpoint.copying import Contents, write_shard
+from mlaquant.checkpoint.files import CONFIG, EXPERT_LOAD, MODELOPT_CONFIG, checksum, partial_of, publish
+from mlaquant.checkpoint.manifest import FinishedStage, Manifest
+from mlaquant.checkpoint.output import STAGING, OutputFolder, check_destination, locked
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.errors import InputError, explained, first_of
+from mlaquant.progress import Progress
+
+_WRITERS = 8
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    manifest: Manifest
+    """Its `files` end with the configs."""
+    source: Path
+    shards: Mapping[str, Mapping[str, Contents]]
+    finish: Callable[[Path, dict[str, str]], None]
+    """Writes all other files into a folder, the configs last. It gets the shards' checksums."""
+    copied_bytes: Callable[[Path], int] = lambda _: 0
+    """What `finish` will add to the disk there."""
+
+
+def carried_files(checkpoint: Checkpoint) -> list[str]:
+    """All that goes along byte for byte, but for config.json."""
+    own = [name for name in (MODELOPT_CONFIG, EXPERT_LOAD) if (checkpoint.location.folder / name).is_file()]
+    return checkpoint.side_files()[0] + own
+
+
+def carry(source: Path, names: Iterable[str], folder: Path) -> None:
+    """Copies, so that editing one leaves the source alone."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, partial_of(folder / name))
+        publish(folder / name)
+
+
+def calibration_of(folder: Path) -> dict[str, Any] | None:
+    """The record by which `validate` knows text that was calibrated on."""
+    manifest = Manifest.load(folder)
+    return manifest.calibration if manifest else None
+
+
+def size_of(tensors: Mapping[str, Contents]) -> int:
+    return sum(part.nbytes for tensor in tensors.values() for part in tensor.parts)
+
+
+def run(job: Rewrite, folder: Path, overwrite: bool, progress: Progress) -> bool:
+    """Whether there was anything to do."""
+    check_destination(folder, job.source)
+    with explained(f"writing {folder}"), locked(folder):
+        output, old = _claim(job.manifest, folder, overwrite)
+        todo = [name for name in job.shards if not output.intact(name)]
+        if busy := bool(todo or output.missing() or not output.manifest.complete):
+            output.require_room(sum(size_of(job.shards[name]) for name in todo) + job.copied_bytes(folder))
+            _remove_configs(output)
+            output.begin()
+            _write(job, todo, output, progress)
+            job.finish(output.folder, {name: output.manifest.stages[name].shards[name] for name in job.shards})
+            output.manifest.complete = True
+            output.manifest.save(output.folder)
+        if old:
+            _remove_configs(old)
+            output.replace(old)
+    return busy or old is not None
+
+
+def _claim(fresh: Manifest, folder: Path, overwrite: bool) -> tuple[OutputFolder, OutputFolder | None]:
+    """Where to write, and the earlier output that this will replace."""
+    earlier = Manifest.load(folder)
+    if earlier is None or not (difference := _difference(earlier, fresh)):
+        shutil.rmtree(folder / STAGING, ignore_errors=True)
+        return OutputFolder(folder, earlier or fresh), None
+    if not overwrite:
+        raise InputError(
+            f"{folder} holds an earlier output, but {difference}. Pass --overwrite to replace it, "
+            "or choose another folder."
+        )
+    ours = set(earlier.files)
+    if foreign := [name for name in fresh.files if name not in ours and (folder / name).exists()]:
+        raise InputError(f"{folder} holds {first_of(foreign)}, which mlaquant did not write. Move it away.")
+    staged = Manifest.load(folder / STAGING)
+    if staged is None or _difference(staged, fresh):
+        staged = fresh
+        shutil.rmtree(folder / STAGING, ignore_errors=True)
+    return OutputFolder(folder / STAGING, staged), OutputFolder(folder, earlier)
+
+
+def _difference(earlier: Manifest, fresh: Manifest) -> str | None:
+    if earlier.command != fresh.command:
+        return f"'mlaquant {earlier.command}' wrote it"
+    if key := next((key for key, value in fresh.recipe.items() if earlier.recipe.get(key) != value), None):
+        return f"it has {key} {earlier.recipe.get(key)!r}, not {fresh.recipe[key]!r}"
+    # Linking a file changes its change time, so that is left out.
+    if replace(earlier.source, touched="") != replace(fresh.source, touched="") or earlier.files != fresh.files:
+        return "its source was another, or has been modified since"
+    return None
+
+
+def _remove_configs(output: OutputFolder) -> None:
+    """No engine loads a folder without one."""
+    for name in output.manifest.files:
+        if Path(name).name == CONFIG:
+            (output.folder / name).unlink(missing_ok=True)
+
+
+def _write(job: Rewrite, todo: list[str], output: OutputFolder, progress: Progress) -> None:
+    def write(name: str) -> tuple[str, str]:
+        (path := output.folder / name).parent.mkdir(exist_ok=True)
+        write_shard(path, job.shards[name])
+        return name, checksum(path)
+
+    progress.start(f"Writing {output.folder}", sum(size_of(job.shards[name]) for name in todo))
+    writers = ThreadPoolExecutor(_WRITERS)
+    try:
+        for future in as_completed([writers.submit(write, name) for name in todo]):
+            name, digest = future.result()
+            output.manifest.stages[name] = FinishedStage({name: digest}, "", {})
+            output.manifest.save(output.folder)
+            progress.advance(size_of(job.shards[name]), name)
+    finally:
+        writers.shutdown(cancel_futures=True)

@@ -1,0 +1,145 @@
+"""Splitting a checkpoint's experts among the ranks of an expert-parallel deployment."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from mlaquant.checkpoint import files
+from mlaquant.checkpoint.location import locate
+from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
+from mlaquant.checkpoint.output import check_destination
+from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
+from mlaquant.checkpoint.split_manifest import Shard, SplitManifest, rank_folder
+from mlaquant.checkpoint.split_reader import expert_of
+from mlaquant.checkpoint.tensors import Stored
+from mlaquant.deploy import rewriting
+from mlaquant.deploy.balance import Loads, rank_loads
+from mlaquant.deploy.folders import Folders
+from mlaquant.deploy.launch import Launch, Serving
+from mlaquant.deploy.loads import read_loads
+from mlaquant.deploy.placement import Layout
+from mlaquant.deploy.sorting import named_tensors, sort_tensors
+from mlaquant.errors import InputError
+from mlaquant.progress import Progress
+from mlaquant.recipe import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitResult:
+    output: str
+    ranks: int
+    placement: str
+    slots_per_rank: list[int]
+    folders: list[str]
+    source_bytes: int
+    rank_bytes: list[int]
+    """What each rank needs, in its own and in shared files."""
+    stored_bytes: int
+    """Of shards on the disk, with linked ones counted once."""
+    imbalance: float | None
+    """The busiest rank's load over the mean, averaged over layers; None where no load is known."""
+    engines: dict[str, Launch]
+    nothing_to_do: bool
+
+
+def split(
+    checkpoint: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    ranks: int,
+    redundant: int = 0,
+    placement: str = "linear",
+    load: str | os.PathLike[str] | None = None,
+    ranks_per_node: int | None = None,
+    all_experts: bool = False,
+    engine: str | Sequence[str] = (),
+    tp: int | None = None,
+    ep: int | None = None,
+    eplb: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> SplitResult:
+    """Write a folder for each rank: the shared tensors, its own experts' weights, and every expert's scales."""
+    layout = Layout.of(ranks, redundant, placement, ranks_per_node, all_experts)
+    folder, location = Path(output).expanduser(), locate(checkpoint)
+    check_destination(folder, location.folder)
+    config, architecture = read_config(location)
+    serving = Serving.of(layout, architecture, config, Recipe(engine=engine, tp=tp, ep=ep, eplb=eplb))
+    source = open_checkpoint(location)
+    loads = _find_loads(source, load, layout)
+    serving.require(launches := serving.launches(None, loads is not None))
+
+    tensors = named_tensors(source)
+    sparse = {place[0] for name in tensors if (place := expert_of(name, architecture))}
+    manifest = _plan(
+        source, tensors, layout, layout.place(architecture.experts, architecture.layers, sparse, serving.groups, loads)
+    )
+    sorted_out = list(sort_tensors(source, tensors, manifest))
+    manifest = replace(manifest, shards={name: Shard("", holders) for name, holders, _ in sorted_out})
+    shards = {f"{rank_folder(holders[0])}/{name}": held for name, holders, held in sorted_out}
+    folders = Folders(source, manifest, loads, {name: rewriting.size_of(held) for name, _, held in sorted_out})
+
+    settings = asdict(layout) | {"load": None if loads is None else files.digest_of(loads.tolist())}
+    record = Manifest(
+        "split", settings, SourceIdentity.of(source), folders.files(), rewriting.calibration_of(location.folder)
+    )
+    job = rewriting.Rewrite(record, location.folder, shards, folders.write, folders.copied_bytes)
+    busy = rewriting.run(job, folder, overwrite, progress or Progress())
+
+    stats = [(folder / name).stat() for name in record.files if name.endswith(".safetensors")]
+    imbalance = None
+    if loads is not None and (loaded := [rank_loads(loads[x], manifest.by_rank(x)) for x in sparse if loads[x].any()]):
+        imbalance = statistics.fmean(max(x) / statistics.fmean(x) for x in loaded)
+    return SplitResult(
+        output=str(folder),
+        ranks=layout.ranks,
+        placement=layout.placement,
+        slots_per_rank=manifest.slots_per_rank,
+        folders=list(manifest.folders()),
+        source_bytes=source.nbytes,
+        rank_bytes=[
+            sum(n for x, n in folders.sizes.items() if rank in manifest.shards[x].ranks) for rank in range(ranks)
+        ],
+        stored_bytes=sum({stat.st_ino: stat.st_size for stat in stats}.values()),
+        imbalance=imbalance,
+        engines=launches,
+        nothing_to_do=not busy,
+    )
+
+
+def _find_loads(source: Checkpoint, load: str | os.PathLike[str] | None, layout: Layout) -> Loads | None:
+    path = source.location.folder / files.EXPERT_LOAD if load is None else Path(load).expanduser()
+    if load is not None or path.is_file():
+        return read_loads(path, source.architecture.layers, source.architecture.experts)
+    if layout.placement == "balanced":
+        raise InputError(
+            f"--placement balanced needs measured load, and {source.location.name} was not calibrated. "
+            "Give --load FILE, such as a dump of SGLang's expert distribution recorder."
+        )
+    return None
+
+
+def _plan(source: Checkpoint, tensors: dict[str, Stored], layout: Layout, placed: list[list[int]]) -> SplitManifest:
+    """All but the shards."""
+    stacks = defaultdict[str, list[str]](list)
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+        if tensor.name != name:
+            stacks[tensor.name].append(name)
+    count = source.architecture.experts
+    shapes = {
+        name: [count, len(x) // count * tensors[x[0]].shape[0], tensors[x[0]].shape[1]] for name, x in stacks.items()
+    }
+    return SplitManifest(
+        placement=layout.placement,
+        experts=count,
+        slots_per_rank=layout.slots_per_rank(count),
+        physical_to_logical=placed,
+        ranks_per_node=layout.ranks_per_node,
+        all_experts=layout.all_experts,
+        shards={},
+        stacks=dict(stacks),
+        stack_shapes=shapes,
+    )

@@ -1,0 +1,238 @@
+"""Splits on disk, merging them, and running them on several ranks."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+
+from mlaquant import InputError, merge, quantize, split
+from mlaquant.checkpoint.split_reader import open_model
+from mlaquant.deploy import rewriting, sorting
+from mlaquant.deploy.coverage import split_problems
+from mlaquant.ranks import started
+from mlaquant.runtime.session import Options, load_session
+from tests.oracles import relative_error
+from tests.runtime_toys import CPU, PROMPTS, followed, random_prompts, session_of
+from tests.toys import INDEX, add_mtp_layer, editing, editing_json, files_of, json_of, same_bits, tensors_of
+
+SIZES = {"n_routed_experts": 8, "n_group": 2, "topk_group": 2}
+EXPERT = re.compile(r"model\.layers\.1\.mlp\.experts\.(\d+)\..*\.weight(_packed)?")
+
+
+@pytest.fixture(scope="module")
+def made(toy, data, tmp_path_factory):
+    """W4A4 and INT4 checkpoints with an MTP layer. Each expert has a size of its own, so no scale fits another."""
+    root = tmp_path_factory.mktemp("made")
+    source = add_mtp_layer(shutil.copytree(toy(**SIZES), root / "source"))
+    with editing(source) as tensors:
+        for name in filter(EXPERT.fullmatch, tensors):
+            tensors[name] *= 1.3 ** (int(EXPERT.fullmatch(name)[1]) - 4)
+    quantize(source, root / "w4a4", format="nvfp4", method="rtn", device="cpu", **data)
+    quantize(source, root / "int4", format="int4", device="cpu")
+    return root
+
+
+def assert_same_tensors(first, second):
+    got, expected = tensors_of(first), tensors_of(second)
+    assert got.keys() == expected.keys() and all(same_bits(got[name], expected[name]) for name in got)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("w4a4", {"ranks": 4, "redundant": 4, "placement": "balanced", "ranks_per_node": 2}),
+        ("w4a4", {"ranks": 3, "redundant": 1}),
+        ("int4", {"ranks": 3, "placement": "round-robin"}),
+        ("int4", {"ranks": 2, "all_experts": True}),
+        ("source", {"ranks": 8}),
+        ("int4", {"ranks": 1}),
+    ],
+)
+def test_each_folder_has_its_experts_and_all_scales_and_merge_restores_them(
+    made, out, tmp_path, kind, settings, monkeypatch
+):
+    monkeypatch.setattr(sorting, "SHARD_BYTES", 300_000)
+    before, whole = files_of(made / kind), tensors_of(made / kind)
+    result = split(made / kind, out, **settings)
+    slots, ranks = json_of(out / "sglang-expert-location.json")["physical_to_logical_map"][1], settings["ranks"]
+    by_rank = [x.tolist() for x in torch.tensor(slots).tensor_split(ranks)]
+    for name in result.folders:
+        size = settings["ranks_per_node"] if name.startswith("node") else 1
+        own = {e for rank in by_rank[int(name[5:]) * size :][:size] for e in rank}
+        own = set(range(8)) if settings.get("all_experts") else own
+        held = tensors_of(out / name)
+        assert held.keys() == {x for x in whole if not EXPERT.fullmatch(x) or int(EXPERT.fullmatch(x)[1]) in own}
+        assert held.keys() == json_of(out / name / INDEX)["weight_map"].keys()
+        assert all(same_bits(held[x], whole[x]) for x in held)
+        assert all((out / name / x).read_bytes() == before[x] for x in before if "token" in x or "config" in x)
+    assert result.stored_bytes < 1.02 * result.source_bytes and not list(split_problems(out))
+    assert files_of(made / kind) == before
+
+    merge(out, tmp_path / "merged")
+    assert_same_tensors(tmp_path / "merged", made / kind)
+    others = {x for x in before if not x.startswith("model") and x != "mlaquant.json"}
+    assert {
+        x: y for x, y in files_of(tmp_path / "merged").items() if not x.startswith("model") and x != "mlaquant.json"
+    } == {x: before[x] for x in others}
+    assert merge(out, tmp_path / "merged").nothing_to_do
+
+
+def test_stacked_experts_are_cut_and_joined_again(toy, out, tmp_path):
+    split(toy("granitemoe"), out, ranks=2)
+    assert {x.split(".")[5] for x in tensors_of(out / "rank-01") if ".experts." in x} == {"2", "3"}
+    merge(out, tmp_path / "merged")
+    assert_same_tensors(tmp_path / "merged", toy("granitemoe"))
+
+
+def test_without_links_the_files_are_copied(made, out, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    result = split(made / "int4", out, ranks=2)
+    assert result.stored_bytes > 1.5 * result.source_bytes and not list(split_problems(out))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_split_gives_the_whole_models_logits(made, tmp_path, ranks):
+    (tmp_path / "load.json").write_text(json.dumps({"logical_count": [[0] * 8, [3, 90, 1, 7, 0, 60, 2, 9]]}))
+    rests = random_prompts(5, 6, 7, 8)
+    with started(ranks, CPU, "mlaquant.runtime.follower") as group:
+        for kind, options in (("w4a4", {}), ("int4", {"context_parallel": ranks, "gpu_experts": 1, "draft": "mtp"})):
+            split(
+                made / kind,
+                root := tmp_path / kind,
+                ranks=ranks,
+                redundant=4,
+                placement="balanced",
+                load=tmp_path / "load.json",
+            )
+            slots = json_of(root / "mlaquant-split.json")["physical_to_logical"][1]
+            assert slots.count(1) > 1 and slots != sorted(slots)
+            whole, session = session_of(made / kind), load_session(open_model(root), CPU, Options(**options), group)
+            assert relative_error(followed(session, PROMPTS, rests), followed(whole, PROMPTS, rests)) < 1e-5
+            assert session.generate(PROMPTS, 6) == whole.generate(PROMPTS, 6)
+
+
+def test_the_commands_run_a_split(made, out, run, text):
+    run("split", made / "int4", out, "--ranks", 2, "--placement", "Round-Robin")
+    flags = ["--reference", made / "source", "--text", text, "--samples", 2, "--seq-len", 32, "--device", "cpu"]
+    got, expected = (run("validate", x, *flags, "--decode", "--decode-tokens", 3).json for x in (out, made / "int4"))
+    assert got["kl"] == expected["kl"] and got["decode"]["kl"] == pytest.approx(expected["decode"]["kl"], rel=1e-3)
+    assert "one part of a split" in run("generate", out / "rank-01", "--prompt", "x", code=2).json["error"]
+    assert "must be 2" in run("generate", out, "--prompt", "x", "--context-parallel", 3, code=2).json["error"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ranks 3 --engine sglang", "use --redundant 1"),
+        ("--ranks 3 --eplb", "use --redundant 1"),
+        ("--ranks 3 --redundant 2", "Use --redundant 4"),
+        ("--ranks 2 --placement balanced --engine vllm", "no placement from a file"),
+        ("--ranks 2 --placement round-robin --engine vllm --eplb", "falls back"),
+        ("--ranks 2 --placement round-robin --redundant 2", "no redundant slots"),
+        ("--ranks 2 --placement balanced", "needs measured load"),
+        ("--ranks 2 --engine ktransformers", "--all-experts"),
+        ("--ranks 4 --ranks-per-node 3", "does not divide"),
+        ("--ranks 4 --ep 2", "the same number"),
+        ("--ranks 1000000", "too much"),
+    ],
+)
+def test_a_split_that_would_load_wrongly_is_refused(made, out, run, flags, message):
+    assert message in run("split", made / "int4", out, *flags.split(), code=2).json["error"]
+    assert not out.exists()
+
+
+def test_the_launch_commands_match_the_split(made, out):
+    engines = split(made / "w4a4", out, ranks=8, redundant=8, ranks_per_node=4).engines
+    vllm, sglang = (shlex.split(engines[x].command) for x in ("vllm", "sglang"))
+
+    def value(words, flag):
+        return words[words.index(flag) + 1]
+
+    assert int(value(vllm, "--tensor-parallel-size")) * int(value(vllm, "--data-parallel-size")) == 8
+    assert json.loads(value(vllm, "--eplb-config")) == {"num_redundant_experts": 8} and "--enable-eplb" in vllm
+    assert [value(sglang, x) for x in ("--ep-size", "--ep-num-redundant-experts", "--nnodes")] == ["8", "8", "2"]
+    assert json_of(out / "node-01" / os.path.relpath(value(sglang, "--init-expert-location"), "/model")) == {
+        "physical_to_logical_map": [[*range(8), *range(8)]] * 2
+    }
+    counts = torch.load(out / "ktransformers-expert-load.pt", weights_only=True)["logical_count"]
+    assert counts.tolist() == [json_of(made / "w4a4" / "mlaquant-expert-load.json")["logical_count"]]
+
+
+def test_a_stopped_split_goes_on_and_another_needs_overwrite(made, out, tmp_path, monkeypatch):
+    original, written = rewriting.write_shard, []
+
+    def failing(path, tensors):
+        if "experts-01" in path.name and not written.count("failed"):
+            written.append("failed")
+            raise OSError(28, "No space left on device")
+        written.append(path.name)
+        original(path, tensors)
+
+    monkeypatch.setattr(rewriting, "write_shard", failing)
+    monkeypatch.setattr(rewriting, "_WRITERS", 1)
+    with pytest.raises(Exception, match="No space left"):
+        split(made / "int4", out, ranks=2)
+    assert not list(out.rglob("config.json"))
+    split(made / "int4", out, ranks=2)
+    assert not list(split_problems(out)) and split(made / "int4", out, ranks=2).nothing_to_do
+
+    (out / "rank-00" / "experts-00-00001.safetensors").write_bytes(b"damaged")
+    del written[1:]
+    written[0] = "failed"
+    split(made / "int4", out, ranks=2)
+    assert written == ["failed", "experts-00-00001.safetensors"] and not list(split_problems(out))
+
+    with pytest.raises(InputError, match="it has ranks 2, not 1"):
+        split(made / "int4", out, ranks=1)
+    (out / "notes.txt").write_text("mine")
+    split(made / "int4", out, ranks=1, overwrite=True)
+    split(made / "int4", tmp_path / "clean", ranks=1)
+    assert files_of(out).keys() == files_of(tmp_path / "clean").keys() | {"notes.txt"}
+
+
+def flip_a_bit(root):
+    data = bytearray((path := root / "rank-01" / "experts-01-00001.safetensors").read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+
+
+def swap_folders(root):
+    for old, new in (("rank-00", "spare"), ("rank-01", "rank-00"), ("spare", "rank-01")):
+        (root / old).rename(root / new)
+
+
+def unlist_scales(root):
+    with editing_json(root / "rank-01" / INDEX) as index:
+        index["weight_map"] = {x: y for x, y in index["weight_map"].items() if not y.startswith("scales")}
+
+
+def move_an_expert(root):
+    for path in root.rglob("*-*.json"):
+        with editing_json(path) as data:
+            data.get("physical_to_logical", data.get("physical_to_logical_map"))[1] = [4, 1, 2, 3, 0, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (flip_a_bit, "checksum"),
+        (swap_folders, "from another rank"),
+        (unlist_scales, "scales-00001"),
+        (move_an_expert, "rank-00: model.layers.1.mlp.experts.4."),
+        (lambda root: (root / "rank-01" / "shared-00001.safetensors").unlink(), "which is missing"),
+    ],
+)
+def test_damage_to_a_split_is_found(made, out, tmp_path, damage, message):
+    split(made / "int4", out, ranks=2)
+    damage(out)
+    assert message in str(list(split_problems(out)))
+    if damage is flip_a_bit:
+        with pytest.raises(InputError, match=r"experts-01-00001\.safetensors does not match"):
+            merge(out, tmp_path / "merged")
