@@ -10,7 +10,8 @@ from mlaquant.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from mlaquant.convert.dequantize import DequantizeResult, dequantize
-    from mlaquant.convert.summary import QuantizeResult
+    from mlaquant.deploy.check.findings import CheckResult
+    from mlaquant.deploy.check.run import check
     from mlaquant.deploy.merge import MergeResult, merge
     from mlaquant.deploy.rename.configs import RewriteReport
     from mlaquant.deploy.rename.run import RenameResult, rename
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
     from mlaquant.evaluate.validate import validate
     from mlaquant.job import quantize
     from mlaquant.runtime.generate import Generation, generate
+    from mlaquant.summary import QuantizeResult
 
 __all__ = [
     "CheckFailed",
+    "CheckResult",
     "DequantizeResult",
     "Generation",
     "InputError",
@@ -36,6 +39,7 @@ __all__ = [
     "SplitResult",
     "Validation",
     "__version__",
+    "check",
     "dequantize",
     "generate",
     "load_recipe",
@@ -48,14 +52,16 @@ __all__ = [
 
 # These bring in torch, so they are imported on first use.
 _HOMES = {
+    "CheckResult": "deploy.check.findings",
     "DequantizeResult": "convert.dequantize",
     "Generation": "runtime.generate",
     "MergeResult": "deploy.merge",
-    "QuantizeResult": "convert.summary",
+    "QuantizeResult": "summary",
     "RenameResult": "deploy.rename.run",
     "RewriteReport": "deploy.rename.configs",
     "SplitResult": "deploy.split",
     "Validation": "evaluate.metrics",
+    "check": "deploy.check.run",
     "dequantize": "convert.dequantize",
     "generate": "runtime.generate",
     "merge": "deploy.merge",

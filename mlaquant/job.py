@@ -1,23 +1,28 @@
-"""The quantization job: plan, write and, on request, validate."""
+"""The quantization job: plan, write and, on request, rename, validate and split."""
 
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.output import check_destination
-from mlaquant.checkpoint.reader import open_checkpoint
+from mlaquant.checkpoint.reader import open_checkpoint, read_config
 from mlaquant.convert.plan import make_plan, open_source
 from mlaquant.convert.resume import convert
-from mlaquant.convert.summary import QuantizeResult, summarize
+from mlaquant.deploy.launch import Serving
+from mlaquant.deploy.loads import read_loads
+from mlaquant.deploy.placement import Layout
+from mlaquant.deploy.rename.configs import check_rewrite, report_rewrite, rewritten_configs
+from mlaquant.deploy.split import split
 from mlaquant.devices import Memory, resolve_device
 from mlaquant.errors import InputError
 from mlaquant.progress import Progress, log
 from mlaquant.quant.modelopt import require_modelopt
 from mlaquant.recipe import Recipe, Settings, load_recipe
+from mlaquant.summary import QuantizeResult, summarize
 
 
 def quantize(
@@ -35,6 +40,13 @@ def quantize(
     eval_samples: int | None = None,
     eval_seq_len: int | None = None,
     max_kl: float | None = None,
+    rename_to: str | None = None,
+    ranks: int | None = None,
+    redundant: int = 0,
+    placement: str = "linear",
+    load: str | os.PathLike[str] | None = None,
+    ranks_per_node: int | None = None,
+    all_experts: bool = False,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
     **settings: Unpack[Settings],
@@ -55,6 +67,21 @@ def quantize(
     folder, where, location = Path(output).expanduser(), resolve_device(device), locate(source)
     memory = Memory.parse(where, max_memory)
     check_destination(folder, location.folder)
+    config, architecture = read_config(location)
+    if rename_to is not None:
+        check_rewrite(config, rename_to, location.name)
+    layout = Layout.of(1 if ranks is None else ranks, redundant, placement, ranks_per_node, all_experts)
+    split_folder = folder.resolve().with_name(f"{folder.resolve().name}-split")
+    if ranks is not None:
+        Serving.of(layout, architecture, config, recipe)
+        check_destination(split_folder, location.folder)
+        if load is not None:
+            read_loads(Path(load).expanduser(), architecture.layers, architecture.experts)
+        elif layout.placement == "balanced" and not recipe.calibration:
+            raise InputError("--placement balanced needs measured load. Give --calibration or --load.")
+        recipe = recipe.override({"ep": ranks})
+    elif layout != Layout(ranks=1) or load is not None:
+        raise InputError("--redundant, --placement, --load, --ranks-per-node and --all-experts need --ranks.")
     original = open_source(location)
     plan = make_plan(original, recipe)
 
@@ -66,6 +93,9 @@ def quantize(
         windows = load_windows(original, eval_text, eval_samples, eval_seq_len, trust_remote_code, column=eval_column)
 
     conversion = plan.conversion
+    if rename_to is not None:
+        configs = rewritten_configs(conversion.configs, rename_to)
+        conversion = replace(conversion, configs=configs, recipe=conversion.recipe | {"rename_to": rename_to.lower()})
     if recipe.calibration:
         from mlaquant.convert.calibrated import Calibrated, load_calibration, work_folder
 
@@ -78,7 +108,13 @@ def quantize(
     began = time.monotonic()
     done = convert(conversion, folder, memory, overwrite, progress)
     result = summarize(plan, done, folder, str(where), time.monotonic() - began)
+    if rename_to is not None:
+        result = replace(result, renamed=report_rewrite(config, rename_to))
     if validate:
         written = open_checkpoint(locate(folder))
         result = replace(result, validation=measure(written, original, windows, max_kl, where, progress, reuse=True))
+    if ranks is not None and (not result.validation or result.validation.passed):
+        target: dict[str, Any] = {"engine": recipe.engine, "tp": recipe.tp, "eplb": recipe.eplb, "load": load}
+        parts = split(folder, split_folder, **asdict(layout), **target, overwrite=overwrite, progress=progress)
+        result = replace(result, split=parts)
     return result

@@ -189,7 +189,7 @@ def test_a_stopped_split_goes_on_and_another_needs_overwrite(made, out, tmp_path
     split(made / "int4", out, ranks=2)
     assert written == ["failed", "experts-00-00001.safetensors"] and not list(split_problems(out))
 
-    with pytest.raises(InputError, match="it has ranks 2, not 1"):
+    with pytest.raises(InputError, match="has ranks 2, not 1"):
         split(made / "int4", out, ranks=1)
     (out / "notes.txt").write_text("mine")
     split(made / "int4", out, ranks=1, overwrite=True)
@@ -236,3 +236,33 @@ def test_damage_to_a_split_is_found(made, out, tmp_path, damage, message):
     if damage is flip_a_bit:
         with pytest.raises(InputError, match=r"experts-01-00001\.safetensors does not match"):
             merge(out, tmp_path / "merged")
+
+
+def test_quantize_renames_and_splits_afterwards(toy, out, run, data):
+    job = ["quantize", toy("glm4_moe_lite"), out, "--calibration", data["calibration"], "--samples", 2, "--seq-len", 32]
+    job += ["--method", "rtn", "--ranks", 2, "--redundant", 2, "--placement", "balanced", "--device", "cpu"]
+    result = run(*job, "--rename-to", "DeepSeek_V3").json
+    root = out.with_name("out-split")
+    assert result["split"]["output"] == str(root) and result["renamed"]["family"] == "deepseek_v3"
+    assert json_of(root / "rank-01" / "config.json")["scoring_func"] == "sigmoid" and not list(split_problems(root))
+    again = run(*job, "--rename-to", "deepseek_v3").json
+    assert again["nothing_to_do"] and again["split"]["nothing_to_do"]
+    assert "rename_to" in run(*job, code=2).json["error"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rename-to deepseek_v3", "MLA"),
+        ("--ranks 3 --engine sglang", "--redundant 2"),
+        ("--ranks 2 --placement balanced", "measured load"),
+        ("--redundant 2", "need --ranks"),
+    ],
+)
+def test_quantize_refuses_a_later_step_before_any_work(toy, refused, flags, message):
+    assert message in refused(toy("qwen3_moe"), *flags.split())
+
+
+def test_a_checkpoint_that_fails_its_gate_is_not_split(toy, out, run):
+    assert run("quantize", toy(), out, "--ranks", 2, "--validate", "--max-kl", 0, code=1).json["split"] is None
+    assert not out.with_name("out-split").exists()

@@ -65,7 +65,8 @@ class SplitManifest:
         if (version := data.pop("version", None)) != FORMAT_VERSION:
             raise InputError(f"{path} has 'version' {version!r}; this mlaquant reads {FORMAT_VERSION}. Upgrade it.")
         try:
-            manifest = cls(**data | {"shards": {name: Shard(**x) for name, x in data["shards"].items()}})
+            data["shards"] = {name: Shard(**x) for name, x in data["shards"].items()}
+            manifest = cls(**data)
             ranks, experts = set(range(manifest.ranks)), set(range(manifest.experts))
             sound = (
                 all(

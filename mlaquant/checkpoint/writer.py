@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from mlaquant.checkpoint.files import INDEX, partial_of, write_json
-from mlaquant.checkpoint.tensors import DTYPES, Spec, Stored, read_header
+from mlaquant.checkpoint.tensors import DTYPES, Spec, read_header
 from mlaquant.checkpoint.transfer import Lane
 
 
@@ -58,11 +58,9 @@ class ShardWriter:
 
 def write_index(folder: Path, shards: Sequence[str]) -> None:
     """Write the index from the shards' real headers."""
-    write_json(folder / INDEX, index_of([x for shard in shards for x in read_header(folder / shard).values()]))
-
-
-def index_of(tensors: Sequence[Stored]) -> dict[str, object]:
-    return {
+    tensors = [tensor for shard in shards for tensor in read_header(folder / shard).values()]
+    index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors)},
         "weight_map": {tensor.name: tensor.path.name for tensor in tensors},
     }
+    write_json(folder / INDEX, index)

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 import mlaquant
-from mlaquant.cli import dequantize, generate, quantize, rename, split, validate
+from mlaquant.cli import check, dequantize, generate, quantize, rename, split, validate
 from mlaquant.errors import MlaquantError, explained
 
 INTERRUPTED = 130
@@ -28,6 +28,7 @@ def cli() -> None:
 for _command in (
     quantize.quantize,
     validate.validate,
+    check.check,
     generate.generate,
     split.split,
     split.merge,

@@ -41,6 +41,9 @@ from mlaquant.recipe import recipe_names
 @common.count("--eval-samples", common.SAMPLES)
 @common.count("--eval-seq-len", common.SEQ_LEN, least=2)
 @common.max_kl
+@click.option("--rename-to", metavar="FAMILY", help="Write the output as this model_type, as 'rename' would.")
+@common.count("--ranks", "Afterwards, split the output for this many ranks, into OUTPUT-split.")
+@common.split_layout
 @common.trust
 @common.device
 @common.overwrite

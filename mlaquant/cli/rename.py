@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import mlaquant
-from mlaquant.cli import common
+from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
 
 
@@ -43,15 +43,4 @@ def _summary(result: mlaquant.RenameResult) -> Iterator[str]:
         yield f"  Tensors     {result.renamed_tensors:,} renamed, {result.dropped_tensors:,} dropped"
     for name, reason in result.files_left_out.items():
         yield f"  Not copied  {name}: {reason}"
-    yield from rewrite_summary(result.rewrite)
-
-
-def rewrite_summary(report: mlaquant.RewriteReport) -> Iterator[str]:
-    yield f"Renamed {report.source_family} to {report.family}"
-    yield from (f"  {change}" for change in report.changes)
-    yield "Attention"
-    for engine, found in report.engines.items():
-        yield f"  {engine:15}MLA by {found.mla}; " + (f"sparse by {found.sparse}" if found.sparse else "not sparse")
-    if report.notes:
-        yield "Notes"
-        yield from (f"  {note}" for note in report.notes)
+    yield from summaries.rewrite_summary(result.rewrite)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 if TYPE_CHECKING:
-    from mlaquant import DequantizeResult, Generation, QuantizeResult, SplitResult, Validation
+    from mlaquant import DequantizeResult, Generation, QuantizeResult, RewriteReport, SplitResult, Validation
     from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
 
 _VERDICTS = {
@@ -60,8 +60,12 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
         yield f"  {engine:15}" + (
             "; ".join(["loads", *verdict.notes]) if verdict.loads else "no: " + "; ".join(verdict.problems)
         )
+    if result.renamed:
+        yield from rewrite_summary(result.renamed)
     if result.validation:
         yield from validation_summary(result.validation)
+    if result.split:
+        yield from split_summary(result.split)
 
 
 def validation_summary(result: Validation) -> Iterator[str]:
@@ -190,3 +194,14 @@ def split_summary(result: SplitResult) -> Iterator[str]:
         )
         if launch.command:
             yield f"    {launch.command}"
+
+
+def rewrite_summary(report: RewriteReport) -> Iterator[str]:
+    yield f"Renamed {report.source_family} to {report.family}"
+    yield from (f"  {change}" for change in report.changes)
+    yield "Attention"
+    for engine, found in report.engines.items():
+        yield f"  {engine:15}MLA by {found.mla}; " + (f"sparse by {found.sparse}" if found.sparse else "not sparse")
+    if report.notes:
+        yield "Notes"
+        yield from (f"  {note}" for note in report.notes)

@@ -1,20 +1,20 @@
 """Running a conversion into its folder: afresh, from where it stopped, or in place of an earlier one."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlaquant.checkpoint.files import EXPERT_LOAD
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest, SourceIdentity
-from mlaquant.checkpoint.output import STAGING, OutputFolder, check_destination, locked, output_files
+from mlaquant.checkpoint.output import OutputFolder, check_destination, claim, locked, output_files
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.convert.pipeline import Pipeline
 from mlaquant.convert.stages import OUTSIDE_LAYERS, Stage
 from mlaquant.devices import Memory
-from mlaquant.errors import InputError, explained, first_of
+from mlaquant.errors import InputError, explained
 from mlaquant.progress import Progress, log
 
 if TYPE_CHECKING:  # it brings in transformers, which takes seconds
@@ -54,7 +54,7 @@ def convert(job: Conversion, folder: Path, memory: Memory, overwrite: bool, prog
         files = output_files(shards, side_files, job.configs) + [EXPERT_LOAD] * bool(job.calibrated)
         data = job.calibrated.record if job.calibrated else None
         fresh = Manifest(job.command, job.recipe, SourceIdentity.of(job.source), files, data)
-        output, old = _claim(job, fresh, folder, overwrite, pipeline)
+        output, old = claim(folder, fresh, overwrite, partial(_changed_stage, job, pipeline))
 
         todo = [stage for stage in job.stages if not output.intact(stage.name)]
         nothing_to_do = not todo and not output.missing()
@@ -69,59 +69,9 @@ def convert(job: Conversion, folder: Path, memory: Memory, overwrite: bool, prog
     return Converted(output.manifest, todo, size, len(kept), nothing_to_do and not old, left_out)
 
 
-def _claim(
-    job: Conversion, fresh: Manifest, folder: Path, overwrite: bool, pipeline: Pipeline
-) -> tuple[OutputFolder, OutputFolder | None]:
-    """Where to write, and the earlier output that this will replace."""
-    earlier = Manifest.load(folder)
-    if earlier is None:
-        return OutputFolder(folder, fresh), None
-    difference, staging = _difference(job, earlier, fresh, pipeline), folder / STAGING
-    if not difference:
-        shutil.rmtree(staging, ignore_errors=True)  # an --overwrite that was given up
-        return OutputFolder(folder, replace(earlier, source=fresh.source)), None
-    if not overwrite:
-        raise InputError(
-            f"{folder} holds an earlier output, but {difference}. Pass --overwrite to replace it, "
-            "or choose another folder."
-        )
-    if foreign := [name for name in fresh.files if name not in earlier.files and (folder / name).exists()]:
-        raise InputError(f"{folder} holds {first_of(foreign)}, which mlaquant did not write. Move it away.")
-    if not earlier.complete:  # nothing here loads, so there is nothing to keep meanwhile
-        OutputFolder(folder, earlier).discard()
-        return OutputFolder(folder, fresh), None
-    staged = Manifest.load(staging)
-    if staged is None or _difference(job, staged, fresh, pipeline):
-        staged = fresh
-        if staging.exists():
-            shutil.rmtree(staging)
-    return OutputFolder(staging, staged), OutputFolder(folder, earlier)
-
-
-def _difference(job: Conversion, earlier: Manifest, fresh: Manifest, pipeline: Pipeline) -> str | None:
-    """How this job differs from the one that a manifest records."""
-    if earlier.command != fresh.command:
-        return f"'mlaquant {earlier.command}' wrote it"
-    for key in fresh.recipe | earlier.recipe:
-        if earlier.recipe.get(key) != (value := fresh.recipe.get(key)):
-            return f"its recipe has {key} {earlier.recipe.get(key)!r}, not {value!r}"
-    if earlier.calibration != fresh.calibration:
-        return "it had other calibration data, or another --samples, --seq-len, --column or --seed"
-    was, now = earlier.source, fresh.source
-    if was.fingerprint != now.fingerprint:
-        return "its source had another config or other tensors"
-    if changed := sorted({name for name, _ in was.side_files.items() ^ now.side_files.items()}):
-        return f"the source's {first_of(changed)} has changed"
-    if earlier.files != fresh.files:
-        return f"mlaquant {earlier.mlaquant} laid it out in other files"
-    if not earlier.complete and was.modified != now.modified:
-        return "the source's weights were modified after that job began"
-    if was.touched != now.touched:
-        for stage in job.stages:
-            finished = earlier.stages.get(stage.name)
-            if finished and finished.source_digest != pipeline.source_digest(stage):
-                return f"the source's weights have changed, in {stage.name}"
-    return None
+def _changed_stage(job: Conversion, pipeline: Pipeline, earlier: Manifest) -> str | None:
+    finished = (stage for stage in job.stages if stage.name in earlier.stages)
+    return next((x.name for x in finished if earlier.stages[x.name].source_digest != pipeline.source_digest(x)), None)
 
 
 def _write(job: Conversion, todo: list[Stage], output: OutputFolder, pipeline: Pipeline, progress: Progress) -> None:

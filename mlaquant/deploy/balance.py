@@ -6,7 +6,8 @@ An expert's load is shared evenly by its replicas. Greedy choices come first, th
 import numpy as np
 from numpy.typing import NDArray
 
-Loads, Numbers = NDArray[np.float64], NDArray[np.int64]
+Loads = NDArray[np.float64]
+Numbers = NDArray[np.int64]
 
 
 def balance(loads: Loads, slots: int, ranks: int, nodes: int, groups: int) -> list[int]:

@@ -1,5 +1,6 @@
 """The ranks' and nodes' folders of a split, made of links to files that are written once."""
 
+import json
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,10 +22,9 @@ from mlaquant.checkpoint.files import (
 )  # fmt: skip
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.split_manifest import SplitManifest, rank_folder
-from mlaquant.checkpoint.tensors import read_header
-from mlaquant.checkpoint.writer import index_of
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy.balance import Loads
-from mlaquant.deploy.rewriting import carried_files, carry
+from mlaquant.deploy.rewriting import carried_files, carry, size_of
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,12 @@ class Folders:
     source: Checkpoint
     manifest: SplitManifest
     loads: Loads | None
-    sizes: Mapping[str, int]
+    contents: Mapping[str, Mapping[str, Stored]]
     """Of each shard."""
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return {name: size_of(tensors) for name, tensors in self.contents.items()}
 
     @cached_property
     def _for_engines(self) -> list[str]:
@@ -74,17 +78,23 @@ class Folders:
             publish(root / KTRANSFORMERS_LOAD)
         homes |= {name: first / name for name in self._carried} | {name: root / name for name in self._for_engines}
 
-        headers = {name: list(read_header(homes[name]).values()) for name in shards}
         for name, ranks in manifest.folders().items():
             folder, own = root / name, manifest.shards_for(ranks)
             for file in own + self._carried + self._for_engines:
                 if homes[file] != folder / file:
                     link_or_copy(homes[file], folder / file)
-            write_json(folder / INDEX, index_of([tensor for shard in own for tensor in headers[shard]]))
+            self._write_index(folder, own)
             replace(manifest, serves=ranks).save(folder)
         manifest.save(root)
         for name in manifest.folders():
             carry(self.source.location.folder, [CONFIG], root / name)
+
+    def _write_index(self, folder: Path, shards: list[str]) -> None:
+        places = {name: shard for shard in shards for name in self.contents[shard]}
+        index = {"metadata": {"total_size": sum(self.sizes[shard] for shard in shards)}, "weight_map": places}
+        # Without `indent`, which is many times slower, and this is written for every rank.
+        partial_of(folder / INDEX).write_text(json.dumps(index, separators=(",\n", ": ")))
+        publish(folder / INDEX)
 
 
 def _takes_links(folder: Path) -> bool:

@@ -3,16 +3,16 @@
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.copying import Contents, write_shard
 from mlaquant.checkpoint.files import CONFIG, EXPERT_LOAD, MODELOPT_CONFIG, checksum, partial_of, publish
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
-from mlaquant.checkpoint.output import STAGING, OutputFolder, check_destination, locked
+from mlaquant.checkpoint.output import OutputFolder, check_destination, claim, locked
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.errors import InputError, explained, first_of
+from mlaquant.errors import explained
 from mlaquant.progress import Progress
 
 _WRITERS = 8
@@ -58,7 +58,10 @@ def run(job: Rewrite, folder: Path, overwrite: bool, progress: Progress) -> bool
     """Whether there was anything to do."""
     check_destination(folder, job.source)
     with explained(f"writing {folder}"), locked(folder):
-        output, old = _claim(job.manifest, folder, overwrite)
+        modified = job.manifest.source.modified
+        output, old = claim(
+            folder, job.manifest, overwrite, lambda x: None if x.source.modified == modified else "a shard"
+        )
         todo = [name for name in job.shards if not output.intact(name)]
         if busy := bool(todo or output.missing() or not output.manifest.complete):
             output.require_room(sum(size_of(job.shards[name]) for name in todo) + job.copied_bytes(folder))
@@ -72,38 +75,6 @@ def run(job: Rewrite, folder: Path, overwrite: bool, progress: Progress) -> bool
             _remove_configs(old)
             output.replace(old)
     return busy or old is not None
-
-
-def _claim(fresh: Manifest, folder: Path, overwrite: bool) -> tuple[OutputFolder, OutputFolder | None]:
-    """Where to write, and the earlier output that this will replace."""
-    earlier = Manifest.load(folder)
-    if earlier is None or not (difference := _difference(earlier, fresh)):
-        shutil.rmtree(folder / STAGING, ignore_errors=True)
-        return OutputFolder(folder, earlier or fresh), None
-    if not overwrite:
-        raise InputError(
-            f"{folder} holds an earlier output, but {difference}. Pass --overwrite to replace it, "
-            "or choose another folder."
-        )
-    ours = set(earlier.files)
-    if foreign := [name for name in fresh.files if name not in ours and (folder / name).exists()]:
-        raise InputError(f"{folder} holds {first_of(foreign)}, which mlaquant did not write. Move it away.")
-    staged = Manifest.load(folder / STAGING)
-    if staged is None or _difference(staged, fresh):
-        staged = fresh
-        shutil.rmtree(folder / STAGING, ignore_errors=True)
-    return OutputFolder(folder / STAGING, staged), OutputFolder(folder, earlier)
-
-
-def _difference(earlier: Manifest, fresh: Manifest) -> str | None:
-    if earlier.command != fresh.command:
-        return f"'mlaquant {earlier.command}' wrote it"
-    if key := next((key for key, value in fresh.recipe.items() if earlier.recipe.get(key) != value), None):
-        return f"it has {key} {earlier.recipe.get(key)!r}, not {fresh.recipe[key]!r}"
-    # Linking a file changes its change time, so that is left out.
-    if replace(earlier.source, touched="") != replace(fresh.source, touched="") or earlier.files != fresh.files:
-        return "its source was another, or has been modified since"
-    return None
 
 
 def _remove_configs(output: OutputFolder) -> None:
@@ -124,8 +95,7 @@ def _write(job: Rewrite, todo: list[str], output: OutputFolder, progress: Progre
     try:
         for future in as_completed([writers.submit(write, name) for name in todo]):
             name, digest = future.result()
-            output.manifest.stages[name] = FinishedStage({name: digest}, "", {})
-            output.manifest.save(output.folder)
+            output.record(name, FinishedStage({name: digest}, "", {}))
             progress.advance(size_of(job.shards[name]), name)
     finally:
         writers.shutdown(cancel_futures=True)

@@ -13,7 +13,6 @@ from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
 from mlaquant.checkpoint.output import check_destination
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.split_manifest import Shard, SplitManifest, rank_folder
-from mlaquant.checkpoint.split_reader import expert_of
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy import rewriting
 from mlaquant.deploy.balance import Loads, rank_loads
@@ -23,6 +22,7 @@ from mlaquant.deploy.loads import read_loads
 from mlaquant.deploy.placement import Layout
 from mlaquant.deploy.sorting import named_tensors, sort_tensors
 from mlaquant.errors import InputError
+from mlaquant.families import layer_prefix
 from mlaquant.progress import Progress
 from mlaquant.recipe import Recipe
 
@@ -73,14 +73,15 @@ def split(
     serving.require(launches := serving.launches(None, loads is not None))
 
     tensors = named_tensors(source)
-    sparse = {place[0] for name in tensors if (place := expert_of(name, architecture))}
+    first = f"{architecture.family.experts}.0.up_proj.weight"
+    sparse = {layer for layer in range(architecture.layers) if layer_prefix(layer) + first in source.weights}
     manifest = _plan(
         source, tensors, layout, layout.place(architecture.experts, architecture.layers, sparse, serving.groups, loads)
     )
     sorted_out = list(sort_tensors(source, tensors, manifest))
     manifest = replace(manifest, shards={name: Shard("", holders) for name, holders, _ in sorted_out})
     shards = {f"{rank_folder(holders[0])}/{name}": held for name, holders, held in sorted_out}
-    folders = Folders(source, manifest, loads, {name: rewriting.size_of(held) for name, _, held in sorted_out})
+    folders = Folders(source, manifest, loads, {name: held for name, _, held in sorted_out})
 
     settings = asdict(layout) | {"load": None if loads is None else files.digest_of(loads.tolist())}
     record = Manifest(

@@ -67,9 +67,9 @@ def check_options(checkpoint: Checkpoint, device: torch.device, options: Options
     if options.drafts_by_mtp:
         if (needed := f"{layer_prefix(checkpoint.architecture.layers)}eh_proj.weight") not in checkpoint.weights:
             raise InputError(f"{name} has no MTP layer: {needed} is missing. Drop --draft, or give a draft checkpoint.")
-    elif options.draft and (size := read_config(locate(options.draft))[0].get("vocab_size")) != plan.vocabulary:
+    elif options.draft and (words := read_config(locate(options.draft))[0].get("vocab_size")) != plan.vocabulary:
         raise InputError(
-            f"The draft {options.draft} has a 'vocab_size' of {size}, and {name} of {plan.vocabulary}. "
+            f"The draft {options.draft} has a 'vocab_size' of {words}, and {name} of {plan.vocabulary}. "
             "A draft needs the model's own tokenizer."
         )
 

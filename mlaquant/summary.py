@@ -10,6 +10,8 @@ from mlaquant.checkpoint.files import EXPERT_LOAD
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.convert.plan import Plan
 from mlaquant.convert.resume import Converted
+from mlaquant.deploy.rename.configs import RewriteReport
+from mlaquant.deploy.split import SplitResult
 from mlaquant.engines import Verdict
 from mlaquant.evaluate.metrics import Validation
 
@@ -62,6 +64,9 @@ class QuantizeResult:
     seconds: float
     """Spent writing; downloading and validating are not counted."""
     validation: Validation | None = None
+    renamed: RewriteReport | None = None
+    split: SplitResult | None = None
+    """None too where a gate failed."""
 
 
 def _calibration(manifest: Manifest, folder: Path) -> CalibrationSummary | None:
