@@ -13,6 +13,7 @@ from mlaquant.scheme import MODELOPT, SCHEMES, Scheme
 
 VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS = ENGINES = CHOICES["engine"]
 SERVERS = (VLLM, SGLANG)
+_DEQUANTIZE = "give it the output of 'mlaquant dequantize'"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Deployment:
 
     architecture: Architecture
     scheme: Scheme
+    """Where nothing is in 4 bits, only its layout counts."""
     quantized: Mapping[str, tuple[int, ...]]
     """Module name to (outputs, inputs). Expert 0 may stand for its layer."""
     plain_experts: tuple[str, ...]
@@ -30,9 +32,14 @@ class Deployment:
     eplb: bool = False
     in_fp8: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     kv_cache: bool = False
+    kv_heads: int | None = None
 
     def having(self, role: Role) -> list[str]:
         return [module for module in self.quantized if self.architecture.role(module) is role]
+
+    def ranks_sharing(self, module: str) -> int:
+        linear = self.architecture.linear(module)
+        return self.expert_tp if linear and linear.role is Role.EXPERT else self.tp
 
     @property
     def expert_tp(self) -> int:
@@ -44,6 +51,9 @@ class Deployment:
 class Finding:
     engines: tuple[str, ...]
     message: str
+    subject: str
+    """The module, config key or flag at fault."""
+    fix: str
     blocks: bool = True
     """False for advice on launching a checkpoint that does load."""
 
@@ -58,29 +68,44 @@ class Verdict:
 
 
 def _tensor_parallel(d: Deployment) -> Iterator[Finding]:
-    if d.architecture.heads % d.tp:
-        yield Finding(SERVERS, f"--tp {d.tp} does not divide the {d.architecture.heads} attention heads")
-    uneven = []
+    heads, width, other = d.architecture.heads, d.architecture.expert_width, "choose another --tp"
+    if heads % d.tp:
+        yield Finding(SERVERS, f"--tp {d.tp} does not divide the {heads} attention heads", "num_attention_heads", other)
+    elif d.kv_heads and not d.architecture.family.is_mla and d.kv_heads % d.tp and d.tp % d.kv_heads:
+        problem = f"--tp {d.tp} is neither a divisor nor a multiple of the {d.kv_heads} KV heads"
+        yield Finding(SERVERS, problem, "num_key_value_heads", other)
+    if width % d.expert_tp:
+        problem = f"--tp {d.tp} does not divide the expert width, {width}"
+        yield Finding(SERVERS, problem, d.architecture.family.expert_width_key, f"{other}, or add --ep")
+    uneven = {}
     for module, (_, inputs) in d.quantized.items():
-        linear = d.architecture.linear(module)
-        ranks = d.expert_tp if linear and linear.role is Role.EXPERT else d.tp
+        linear, ranks = d.architecture.linear(module), d.ranks_sharing(module)
         if linear and linear.split == "inputs" and inputs % (ranks * d.scheme.group_size):
-            uneven.append(f"{module} has {inputs / ranks:g} inputs on each of {ranks} ranks")
+            uneven[module] = f"{module} has {inputs / ranks:g} inputs on each of {ranks} ranks"
     if uneven:
-        yield Finding(SERVERS, f"{first_of(uneven)}, which groups of {d.scheme.group_size} do not divide")
+        problem = f"{first_of(uneven.values())}, which groups of {d.scheme.group_size} do not divide"
+        yield Finding(SERVERS, problem, next(iter(uneven)), f"{other}, or quantize with a smaller group or --exclude")
 
 
 def _expert_parallel(d: Deployment) -> Iterator[Finding]:
     if spare := -d.architecture.experts % d.ep:
         uneven = f"--ep {d.ep} does not divide the {d.architecture.experts} experts"
-        yield Finding((SGLANG,), f"{uneven}: launch with --ep-num-redundant-experts {spare}", blocks=False)
+        advice = f"{uneven}: launch with --ep-num-redundant-experts {spare}"
+        yield Finding((SGLANG,), advice, "--ep", "add that flag, or choose another --ep", blocks=False)
+
+
+def _eplb(d: Deployment) -> Iterator[Finding]:
     if d.eplb and d.having(Role.EXPERT) and d.scheme.layout != MODELOPT:
+        fix = "quantize to NVFP4 in the modelopt layout, or drop --eplb"
         if d.scheme.rounds_inputs:
-            yield Finding((VLLM,), "EPLB needs the FlashInfer TRT-LLM or CuteDSL MoE backend", blocks=False)
+            advice = "EPLB needs the FlashInfer TRT-LLM or CuteDSL MoE backend"
+            yield Finding((VLLM,), advice, "--eplb", f"launch with one of them, {fix}", blocks=False)
         elif d.scheme.is_nvfp4:
-            yield Finding((VLLM,), "EPLB does not run on weight-only NVFP4 in the compressed-tensors layout")
+            problem = "EPLB does not run on weight-only NVFP4 in the compressed-tensors layout"
+            yield Finding((VLLM,), problem, "--eplb", fix)
         else:
-            yield Finding((VLLM,), "EPLB on INT4 needs the Triton MoE backend, not Marlin", blocks=False)
+            advice = "EPLB on INT4 needs the Triton MoE backend, not Marlin"
+            yield Finding((VLLM,), advice, "--eplb", f"launch with that backend, {fix}", blocks=False)
 
 
 def _moe_kernels(d: Deployment) -> Iterator[Finding]:
@@ -89,107 +114,127 @@ def _moe_kernels(d: Deployment) -> Iterator[Finding]:
     hidden, width = d.architecture.hidden, d.architecture.expert_width / d.expert_tp
     tile = 64 if d.scheme.is_nvfp4 else 128
     if hidden % tile:
-        yield Finding((VLLM,), f"the Marlin MoE kernel needs a hidden size divisible by {tile}, not {hidden}")
+        problem = f"the Marlin MoE kernel needs a hidden size divisible by {tile}, not {hidden}"
+        yield Finding((VLLM,), problem, "hidden_size", "use another format or engine")
     if d.scheme.is_nvfp4 and width % 64:
         yield Finding(
             (SGLANG,),
             f"the NVFP4 MoE kernels need an expert width per rank divisible by 64, not {width:g}"
             + (" (--ep leaves experts whole)" if d.expert_tp > 1 else ""),
+            d.architecture.family.expert_width_key,
+            "add --ep, lower --tp, or quantize to INT4",
         )
     if d.scheme.layout == MODELOPT and not d.scheme.rounds_inputs:
         advice = "launch with --moe-runner-backend marlin; most other backends round the activations too"
-        yield Finding((SGLANG,), advice, blocks=False)
+        yield Finding((SGLANG,), advice, "quant_algo", "add that flag", blocks=False)
 
 
 def _shared_experts(d: Deployment) -> Iterator[Finding]:
     plain_layers = {split_layer(module)[0] for module in d.plain_experts}
-    if any(split_layer(module)[0] in plain_layers for module in d.having(Role.SHARED)):
+    if modules := [module for module in d.having(Role.SHARED) if split_layer(module)[0] in plain_layers]:
         advice = "launch with --disable-shared-experts-fusion: a layer's shared and routed experts differ in format"
-        yield Finding((SGLANG,), advice, blocks=False)
+        yield Finding((SGLANG,), advice, modules[0], "add that flag", blocks=False)
 
 
 def _absorbed_attention(d: Deployment) -> Iterator[Finding]:
     if d.scheme.is_nvfp4 and (modules := d.having(Role.KV_B)):
         problem = f"MLA cannot absorb {first_of(modules)} in NVFP4 (use --exclude '*kv_b_proj')"
-        yield Finding((SGLANG,), problem)
+        yield Finding((SGLANG,), problem, modules[0], "quantize again, leaving kv_b_proj out")
 
 
 def _fp8_blocks(d: Deployment) -> Iterator[Finding]:
-    uneven = []
+    uneven = {}
     for module, shape in d.in_fp8.items() if d.scheme.layout != MODELOPT else ():
-        linear = d.architecture.linear(module)
-        if d.tp > 1 and linear and linear.split and (size := shape[linear.split == "inputs"]) % (128 * d.tp):
-            uneven.append(f"{module} has {size / d.tp:g} {linear.split} on each of {d.tp} ranks")
+        linear, ranks = d.architecture.linear(module), d.ranks_sharing(module)
+        if ranks > 1 and linear and linear.split and (size := shape[linear.split == "inputs"]) % (128 * ranks):
+            uneven[module] = f"{module} has {size / ranks:g} {linear.split} on each of {ranks} ranks"
     if uneven:
-        yield Finding(
-            SERVERS, f"{first_of(uneven)}, which FP8 blocks of 128 do not divide (use --exclude, or drop --rest)"
-        )
-    if d.in_fp8 and d.scheme.layout != MODELOPT:
-        yield Finding((SGLANG,), "block FP8 needs a GPU of compute capability 8.9 or later", blocks=False)
+        problem = f"{first_of(uneven.values())}, which FP8 blocks of 128 do not divide"
+        problem += " (use --exclude, or drop --rest)" if d.quantized else ""
+        yield Finding(SERVERS, problem, next(iter(uneven)), "choose another --tp, or store these in BF16")
+    if d.quantized and d.in_fp8 and d.scheme.layout != MODELOPT:
+        advice = "block FP8 needs a GPU of compute capability 8.9 or later"
+        yield Finding((SGLANG,), advice, next(iter(d.in_fp8)), "on older GPUs, store these in BF16", blocks=False)
 
 
 def _kv_cache(d: Deployment) -> Iterator[Finding]:
     if d.kv_cache and d.architecture.family.is_mla:
-        if d.in_fp8 and d.scheme.layout == MODELOPT:
-            yield Finding(
-                (VLLM,), "it drops MLA's KV scales from a mixed modelopt file (use --layout compressed-tensors)"
-            )
-        yield Finding((TRANSFORMERS,), "it does not read MLA's KV scales under the engines' names")
+        if d.quantized and d.in_fp8 and d.scheme.layout == MODELOPT:
+            problem = "it drops MLA's KV scales from a mixed modelopt file (use --layout compressed-tensors)"
+            yield Finding((VLLM,), problem, "k_scale", "quantize again in that layout")
+        problem = "it does not read MLA's KV scales under the engines' names"
+        yield Finding((TRANSFORMERS,), problem, "k_scale", _DEQUANTIZE)
 
 
 def _drafts(d: Deployment) -> Iterator[Finding]:
-    if d.scheme.layout == MODELOPT and not d.in_fp8 and any(map(d.architecture.mtp_prefix, d.quantized)):
-        yield Finding((SGLANG,), "under the modelopt layout it builds MTP layers unquantized, so speculation fails")
+    drafts = [module for module in d.quantized if d.architecture.mtp_prefix(module)]
+    if d.scheme.layout == MODELOPT and not d.in_fp8 and drafts:
+        problem = "under the modelopt layout it builds MTP layers unquantized, so speculation fails"
+        yield Finding((SGLANG,), problem, drafts[0], "keep the MTP layer in BF16, or use the compressed-tensors layout")
 
 
 def _ktransformers(d: Deployment) -> Iterator[Finding]:
-    experts = d.architecture.family.experts
+    experts, only = d.architecture.family.experts, (KTRANSFORMERS,)
     if experts != "mlp.experts":
-        yield Finding((KTRANSFORMERS,), f"its loaders look for experts under mlp.experts, not {experts}")
-    if d.scheme.is_nvfp4 and d.scheme.layout != MODELOPT:
-        yield Finding((KTRANSFORMERS,), "it reads NVFP4 in the modelopt layout only")
+        problem = f"its loaders look for experts under mlp.experts, not {experts}"
+        yield Finding(only, problem, experts, "use another engine")
+    if d.quantized and d.scheme.is_nvfp4 and d.scheme.layout != MODELOPT:
+        fix = "quantize with --layout modelopt, or to INT4"
+        yield Finding(only, "it reads NVFP4 in the modelopt layout only", "quant_method", fix)
     if d.plain_experts:
-        yield Finding((KTRANSFORMERS,), f"it needs {first_of(d.plain_experts)} quantized like the rest")
+        problem = f"it needs {first_of(d.plain_experts)} quantized like the rest"
+        yield Finding(only, problem, d.plain_experts[0], "quantize every layer's experts")
 
 
 def _transformers(d: Deployment) -> Iterator[Finding]:
     family, only = d.architecture.family, (TRANSFORMERS,)
     if d.scheme.layout == MODELOPT:
-        yield Finding(only, "it cannot load the modelopt layout")
+        yield Finding(only, "it cannot load the modelopt layout", "quant_method", _DEQUANTIZE)
     elif d.plain_experts:
-        yield Finding(only, f"it cannot load unquantized {first_of(d.plain_experts)} beside packed weights")
-    elif family.stacked:
-        yield Finding(only, f"it does not map per-expert tensors for {family.title}")
-    elif d.scheme.is_nvfp4:
-        yield Finding(only, "it drops the global scale of NVFP4 experts, without a warning")
+        problem = f"it cannot load unquantized {first_of(d.plain_experts)} beside packed weights"
+        yield Finding(only, problem, d.plain_experts[0], _DEQUANTIZE)
+    elif d.quantized and family.stacked:
+        yield Finding(only, f"it does not map per-expert tensors for {family.title}", family.experts, _DEQUANTIZE)
+    elif d.quantized and d.scheme.is_nvfp4:
+        problem = "it drops the global scale of NVFP4 experts, without a warning"
+        yield Finding(only, problem, "weight_global_scale", _DEQUANTIZE)
     if family.build_as:
-        yield Finding(only, f"build it as {family.build_as}, or trust its remote code", blocks=False)
+        advice = f"build it as {family.build_as}, or trust its remote code"
+        yield Finding(only, advice, "model_type", f"run 'mlaquant rename --to {family.build_as}'", blocks=False)
 
 
-RULES: tuple[Callable[[Deployment], Iterator[Finding]], ...] = (
-    _tensor_parallel,
-    _expert_parallel,
-    _moe_kernels,
-    _shared_experts,
-    _absorbed_attention,
-    _fp8_blocks,
-    _kv_cache,
-    _drafts,
-    _ktransformers,
-    _transformers,
-)
+RULES: Mapping[str, Callable[[Deployment], Iterator[Finding]]] = {
+    "tensor-parallel": _tensor_parallel,
+    "expert-parallel": _expert_parallel,
+    "eplb": _eplb,
+    "moe-kernel": _moe_kernels,
+    "shared-experts": _shared_experts,
+    "absorbed-attention": _absorbed_attention,
+    "fp8-blocks": _fp8_blocks,
+    "kv-cache": _kv_cache,
+    "mtp-quantized": _drafts,
+    "ktransformers": _ktransformers,
+    "transformers": _transformers,
+}
+"""By the ids that `check` reports."""
 # KTransformers runs the experts itself, and the rest of the model in SGLang.
 _INHERITED_FROM_SGLANG = (_tensor_parallel, _absorbed_attention, _fp8_blocks)
 
 
+def findings(deployment: Deployment) -> Iterator[tuple[str, Finding]]:
+    """Each finding, with the id of its rule."""
+    for name, rule in RULES.items():
+        heirs = (KTRANSFORMERS,) if rule in _INHERITED_FROM_SGLANG else ()
+        for finding in rule(deployment):
+            yield name, replace(finding, engines=finding.engines + heirs)
+
+
 def verdicts(deployment: Deployment) -> dict[str, Verdict]:
     result = {engine: Verdict() for engine in ENGINES}
-    for rule in RULES:
-        for finding in rule(deployment):
-            heirs = (KTRANSFORMERS,) if rule in _INHERITED_FROM_SGLANG else ()
-            for verdict in (result[engine] for engine in finding.engines + heirs):
-                verdict.loads &= not finding.blocks
-                (verdict.problems if finding.blocks else verdict.notes).append(finding.message)
+    for _, finding in findings(deployment):
+        for verdict in (result[engine] for engine in finding.engines):
+            verdict.loads &= not finding.blocks
+            (verdict.problems if finding.blocks else verdict.notes).append(finding.message)
     return result
 
 

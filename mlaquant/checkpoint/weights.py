@@ -23,7 +23,7 @@ def gather_weights(tensors: Mapping[str, Stored], architecture: Architecture) ->
     activation_scales = []
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for stored in tensors.values():
-        for name, tensor in _unstack(stored, architecture):
+        for name, tensor in unstack(stored, architecture):
             module, _, part = name.rpartition(".")
             if part in ACTIVATION_SCALES:
                 activation_scales.append(tensor)
@@ -37,7 +37,7 @@ def gather_weights(tensors: Mapping[str, Stored], architecture: Architecture) ->
     return weights, activation_scales
 
 
-def _unstack(tensor: Stored, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
+def unstack(tensor: Stored, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
     """A tensor under its own name or, for a 3-D stack of experts, each matrix in it."""
     family = architecture.family
     names = (f"{family.experts}.gate_up_proj", f"{family.experts}.down_proj", *(family.stacked or ()))
@@ -46,7 +46,7 @@ def _unstack(tensor: Stored, architecture: Architecture) -> Iterator[tuple[str, 
         yield tensor.name, tensor
         return
     projections = STACKS[names.index(stack) % 2]
-    rows, columns = _expert_shape(projections[0], architecture)
+    rows, columns = expert_shape(projections[0], architecture)
     expected = (architecture.experts, rows * len(projections), columns)
     if tensor.shape != expected:
         raise InputError(
@@ -62,7 +62,7 @@ def _unstack(tensor: Stored, architecture: Architecture) -> Iterator[tuple[str, 
         )
 
 
-def _expert_shape(projection: str, architecture: Architecture) -> tuple[int, int]:
+def expert_shape(projection: str, architecture: Architecture) -> tuple[int, int]:
     width, hidden = architecture.expert_width, architecture.hidden
     return (hidden, width) if projection == "down_proj" else (width, hidden)
 
@@ -115,7 +115,7 @@ def _check_experts(prefix: str, held: dict[str, Weight], architecture: Architect
             module = f"{architecture.family.experts}.{expert}.{projection}"
             if module not in held:
                 raise InputError(f"{prefix}{module}.weight is missing; the config has {count} experts.")
-            shape, expected = held.pop(module).shape, _expert_shape(projection, architecture)
+            shape, expected = held.pop(module).shape, expert_shape(projection, architecture)
             if shape != expected:
                 raise InputError(
                     f"{prefix}{module}.weight has the shape {list(shape)}, but the config says {list(expected)}."

@@ -1,0 +1,56 @@
+"""The `check` command, and its summary."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from rich.filesize import decimal
+
+import mlaquant
+from mlaquant.cli import common
+from mlaquant.cli.console import reporting
+
+
+@click.command()
+@click.argument("checkpoint")
+@common.setting("engine", "Make what this engine rejects an error, and report on no other. Repeatable.", multiple=True)
+@common.count("--tp", "The tensor-parallel size that it must load at.")
+@common.count("--ep", "The expert-parallel size that it must load at.")
+@click.option("--eplb", is_flag=True, help="It must load under EPLB.")
+@common.count("--sample", "Matrices to decode with nvidia-modelopt too. [default: 8]", least=0)
+@click.option("--thorough", is_flag=True, help="Read every scale and unquantized weight, however large the model.")
+@common.json_output
+def check(as_json: bool, **options: Any) -> None:
+    """Find what would break an engine, without running the model.
+
+    CHECKPOINT may be anyone's, or a split. Of a Hub id, only headers and scales are read. Errors exit 1. Without
+    --engine, what only some engines reject is a warning.
+    """
+    with reporting():
+        result = mlaquant.check(**common.given(options))
+    common.print_result(result, check_summary(result), as_json)
+    if not result.passed:
+        sys.exit(mlaquant.CheckFailed.exit_code)
+
+
+def check_summary(result: "mlaquant.CheckResult") -> Iterator[str]:
+    for finding in result.findings:
+        more = f" (and {finding.count - 1:,} more)" if finding.count > 1 else ""
+        yield _printable(f"{finding.severity.capitalize()} [{finding.rule}] {finding.subject}{more}")
+        rows = {"Found": finding.detail, "Engines": ", ".join(finding.engines), "Effect": finding.effect}
+        yield from (_printable(f"  {label:9}{text}") for label, text in (rows | {"Fix": finding.fix}).items() if text)
+    counts = (f"{n} {word}{'s' * (n != 1)}" for word, n in (("error", result.errors), ("warning", result.warnings)))
+    yield f"{result.checkpoint} {'passed' if result.passed else 'failed'}: {', '.join(counts)}."
+    decoded = f"; nvidia-modelopt decoded {result.decoded} matrices too" if result.decoded else ""
+    yield f"  Read         {decimal(result.bytes_read)}, of {result.tensors:,} tensors{decoded}"
+    for label, wanted in (("No obstacle", True), ("Stopped", False)):
+        if engines := [engine for engine, loads in result.engines.items() if loads == wanted]:
+            yield f"  {label:13}{', '.join(engines)}"
+    for what in result.not_checked:
+        yield f"  Not checked  {what}"
+
+
+def _printable(line: str) -> str:
+    """Names come from a stranger's files, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

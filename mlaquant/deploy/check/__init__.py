@@ -1,0 +1,1 @@
+"""Finding what would break an engine, without running the model. docs/check.md lists the rules."""

@@ -1,0 +1,152 @@
+"""What vLLM and SGLang build a module as, given a config's ignore list and targets."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from mlaquant.deploy.check.declared import FP8, PLAIN, Declared, Encoding
+from mlaquant.engines import VLLM
+from mlaquant.families import EXPERT_LINEARS, HEAD
+from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT
+
+_LATENT_ENDINGS = {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
+
+
+class Refused(Exception):
+    """The engine raises while it builds the module."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """A module under an engine's name for it."""
+
+    name: str
+    members: Sequence[str] = ()
+    """The modules on disk that it merges, if they are several."""
+    experts: bool = False
+    mapped: bool = True
+    """Whether the engine looks the members up among targets too, and not only in the ignore list."""
+
+
+def _segments(name: str) -> set[str]:
+    """Every run of whole dotted segments."""
+    words = name.split(".")
+    return {".".join(words[start:stop]) for stop in range(len(words) + 1) for start in range(stop)}
+
+
+def _suffixes(name: str) -> set[str]:
+    words = name.split(".")
+    return {".".join(words[start:]) for start in range(len(words))}
+
+
+def _any_glob(patterns: Iterable[str]) -> Callable[[str], object]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
+
+
+def _all_or_none(members: Iterable[str], ignored: Callable[[str], object]) -> bool:
+    answers = {bool(ignored(member)) for member in members}
+    if len(answers) > 1:
+        raise Refused("only some of the matrices that it merges are ignored")
+    return any(answers)
+
+
+class Matcher:
+    """Patterns are sorted by kind once, since a list may name every expert of a large model."""
+
+    def __init__(self, declared: Declared, engine: str) -> None:
+        self._declared, self._vllm = declared, engine == VLLM
+        patterns = list(declared.ignore)
+        if declared.method == MODELOPT and self._vllm:  # it reads "name*" as "name" and "name.*"
+            stems = {x: x[:-1] for x in patterns if len(x) > 1 and x[-1] == "*" and x[-2] != "."}
+            patterns = [x for x in patterns if x not in stems] + [x + end for x in stems.values() for end in ("", ".*")]
+        elif declared.method == FP8 and not self._vllm:
+            patterns = [start + x.removeprefix("model.") for x in patterns for start in ("", "model.")]
+        self._names = set(patterns)
+        self._dotless = {x.rstrip(".") for x in patterns}
+        self._about_experts = "\n".join(x for x in patterns if "experts" in x)
+        self._endings = _LATENT_ENDINGS & {x.rpartition(".")[2] for x in patterns}
+        self._regexes = [re.compile(x[3:]) for x in patterns if x.startswith("re:")]
+        wild = [x for x in patterns if {"*", "?", "["} & set(x)] if declared.method == MODELOPT else []
+        self._wild = _any_glob(wild if self._vllm else ("*".join(map(glob.escape, x.split("*"))) for x in wild))
+        self._order = {target: place for place, target in enumerate(declared.targets)}
+        self._target_regexes = {x: re.compile(x[3:]) for x in declared.targets if x.startswith("re:")}
+
+    def encoding(self, module: Built) -> Encoding:
+        declared = self._declared
+        if declared.method == COMPRESSED_TENSORS:
+            return self._compressed_tensors(module)
+        if declared.method == FP8:
+            return PLAIN if module.name == HEAD or self._listed(module) else declared.default
+        if declared.method is None or self._excluded(module):
+            return PLAIN
+        return self._mixed(module) if declared.targets else declared.default
+
+    def _listed(self, module: Built) -> bool:
+        """The matching without wildcards, which FP8 and modelopt share."""
+
+        def named(name: str) -> bool:
+            return name in self._names if self._vllm else not self._dotless.isdisjoint(_segments(name))
+
+        if module.members:
+            return named(module.name) or _all_or_none(module.members, named)
+        return named(module.name) or ("experts" in module.name and module.name in self._about_experts)
+
+    def _excluded(self, module: Built) -> bool:
+        name = module.name
+        if self._vllm:
+            return self._listed(module) or bool(self._wild(name)) or any(x in name for x in self._names)
+        if not module.experts and self._listed(module):
+            return True
+        words = name.split(".")
+        by_ending = any(ending in words[-1] for ending in self._endings)
+        return by_ending or any(x in self._names or self._wild(x) for x in (name, *words))
+
+    def _mixed(self, module: Built) -> Encoding:
+        listed, name = self._declared.targets, module.name
+        if name in listed:
+            return listed[name]
+        if module.mapped and (found := {listed[member] for member in module.members if member in listed}):
+            if len(found) > 1:
+                raise Refused("the matrices that it merges are listed with different algorithms")
+            return found.pop()
+        parents = [f"{name}.", *([name.removesuffix("experts")] if module.experts and self._vllm else [])]
+        return next((listed[key] for parent in parents for key in listed if key.startswith(parent)), PLAIN)
+
+    def _compressed_tensors(self, module: Built) -> Encoding:
+        if not module.experts:
+            return self._one_of_compressed_tensors(module)
+        first = {Built(f"{module.name}.0.{projection}", experts=True) for projection in EXPERT_LINEARS}
+        if len(found := set(map(self._one_of_compressed_tensors, first))) > 1:
+            raise Refused("the projections of expert 0 are given different schemes")
+        return found.pop()
+
+    def _one_of_compressed_tensors(self, module: Built) -> Encoding:
+        def named(name: str) -> bool:
+            return name in self._names if self._vllm else not self._names.isdisjoint(_suffixes(name))
+
+        def ignored(name: str) -> bool:
+            return named(name) or any(regex.match(name) for regex in self._regexes)
+
+        name, targets = module.name, self._declared.targets
+        if not targets or named(name) or (self._vllm and ignored(name)):
+            return PLAIN
+        if _all_or_none(module.members, ignored) or ignored(name):
+            return PLAIN
+        by_name = self._target(name)
+        if name == HEAD:
+            return targets[by_name] if by_name else PLAIN
+        members = [self._target(member) for member in module.members]
+        by_members = members[0] if module.mapped and members and all(members) else None
+        classes = ("Linear", *(["RoutedExperts" if self._vllm else "FusedMoE"] if module.experts else []))
+        by_class = next((kind for kind in reversed(classes) if kind in targets), None)
+        if target := by_name or ((by_members or by_class) if self._vllm else (by_class or by_members)):
+            return targets[target]
+        if self._vllm:
+            return PLAIN
+        raise Refused("it is neither ignored nor matched by a target")
+
+    def _target(self, name: str) -> str | None:
+        found = [target for target, regex in self._target_regexes.items() if regex.match(name)]
+        return min(found + [name] * (name in self._order), key=self._order.__getitem__, default=None)

@@ -1,0 +1,144 @@
+"""Opening whatever was named, and running every rule that applies to it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlaquant.checkpoint.files import CONFIG, SPLIT_MANIFEST, read_json
+from mlaquant.checkpoint.location import Location, locate
+from mlaquant.checkpoint.split_manifest import is_split
+from mlaquant.checkpoint.split_reader import read_split
+from mlaquant.deploy.check import decoding
+from mlaquant.deploy.check.agreement import agreement_faults
+from mlaquant.deploy.check.configs import read_quantization
+from mlaquant.deploy.check.findings import CheckResult, Fault, fold
+from mlaquant.deploy.check.launch import launch_faults
+from mlaquant.deploy.check.modules import Model, gather
+from mlaquant.deploy.check.quirks import quirk_faults
+from mlaquant.deploy.check.shards import Contents, read_contents
+from mlaquant.deploy.check.sources import Folder, open_source
+from mlaquant.deploy.check.structure import structure_faults, type_faults
+from mlaquant.deploy.check.values import Values
+from mlaquant.deploy.coverage import split_problems
+from mlaquant.engines import ENGINES
+from mlaquant.errors import InputError, explained
+from mlaquant.families import FAMILIES, Architecture
+from mlaquant.recipe import Recipe
+
+
+def check(
+    checkpoint: str | os.PathLike[str],
+    *,
+    engine: str | Sequence[str] | None = None,
+    tp: int | None = None,
+    ep: int | None = None,
+    eplb: bool = False,
+    sample: int = 8,
+    thorough: bool = False,
+) -> CheckResult:
+    """Find what would break an engine in a folder, a split or a Hub id, without running the model.
+
+    A broken checkpoint gives a result whose `passed` is false; only what is no checkpoint raises InputError.
+    `sample` is the number of matrices that nvidia-modelopt decodes too. `thorough` reads every scale and
+    unquantized weight of a folder, however large.
+    """
+    target = Recipe(engine=engine or (), tp=tp, ep=ep, eplb=eplb)
+    if type(sample) is not int or sample < 0:
+        raise InputError("'sample' must be a whole number, 0 or more.")
+    name = os.fspath(checkpoint)
+    with explained(f"reading {name}"):
+        source, contents = _open(name)
+        if thorough and source.location.repo:
+            raise InputError(f"--thorough reads the weights, so it needs a folder. Download {name}, or drop the flag.")
+        job = _Job(source, contents, target, sample, thorough)
+        faults = [*contents.faults, *job.faults()]
+    findings = fold(faults, target.engine)
+    errors = sum(finding.severity == "error" for finding in findings)
+    stopped = {engine for fault in faults if fault.blocks for engine in fault.engines}
+    return CheckResult(
+        checkpoint=name,
+        passed=not errors,
+        errors=errors,
+        warnings=len(findings) - errors,
+        findings=findings,
+        engines={engine: engine not in stopped for engine in target.engine or ENGINES},
+        tensors=len(contents.tensors),
+        decoded=job.decoded,
+        bytes_read=source.bytes_read,
+        not_checked=job.not_checked,
+    )
+
+
+def _open(name: str) -> tuple[Folder, Contents]:
+    folder = Path(name).expanduser()
+    source = Folder(Location(name, folder))
+    if not is_split(folder):
+        source = source if folder.is_dir() and source.shards() else open_source(locate(name))
+        return source, read_contents(source)
+    faults: list[Fault] = []
+    try:
+        faults += (Fault("split-coverage", *problem) for problem in split_problems(folder))
+        if source.size(CONFIG) is not None or source.shards():  # a rank's or a node's folder
+            contents = read_contents(source)
+        else:
+            home, tensors = read_split(folder)
+            source, contents = Folder(Location(name, home)), Contents(tensors, all_ranks=True)
+    except InputError as error:
+        effect, fix = "the split cannot be read", "run the same split again"
+        contents = Contents(faults=[] if faults else [Fault("split-coverage", name, effect, fix, detail=str(error))])
+    contents.faults += faults
+    return source, contents
+
+
+class _Job:
+    def __init__(self, source: Folder, contents: Contents, target: Recipe, sample: int, thorough: bool) -> None:
+        self._source, self._contents, self._target = source, contents, target
+        self._sample, self._thorough = sample, thorough
+        self.not_checked: list[str] = []
+        self.decoded = 0
+
+    def faults(self) -> Iterator[Fault]:
+        source, contents, target = self._source, self._contents, self._target
+        if not contents.tensors and contents.faults:
+            self.not_checked.append("The config and the tensors: no tensor could be read")
+            return
+        model = Model({}, None, partial=source.size(SPLIT_MANIFEST) is not None and not contents.all_ranks)
+        if model.partial and source.location.repo:
+            self.not_checked.append("Whether this folder of a split has its experts: check a downloaded copy")
+        yield from self._read_config(model)
+        quantization = read_quantization(source, model.config)
+        yield from quantization.faults
+        yield from gather(model, contents, quantization.known_format)
+        yield from type_faults(model)
+        if architecture := model.architecture:
+            yield from structure_faults(model, architecture)
+            yield from agreement_faults(model, architecture, quantization)
+            yield from launch_faults(model, architecture, quantization, target.tp or 1, target.ep or 1, target.eplb)
+        else:
+            self.not_checked.append("Experts, shapes, fused groups, ignore lists, MTP and the engines' limits")
+        if not quantization.known_format:
+            self.not_checked.append("Quantized matrices, their scales and the ignore lists: the format is unknown")
+        kv_cache = any(declared.kv_cache for declared in quantization.by_engine.values())
+        yield from Values(model, source, self._thorough, self.not_checked).faults(kv_cache)
+        chosen = decoding.choose(model, source, self._sample, self.not_checked)
+        yield from decoding.decoding_faults(chosen, source)
+        self.decoded = len(chosen)
+
+    def _read_config(self, model: Model) -> Iterator[Fault]:
+        try:
+            if self._source.size(CONFIG) is None:
+                raise InputError("it is missing, as when a job or a download did not finish")
+            model.config = read_json(self._source.location.folder / CONFIG)
+            if not isinstance(kind := model.config.get("model_type"), str):
+                raise InputError("'model_type' is missing")
+            if kind in FAMILIES:  # an MTP layer on disk may be quantized like any other
+                model.architecture = replace(Architecture.from_config(model.config, CONFIG), open_mtp=True)
+            else:
+                effect = "the family is not in mlaquant's table, so only files, formats and scales were checked"
+                fix = "rely on the engine's own checks for the rest"
+                yield Fault("family-unknown", "model_type", effect, fix, blocks=False, detail=repr(kind))
+            yield from quirk_faults(model)
+        except InputError as error:
+            fix = "correct it, or finish the job or download that writes it"
+            yield Fault("config-invalid", CONFIG, "no model can be built", fix, detail=str(error))

@@ -1,0 +1,131 @@
+"""The index against the shards' headers."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlaquant.checkpoint.files import INDEX, read_json
+from mlaquant.checkpoint.tensors import DTYPES, Stored
+from mlaquant.deploy.check.findings import Fault
+from mlaquant.deploy.check.sources import Folder
+from mlaquant.engines import KTRANSFORMERS, TRANSFORMERS
+from mlaquant.errors import InputError
+
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_SINGLE = "model.safetensors"
+_AGAIN = "download or write the checkpoint again"
+
+
+@dataclass
+class Contents:
+    tensors: dict[str, Stored] = field(default_factory=dict)
+    lost: set[str] = field(default_factory=set)
+    """Tensors that the index puts in a shard which cannot be read. That is reported once, for the shard."""
+    faults: list[Fault] = field(default_factory=list)
+    all_ranks: bool = False
+    """Whether they were gathered from every folder of a split."""
+
+
+def read_contents(source: Folder) -> Contents:
+    contents, present = Contents(), source.shards()
+    if not present and source.size(INDEX) is None:
+        raise InputError(
+            f"{source.location.name} has no .safetensors file, so there is nothing to check. Pickled weights such "
+            "as pytorch_model.bin are never opened: convert them to safetensors first."
+        )
+    listed = _read_index(source, present, contents.faults)
+    shards = sorted(set(listed.values())) or present
+    for shard in sorted(set(present) - set(shards)):
+        effect = "KTransformers reads every shard, listed or not; so may other tools, in place of the listed ones"
+        contents.faults.append(Fault("shard-unlisted", shard, effect, "delete it, or list it", (KTRANSFORMERS,)))
+
+    headers = dict(_read_headers(source, shards, contents.faults))
+    for shard, header in headers.items():
+        for name in (name for name in header if name in contents.tensors):
+            detail = f"in {contents.tensors[name].path.name} and in {shard}"
+            effect = "the copy that happens to be read last wins"
+            contents.faults.append(Fault("tensor-duplicate", name, effect, "remove the stale copy", detail=detail))
+        contents.tensors |= header
+    contents.lost = {name for name, shard in listed.items() if shard not in headers}
+    if listed:
+        contents.faults += _mismatches(listed, headers)
+    return contents
+
+
+def _read_index(source: Folder, present: list[str], faults: list[Fault]) -> dict[str, str]:
+    """Tensor names to file names; empty if there is no sound index."""
+    if source.size(INDEX) is None:
+        if _SINGLE not in present:
+            effect, fix = f"without it, only {_SINGLE} is looked for", "download the index too"
+            faults.append(Fault("index-invalid", INDEX, effect, fix, (TRANSFORMERS,), detail="missing"))
+        return {}
+    path = source.whole(INDEX)
+    try:
+        listed = read_json(path).get("weight_map")
+        if not isinstance(listed, dict) or not listed or not all(isinstance(x, str) for x in listed.values()):
+            raise InputError("'weight_map' must map tensor names to file names")
+        for shard in set(listed.values()):
+            if Path(shard).is_absolute() or ".." in Path(shard).parts:
+                raise InputError(f"it points outside its folder, to {shard}")
+    except InputError as error:
+        faults.append(Fault("index-invalid", INDEX, "loading stops at the index", _AGAIN, detail=str(error)))
+        return {}
+    return listed
+
+
+def _mismatches(listed: dict[str, str], headers: dict[str, dict[str, Stored]]) -> Iterator[Fault]:
+    effect = "the index and the shards are of different exports, and engines load the mixture without a word"
+    for name, shard in listed.items():
+        if shard in headers and name not in headers[shard]:
+            yield Fault("index-mismatch", name, effect, _AGAIN, detail=f"listed in {shard}, which does not hold it")
+    for shard, header in headers.items():
+        for name in header:
+            if listed.get(name) != shard:
+                yield Fault("index-mismatch", name, effect, _AGAIN, detail=f"held by {shard}, but not listed there")
+
+
+def _read_headers(source: Folder, shards: list[str], faults: list[Fault]) -> Iterator[tuple[str, dict[str, Stored]]]:
+    def damaged(shard: str, detail: str) -> None:
+        fix = "download it again; in a git clone, run 'git lfs pull'"
+        faults.append(Fault("shard-damaged", shard, "loading stops at this file", fix, detail=detail))
+
+    folder, sizes = source.location.folder, {}
+    for shard in shards:
+        if (size := source.size(shard)) is None:
+            faults.append(Fault("shard-missing", shard, "the index lists it, so loading stops", "download it again"))
+        elif size < 8:
+            damaged(shard, f"it has {size} bytes")
+        else:
+            sizes[shard] = size
+    lengths = {}
+    for shard, start in zip(sizes, source.read([(folder / shard, 0, 8) for shard in sizes]), strict=True):
+        if 0 < (length := int.from_bytes(start, "little")) <= min(sizes[shard] - 8, _MAX_HEADER_BYTES):
+            lengths[shard] = length
+        else:
+            damaged(shard, "it is cut short, or is no safetensors file")
+    for shard, text in zip(lengths, source.read([(folder / x, 8, n) for x, n in lengths.items()]), strict=True):
+        try:
+            yield shard, _parse_header(text, folder / shard, sizes[shard])
+        except InputError as error:
+            damaged(shard, str(error))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            damaged(shard, "its header is not that of a safetensors file")
+
+
+def _parse_header(text: bytes, path: Path, size: int) -> dict[str, Stored]:
+    """safetensors opens only whole files, so its conditions are tested here: the tensors must tile the file."""
+    entries = json.loads(text)
+    entries.pop("__metadata__", None)
+    tensors, base, position = {}, 8 + len(text), 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        if entry["dtype"] not in DTYPES:
+            raise InputError(f"{name} has the unknown type {entry['dtype']}")
+        tensor = tensors[name] = Stored(name, entry["dtype"], tuple(entry["shape"]), path, base + position)
+        if not all(type(x) is int and x >= 0 for x in tensor.shape):
+            raise InputError(f"{name} has the shape {entry['shape']}")
+        if entry["data_offsets"] != [position, position := position + tensor.nbytes]:
+            raise InputError(f"the offsets of {name} do not fit its shape, or those of its neighbours")
+    if base + position != size:
+        raise InputError(f"its header describes {base + position:,} bytes, but it has {size:,}")
+    return tensors
