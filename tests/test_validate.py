@@ -225,5 +225,5 @@ def test_lost_attention_sinks_are_detected(toy, tmp_path):
 
     sound, result = (validate(x, source, text=text, samples=4, seq_len=200) for x in (source, broken))
     assert (sound.sink_layer, sound.lost_sinks, sound.warnings) == (0, 0, [])
-    assert result.lost_sinks == pytest.approx(20 / 94, abs=0.06) and "--calibration" in result.warnings[0]
+    assert result.lost_sinks == pytest.approx(20 / 94, abs=0.06) and "--method guided" in result.warnings[0]
     assert validate(toy(), toy(), text=text, samples=4, seq_len=200).lost_sinks is None

@@ -29,7 +29,7 @@ def one_pass(
     for warning in warnings:
         log.warning("%s", warning)
     tally = compare(original, model, windows.ids, progress)
-    if tally.sink_layer is not None and tally.lost_sinks and tally.lost_sinks > sinks.TOLERATED:
+    if tally.sink_layer is not None and tally.lost_sinks:
         warnings.append(sinks.advice(tally.lost_sinks, tally.sink_layer))
         log.warning("%s", warnings[-1])
     result = tally.result(windows.ids.shape[1], windows.smoke_test, warnings)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 PROBES = 512
-TOLERATED = 0.0
 _SINK_RATIO = 20.0
 """Of the first tokens' median norm to the other tokens', once the sinks have formed."""
 _LOST_RATIO = 4.0
@@ -33,6 +32,6 @@ def lost_share(reference: Tensor, openings: Tensor) -> float:
 def advice(share: float, layer: int) -> str:
     return (
         f"{share:.1%} of first tokens no longer become an attention sink in layer {layer}, so a text that starts with "
-        "one of them collapses. Quantize with --calibration, or keep the layers up to there out of 4 bits: "
+        "one of them can collapse. Use --method guided, or keep the layers up to there out of 4 bits: "
         f"--exclude 'model.layers.[0-{min(layer, 9)}].self_attn', --rest fp8 or --scope experts"
     )
