@@ -22,6 +22,21 @@ _SGLANG_RENAMES = layer_prefix(61)
 _SGLANG_MAPS_GATE_UP = ("glm4_moe_lite", "qwen3_moe")
 _VLLM_ROUTER_FOLLOWS_CONFIG = ("qwen3_moe",)
 
+_REFUSED = "the engine raises while it builds the module"
+_BUILT_PLAIN = "the module is built unquantized: loading stops, or takes codes for weights"
+_BUILT_PACKED = "the module is built quantized: loading stops, or its scales stay uninitialised"
+_OTHER_FORMAT = "the config declares another format: loading stops, or scales are misread"
+_NO_INPUT_SCALE = "inputs are declared quantized, and this scale is missing: it stays uninitialised or becomes 1"
+_SPARE_INPUT_SCALE = "the config declares no such scale: it goes unused, or its name stops the load"
+_FIXES = {
+    _REFUSED: "give every matrix of the module the same place in the ignore list or the targets",
+    _BUILT_PLAIN: "declare its format in the quantization config, and narrow any ignore pattern that reaches it",
+    _BUILT_PACKED: "add the name that it is built under to the ignore list; if nothing is quantized, drop the config",
+    _OTHER_FORMAT: "declare the format that is on disk",
+    _NO_INPUT_SCALE: "calibrate again, or declare the weights alone quantized",
+    _SPARE_INPUT_SCALE: "declare the inputs quantized, or drop the tensor",
+}
+
 
 def agreement_faults(model: Model, architecture: Architecture, quantization: Quantization) -> Iterator[Fault]:
     matchers = {engine: Matcher(declared, engine) for engine, declared in quantization.by_engine.items()}
@@ -103,22 +118,6 @@ def _compare(matcher: Matcher, built: Built, unit: list[Module]) -> Iterator[Fau
                 yield Fault("input-scale", f"{module.name}.{part}", _SPARE_INPUT_SCALE, "", blocks=False)
 
 
-_REFUSED = "the engine raises while it builds the module"
-_BUILT_PLAIN = "the module is built unquantized: loading stops, or takes codes for weights"
-_BUILT_PACKED = "the module is built quantized: loading stops, or its scales stay uninitialised"
-_OTHER_FORMAT = "the config declares another format: loading stops, or scales are misread"
-_NO_INPUT_SCALE = "inputs are declared quantized, and this scale is missing: it stays uninitialised or becomes 1"
-_SPARE_INPUT_SCALE = "the config declares no such scale: it goes unused, or its name stops the load"
-_FIXES = {
-    _REFUSED: "give every matrix of the module the same place in the ignore list or the targets",
-    _BUILT_PLAIN: "declare its format in the quantization config, and narrow any ignore pattern that reaches it",
-    _BUILT_PACKED: "add the name that it is built under to the ignore list; if nothing is quantized, drop the config",
-    _OTHER_FORMAT: "declare the format that is on disk",
-    _NO_INPUT_SCALE: "calibrate again, or declare the weights alone quantized",
-    _SPARE_INPUT_SCALE: "declare the inputs quantized, or drop the tensor",
-}
-
-
 def _merged(problems: dict[tuple[str, str, str, bool], list[tuple[str, str]]]) -> Iterator[Fault]:
     """A module that neither server loads is everyone's error, even if they fail in different ways."""
     failing: dict[str, set[str]] = defaultdict(set)
@@ -126,11 +125,12 @@ def _merged(problems: dict[tuple[str, str, str, bool], list[tuple[str, str]]]) -
         failing[subject] |= {engine for engine, _ in cases if blocks}
     reported = set()
     for (rule, subject, effect, blocks), cases in sorted(problems.items()):
-        engines, detail = (VLLM,) if max(cases)[0] == VLLM else ON_SGLANG, max(cases)[1]
+        engine, detail = max(cases)
+        engines: tuple[str, ...] = (VLLM,) if engine == VLLM else ON_SGLANG
         if len(cases) > 1 or len(failing[subject]) > 1:
             engines = SERVERS if rule == "mtp-ignore" else ENGINES
         elif rule == "mtp-ignore":
-            engines = (cases[0][0],)
+            engines = (engine,)
         if (subject, engines) not in reported:
             reported.add((subject, engines))
             prefix = "with speculation, " * (rule == "mtp-ignore")

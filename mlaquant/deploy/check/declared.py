@@ -150,7 +150,8 @@ def _modelopt(fields: Config, engine: str) -> Declared:
 
 
 def _compressed_tensors(config: Config) -> Declared:
-    groups, targets = _typed(config, "config_groups", dict), {}
+    groups = _typed(config, "config_groups", dict)
+    targets: dict[str, Encoding] = {}
     for name in groups:
         group = _typed(groups, name, dict)
         if not (names := _patterns(group, "targets")):

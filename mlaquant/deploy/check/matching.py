@@ -27,7 +27,7 @@ class Built:
     """The modules on disk that it merges, if they are several."""
     experts: bool = False
     mapped: bool = True
-    """Whether the engine looks the members up among targets too, and not only in the ignore list."""
+    """Whether the model's class names the members. If not, only the ignore list falls back on them."""
 
 
 def _segments(name: str) -> set[str]:
@@ -130,7 +130,7 @@ class Matcher:
             return named(name) or any(regex.match(name) for regex in self._regexes)
 
         name, targets = module.name, self._declared.targets
-        if not targets or named(name) or (self._vllm and ignored(name)):
+        if not targets or named(name) or ((self._vllm or not module.mapped) and ignored(name)):
             return PLAIN
         if _all_or_none(module.members, ignored) or ignored(name):
             return PLAIN

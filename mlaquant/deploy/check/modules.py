@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -100,9 +101,9 @@ def gather(model: Model, contents: Contents, known_format: bool) -> Iterator[Fau
         plain = parts.keys() == {"weight"} and parts["weight"].dtype in FLOATS
         if name in unreadable or not module.has_weight or not (plain or known_format):
             continue
-        try:
-            module.weight = recognise(name, parts)
-        except InputError:
+        with suppress(InputError):
+            module.weight = recognise(name, parts) if plain or all(x.numel for x in parts.values()) else None
+        if module.weight is None:
             found = ", ".join(f"{part} {x.dtype} {list(x.shape)}" for part, x in sorted(parts.items()))
             effect = "a misshapen tensor stops the load, and a missing scale stays uninitialised"
             fix = f"restore the codes and scales that docs/formats.md lists, or {REQUANTIZE}"

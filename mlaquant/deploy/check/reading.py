@@ -43,6 +43,6 @@ def read(source: Folder, tensors: Sequence[Stored], requests: int | None) -> Ite
         end = tensor.offset + tensor.nbytes
     runs = runs if requests is None else spread(runs, requests)
     ranges: list[Range] = [(x[0].path, x[0].offset, x[-1].offset + x[-1].nbytes - x[0].offset) for x in runs]
-    for run, data in zip(runs, map(memoryview, source.read(ranges)), strict=True):
+    for run, data in zip(runs, source.read(ranges), strict=True):
         for tensor in run:
-            yield tensor, data[tensor.offset - run[0].offset :][: tensor.nbytes]
+            yield tensor, memoryview(data)[tensor.offset - run[0].offset :][: tensor.nbytes]

@@ -101,7 +101,8 @@ class _Job:
     def faults(self) -> Iterator[Fault]:
         source, contents, target = self._source, self._contents, self._target
         if not contents.tensors and contents.faults:
-            self.not_checked.append("The config and the tensors: no tensor could be read")
+            self.not_checked.append("The tensors: none could be read")
+            yield from self._read_config(Model({}, None, partial=False)) if source.size(CONFIG) is not None else ()
             return
         model = Model({}, None, partial=source.size(SPLIT_MANIFEST) is not None and not contents.all_ranks)
         if model.partial and source.location.repo:

@@ -38,7 +38,8 @@ class Values:
         self._scalars: dict[str, float] = {}
 
     def faults(self, kv_cache: bool) -> Iterator[Fault]:
-        scalars, blocks, weights, shapes = [], [], [], {}
+        blocks: list[Stored] = []
+        scalars, weights, shapes = [], [], {}
         for module in self._model.modules.values():
             parts, weight = module.parts, module.weight
             singles = [parts[part] for part in (*GLOBAL_SCALES, *INPUT_SCALES, *_KV_SCALES) if part in parts]
