@@ -8,12 +8,14 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
 
 from mlaquant import quantize
+from mlaquant.checkpoint.tensors import read_header
 from tests.toys import INDEX, files_of, json_of, shards_of
 
 COMMIT, TOKEN = "c0ffee" + "0" * 34, "hf_not_a_real_token"
@@ -22,7 +24,7 @@ COMMIT, TOKEN = "c0ffee" + "0" * 34, "hf_not_a_real_token"
 @pytest.fixture
 def hub(source, tmp_path):
     files = files_of(source) | {"pytorch_model.bin": b"pickle"}
-    state = SimpleNamespace(files=files, fetched=[], scale=1, broken=None)
+    state = SimpleNamespace(files=files, fetched=[], scale=1, broken=None, served=[], ranges=True)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -40,7 +42,10 @@ def hub(source, tmp_path):
                 self.reply(200, json.dumps(listing).encode())
             elif resolved and resolved[1] in files:
                 state.fetched.append(resolved[1])
-                self.reply(200, files[resolved[1]])
+                data, wanted = files[resolved[1]], re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+                start, stop = (int(wanted[1]), int(wanted[2]) + 1) if wanted and state.ranges else (0, len(data))
+                state.served += [(resolved[1], start, stop)] * (self.command == "GET")
+                self.reply(206 if wanted and state.ranges else 200, data[start:stop])
             else:
                 self.reply(404)
 
@@ -53,7 +58,8 @@ def hub(source, tmp_path):
                 self.send_header(key, str(value))
             self.end_headers()
             if self.command == "GET":
-                self.wfile.write(body)
+                with suppress(ConnectionError):
+                    self.wfile.write(body)
 
         def log_message(self, *_):
             pass
@@ -117,3 +123,31 @@ def test_a_download_that_cannot_fit_or_is_quantized_does_not_start(hub, out):
     shutil.rmtree(out.parent / "home")
     assert "quantized already" in hub.run("quantize", "org/toy@v1", out, code=2)
     assert set(hub.fetched) == {"config.json", INDEX}
+
+
+def test_check_reads_headers_and_scales_but_no_byte_of_a_weight(hub, source, out):
+    quantize(source, out, method="rtn")
+    tensors = {name: x for path in out.glob("*.safetensors") for name, x in read_header(path).items()}
+    planted = {"model.layers.1.mlp.experts.2.up_proj.weight_scale_2": b"\0\0\0\x3f"}
+    planted["model.layers.1.mlp.experts.3.down_proj.weight_scale"] = b"\x7f"
+    for name, data in planted.items():
+        with tensors[name].path.open("r+b") as file:
+            file.seek(tensors[name].offset)
+            file.write(data)
+    hub.files.clear()
+    hub.files.update(files_of(out))
+
+    printed = hub.run("check", "org/toy@v1", code=1)
+    assert re.findall(r"Error \[(.+?)]", printed) == ["scale-finite", "fused-scale"] and "Not checked" in printed
+    served = [x for x in hub.served if x[0].endswith(".safetensors")]
+    headers = sum(8 + int.from_bytes(data[:8], "little") for data in shards_of(out).values())
+    scales = sum(x.nbytes for name, x in tensors.items() if "scale" in name)
+    assert sum(stop - start for _, start, stop in served) == headers + scales
+    for weight in (x for name, x in tensors.items() if "scale" not in name):
+        ranges = [(start, stop) for file, start, stop in served if file == weight.path.name]
+        assert all(stop <= weight.offset or start >= weight.offset + weight.nbytes for start, stop in ranges)
+
+
+def test_check_stops_at_a_server_that_ignores_ranges(hub):
+    hub.ranges = False
+    assert "ignores range requests" in hub.run("check", "org/toy@v1", code=3)
