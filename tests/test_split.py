@@ -148,6 +148,13 @@ def test_a_split_that_would_load_wrongly_is_refused(made, out, run, flags, messa
     assert not out.exists()
 
 
+def test_a_format_that_the_engine_cannot_balance_is_refused(toy, out, tmp_path):
+    quantize(toy(**SIZES), tmp_path / "whole", layout="compressed-tensors")
+    assert split(tmp_path / "whole", tmp_path / "plain", ranks=2, engine="vllm").engines["vllm"].loads
+    with pytest.raises(InputError, match="vllm: EPLB does not run"):
+        split(tmp_path / "whole", out, ranks=2, redundant=2, engine="vllm")
+
+
 def test_the_launch_commands_match_the_split(made, out):
     engines = split(made / "w4a4", out, ranks=8, redundant=8, ranks_per_node=4).engines
     vllm, sglang = (shlex.split(engines[x].command) for x in ("vllm", "sglang"))

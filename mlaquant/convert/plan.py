@@ -89,6 +89,7 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
         recipe.eplb,
         {module: matrix.shape for module, matrix in in_fp8.items()},
         bool(recipe.kv_cache),
+        kv_heads if type(kv_heads := source.config.get("num_key_value_heads")) is int else None,
     )
     if recipe.engine or recipe.tp or recipe.ep or recipe.eplb:
         require_target(deployment, tuple(recipe.engine))

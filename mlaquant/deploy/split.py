@@ -16,6 +16,7 @@ from mlaquant.checkpoint.split_manifest import Shard, SplitManifest, rank_folder
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy import rewriting
 from mlaquant.deploy.balance import Loads, rank_loads
+from mlaquant.deploy.check.run import format_verdicts
 from mlaquant.deploy.folders import Folders
 from mlaquant.deploy.launch import Launch, Serving
 from mlaquant.deploy.loads import read_loads
@@ -70,7 +71,8 @@ def split(
     serving = Serving.of(layout, architecture, config, Recipe(engine=engine, tp=tp, ep=ep, eplb=eplb))
     source = open_checkpoint(location)
     loads = _find_loads(source, load, layout)
-    serving.require(launches := serving.launches(None, loads is not None))
+    launched = Recipe(tp=serving.attention_ranks, ep=ranks, eplb=eplb or bool(redundant))
+    serving.require(launches := serving.launches(format_verdicts(str(location.folder), launched), loads is not None))
 
     tensors = named_tensors(source)
     first = f"{architecture.family.experts}.0.up_proj.weight"

@@ -21,7 +21,7 @@ from mlaquant.deploy.check.sources import Folder, open_source
 from mlaquant.deploy.check.structure import structure_faults, type_faults
 from mlaquant.deploy.check.values import Values
 from mlaquant.deploy.coverage import split_problems
-from mlaquant.engines import ENGINES
+from mlaquant.engines import ENGINES, RULES, Verdict
 from mlaquant.errors import InputError, explained
 from mlaquant.families import FAMILIES, Architecture
 from mlaquant.recipe import Recipe
@@ -70,6 +70,21 @@ def check(
     )
 
 
+def format_verdicts(checkpoint: str, target: Recipe) -> dict[str, Verdict]:
+    """Which engines would load it, from its configs and headers alone."""
+    verdicts = {engine: Verdict() for engine in ENGINES}
+    with explained(f"reading {checkpoint}"):
+        faults = list(_Job(*_open(checkpoint), target, 0, False).faults(values=False))
+    for engine, verdict in verdicts.items():
+        for finding in fold([x for x in faults if engine in x.engines and (x.blocks or x.rule in RULES)], [engine]):
+            verdict.loads &= finding.severity != "error"
+            lines = verdict.problems if finding.severity == "error" else verdict.notes
+            lines.append(
+                finding.effect if finding.rule in RULES else f"{finding.subject}: {finding.effect} ({finding.fix})"
+            )
+    return verdicts
+
+
 def _open(name: str) -> tuple[Folder, Contents]:
     folder = Path(name).expanduser()
     source = Folder(Location(name, folder))
@@ -98,7 +113,7 @@ class _Job:
         self.not_checked: list[str] = []
         self.decoded = 0
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self, values: bool = True) -> Iterator[Fault]:
         source, contents, target = self._source, self._contents, self._target
         if not contents.tensors and contents.faults:
             self.not_checked.append("The tensors: none could be read")
@@ -120,6 +135,8 @@ class _Job:
             self.not_checked.append("Experts, shapes, fused groups, ignore lists, MTP and the engines' limits")
         if not quantization.known_format:
             self.not_checked.append("Quantized matrices, their scales and the ignore lists: the format is unknown")
+        if not values:
+            return
         kv_cache = any(declared.kv_cache for declared in quantization.by_engine.values())
         yield from Values(model, source, self._thorough, self.not_checked).faults(kv_cache)
         chosen = decoding.choose(model, source, self._sample, self.not_checked)
