@@ -142,14 +142,14 @@ def _join(ranks: Ranks, device: torch.device, folder: Path | None) -> None:
     """Ranks that meet in a folder listen on loopback alone."""
     if ranks.on_gpus:
         torch.cuda.set_device(device)
-    before = dict(os.environ)
-    if folder:
-        os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+    before = {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if folder}
+    os.environ.update(dict.fromkeys(before, _LOOPBACK))
     try:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if ranks.on_gpus else "gloo", (folder / "store").as_uri() if folder else None,
             _PATIENCE, ranks.size, ranks.rank, device_id=device if ranks.on_gpus else None,
         )  # fmt: skip
     finally:
-        os.environ.clear()
-        os.environ.update(before)
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})

@@ -61,10 +61,8 @@ class Decoder:
         self.stores, self.recordings, self._pages, device = [], {}, None, self.model.device
         pages = Pages(rows, -(-length // PAGE) * PAGE, self._sharing, device)
         with explained(f"making a cache for {rows} x {length} tokens; --batch-size sets the first"):
-            self.stores, self._angles = (
-                self.model.stores(pages.slots),
-                self.model.plan.frequencies.table(pages.length, device),
-            )
+            self.stores = self.model.stores(pages.slots)
+            self._angles = self.model.plan.frequencies.table(pages.length, device)
         self._pages, self._recorder = pages, graphs.Recorder(device) if device.type == "cuda" else None
 
     def release(self, row: int, length: int) -> list[int]:
@@ -84,11 +82,7 @@ class Decoder:
         short = max(sizes, default=0) <= RUN and sum(sizes) <= BUCKETS[-1]
         run = 1 if short else RUN
         *places, total = accumulate((-(-size // run) * run for size in sizes), initial=0)
-        if short:
-            total = next(bucket for bucket in BUCKETS if bucket >= total)
-            if total not in self.buffers:
-                self.buffers[total] = self._new_buffers(total)
-        buffers = self.buffers[total] if short else self._new_buffers(total)
+        buffers = self._bucket(total) if short else self._new_buffers(total)
         real: slice | Tensor = slice(sum(sizes))
         if not short:
             real = self._indices(
@@ -154,6 +148,12 @@ class Decoder:
         step = Step(fields[IDS], fields[POSITIONS], fields[SLOTS], reach, self._angles, self.kernels, self._sharing)
         states = yield from self.model.forward(step, self.stores, buffers.states)
         return Output(states, self.model.logits(states if run == 1 else states[:0], self.kernels))
+
+    def _bucket(self, tokens: int) -> _Buffers:
+        size = next(bucket for bucket in BUCKETS if bucket >= tokens)
+        if size not in self.buffers:
+            self.buffers[size] = self._new_buffers(size)
+        return self.buffers[size]
 
     def _new_buffers(self, tokens: int) -> _Buffers:
         # Rows start on 16 bytes at every size, or Triton would compile its kernels anew for each.
