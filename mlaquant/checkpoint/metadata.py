@@ -16,6 +16,9 @@ _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 _SGLANG_DRAFT = "model.decoder."
 # Under modelopt, SGLang excludes these in every layer once any pattern ends in one of them.
 _SGLANG_GLOBAL_ENDINGS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+# SGLang folds shared experts into the routed ones unless, in some numbered layer, only one of the two kinds is ignored.
+# No model has this layer.
+_NO_SHARED_EXPERT = "model.layers.9999.mlp.shared_experts.down_proj"
 _FP8 = {"num_bits": 8, "type": "float", "dynamic": False}
 
 Config = dict[str, Any]
@@ -90,9 +93,7 @@ def _compressed_tensors(a: Assignment) -> Config:
             "format": "float-quantized",
         }
         if any(a.architecture.role(module) is Role.SHARED for module in a.in_fp8):
-            # SGLang folds shared experts into the routed ones unless some shared expert is ignored. This one is in no
-            # model.
-            names.append("model.layers.none.mlp.shared_experts.down_proj")
+            names.append(_NO_SHARED_EXPERT)
     return {
         "quant_method": COMPRESSED_TENSORS,
         "quantization_status": "compressed",

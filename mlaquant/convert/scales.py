@@ -20,14 +20,19 @@ def scale_steps(
 
     for module in packed if scheme.rounds_inputs else ():
         scale = Scale(architecture.input_place(module), "nvfp4", reciprocal=not modelopt)
-        add(f"{module}.input_scale", (), scale) if modelopt else add(f"{module}.input_global_scale", (1,), scale)
+        if modelopt:
+            add(f"{module}.input_scale", (), scale)
+        else:
+            # SGLang concatenates these two modules' tensors unless they are scalars, and has room for one scale.
+            shape = () if module.endswith((".q_a_proj", ".kv_a_proj_with_mqa")) else (1,)
+            add(f"{module}.input_global_scale", shape, scale)
     for module in in_fp8 if modelopt else ():
         add(f"{module}.input_scale", (), Scale(architecture.input_place(module), "fp8"))
     for layer in cached:
         attention = f"{layer_prefix(layer)}self_attn"
         for part in "kv":
             scale = Scale(f"{attention}.{'k' if architecture.family.is_mla else part}", "fp8")
-            # For MLA, both engines map only modelopt's names, whatever the layout.
+            # For MLA, SGLang maps only modelopt's names, whatever the layout. vLLM's DeepSeek class maps none.
             if modelopt or architecture.family.is_mla:
                 add(f"{attention}.{part}_proj.{part}_scale", (), scale)
             else:
