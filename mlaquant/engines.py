@@ -159,9 +159,8 @@ def _fp8_blocks(d: Deployment) -> Iterator[Finding]:
 
 def _kv_cache(d: Deployment) -> Iterator[Finding]:
     if d.kv_cache and d.architecture.family.is_mla:
-        if d.quantized and d.in_fp8 and d.scheme.layout == MODELOPT:
-            problem = "it drops MLA's KV scales from a mixed modelopt file (use --layout compressed-tensors)"
-            yield Finding((VLLM,), problem, "k_scale", "quantize again in that layout")
+        problem = "it drops MLA's KV scales, and runs an FP8 cache at a scale of 1"
+        yield Finding((VLLM,), problem, "k_scale", "compare it with 'mlaquant validate --endpoint'", blocks=False)
         problem = "it does not read MLA's KV scales under the engines' names"
         yield Finding((TRANSFORMERS,), problem, "k_scale", _DEQUANTIZE)
 
@@ -181,6 +180,12 @@ def _ktransformers(d: Deployment) -> Iterator[Finding]:
     if d.quantized and d.scheme.is_nvfp4 and d.scheme.layout != MODELOPT:
         fix = "quantize with --layout modelopt, or to INT4"
         yield Finding(only, "it reads NVFP4 in the modelopt layout only", "quant_method", fix)
+    elif (routed := d.having(Role.EXPERT)) and d.scheme.is_nvfp4:
+        advice = "on a CPU with AVX-512 BF16, set KT_MXFP4_BACKEND=avx2"
+        yield Finding(only, advice, routed[0], "set that variable", blocks=False)
+    elif routed and d.scheme.group_size != 32:
+        problem = f"its AVX-512 kernel computes INT4 groups of {d.scheme.group_size} wrongly"
+        yield Finding(only, problem, routed[0], "quantize with --group-size 32")
     if d.plain_experts:
         problem = f"it needs {first_of(d.plain_experts)} quantized like the rest"
         yield Finding(only, problem, d.plain_experts[0], "quantize every layer's experts")

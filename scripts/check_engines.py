@@ -135,8 +135,8 @@ def split_jobs(engine: str, whole: Path, work: Path) -> Iterator[Job]:
             label, flags = f"{name} split, rank {rank}", [word.replace(MOUNT, str(folder)) for word in words]
             if engine == "vllm" and "redundant" in settings:
                 # For FlashInfer it keeps an input scale for every slot, and fills only an expert's first slot.
-                yield load_job(f"{label}, FlashInfer", folder, whole, flags, place, expected="input_scale was not")
-                label, flags = f"{label}, CUTLASS", [*flags, "--moe-backend", "cutlass"]
+                usual = [flag for flag in flags if flag not in ("--moe-backend", "cutlass")]
+                yield load_job(f"{label}, FlashInfer", folder, whole, usual, place, expected="input_scale was not")
             yield load_job(label, folder, whole, flags, place)
         label, lacking = f"control: {name} split, another rank's folder", r"experts.*(weight was not|decoded differs)"
         yield load_job(label, root / "rank-00", whole, flags, place, expected=lacking)

@@ -19,7 +19,7 @@ def test_fp8_shared_experts_are_kept_apart_by_a_name_in_a_numbered_layer(toy, ou
     assert not any(name.startswith(layer) for name in tensors_of(out))
 
 
-@pytest.mark.parametrize("part", ["input_global_scale"])
+@pytest.mark.parametrize("part", ["input_global_scale", "weight_global_scale"])
 def test_the_fused_latent_projections_have_scalar_scales(toy, out, data, part):
     quantize(toy(), out, format="nvfp4", layout="compressed-tensors", scope="all", method="rtn", **data)
     tensors = tensors_of(out)

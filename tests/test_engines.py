@@ -12,6 +12,7 @@ ALL = {"vllm", "sglang", "ktransformers", "transformers"}
     [
         ("deepseek_v3", {}, ALL - {"transformers"}),
         ("deepseek_v3", {"format": "int4"}, ALL),
+        ("deepseek_v3", {"format": "int4", "group_size": 64}, ALL - {"ktransformers"}),
         ("deepseek_v3", {"layout": "compressed-tensors"}, {"vllm", "sglang"}),
         ("deepseek_v3", {"include": ["*kv_b_proj"]}, {"vllm"}),
         ("deepseek_v3", {"include": ["*kv_b_proj"], "format": "int4"}, ALL),

@@ -164,6 +164,7 @@ def test_the_launch_commands_match_the_split(made, out):
 
     assert int(value(vllm, "--tensor-parallel-size")) * int(value(vllm, "--data-parallel-size")) == 8
     assert json.loads(value(vllm, "--eplb-config")) == {"num_redundant_experts": 8} and "--enable-eplb" in vllm
+    assert value(vllm, "--moe-backend") == "cutlass"
     assert [value(sglang, x) for x in ("--ep-size", "--ep-num-redundant-experts", "--nnodes")] == ["8", "8", "2"]
     assert json_of(out / "node-01" / os.path.relpath(value(sglang, "--init-expert-location"), "/model")) == {
         "physical_to_logical_map": [[*range(8), *range(8)]] * 2

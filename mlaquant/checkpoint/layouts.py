@@ -32,6 +32,12 @@ PARTS = _UNREAD | {
 }
 
 
+def reciprocal_shape(module: str) -> tuple[int, ...]:
+    """The shape of a global scale in the compressed-tensors layout."""
+    # SGLang concatenates these two modules' tensors unless they are scalars, and has room for one scale.
+    return () if module.endswith((".q_a_proj", ".kv_a_proj_with_mqa")) else (1,)
+
+
 def packed_specs(module: str, shape: tuple[int, ...], scheme: Scheme) -> list[Spec]:
     """The codes, the scales, and the global scale or the shape."""
     rows, columns = shape
@@ -46,7 +52,9 @@ def packed_specs(module: str, shape: tuple[int, ...], scheme: Scheme) -> list[Sp
     return [
         Spec(f"{module}.weight" if modelopt else f"{module}.weight_packed", "U8", (rows, columns // 2)),
         Spec(f"{module}.weight_scale", "F8_E4M3", groups),
-        Spec(f"{module}.weight_scale_2", "F32", ()) if modelopt else Spec(f"{module}.weight_global_scale", "F32", (1,)),
+        Spec(f"{module}.weight_scale_2", "F32", ())
+        if modelopt
+        else Spec(f"{module}.weight_global_scale", "F32", reciprocal_shape(module)),
     ]
 
 

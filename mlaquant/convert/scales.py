@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from mlaquant.checkpoint.layouts import reciprocal_shape
 from mlaquant.checkpoint.tensors import Spec
 from mlaquant.convert.steps import Scale, Scales
 from mlaquant.families import Architecture, layer_prefix, split_layer
@@ -23,9 +24,7 @@ def scale_steps(
         if modelopt:
             add(f"{module}.input_scale", (), scale)
         else:
-            # SGLang concatenates these two modules' tensors unless they are scalars, and has room for one scale.
-            shape = () if module.endswith((".q_a_proj", ".kv_a_proj_with_mqa")) else (1,)
-            add(f"{module}.input_global_scale", shape, scale)
+            add(f"{module}.input_global_scale", reciprocal_shape(module), scale)
     for module in in_fp8 if modelopt else ():
         add(f"{module}.input_scale", (), Scale(architecture.input_place(module), "fp8"))
     for layer in cached:

@@ -34,6 +34,8 @@ class Serving:
     """The router's groups of experts."""
     target: Recipe
     """Its `engine`, `tp`, `ep` and `eplb`."""
+    scaled_inputs: bool = False
+    """Whether the experts are W4A4 in the modelopt layout."""
 
     @classmethod
     def of(cls, layout: Layout, architecture: Architecture, config: Mapping[str, Any], target: Recipe) -> "Serving":
@@ -107,6 +109,9 @@ class Serving:
         if eplb:
             flags += ["--enable-eplb", "--eplb-config", json.dumps({"num_redundant_experts": layout.redundant})]
             launch.problems += self._uneven() + self._without_eplb()
+        if layout.redundant and self.scaled_inputs:
+            flags += ["--moe-backend", "cutlass"]
+            launch.notes.append("keep --moe-backend cutlass: for FlashInfer it leaves replicas' input scales unloaded")
         if layout.placement == "balanced":
             differs = "it takes no placement from a file"
         elif layout.placement == "round-robin" and (eplb or self.groups < 2):

@@ -71,6 +71,8 @@ def split(
     serving = Serving.of(layout, architecture, config, Recipe(engine=engine, tp=tp, ep=ep, eplb=eplb))
     source = open_checkpoint(location)
     loads = _find_loads(source, load, layout)
+    scaled = any(x.name.endswith(".input_scale") and ".experts." in x.name for x in source.activation_scales)
+    serving = replace(serving, scaled_inputs=scaled)
     launched = Recipe(tp=serving.attention_ranks, ep=ranks, eplb=eplb or bool(redundant))
     serving.require(launches := serving.launches(format_verdicts(str(location.folder), launched), loads is not None))
 
