@@ -48,7 +48,7 @@ def test_every_tensor_is_quantized_or_copied(toy, out, family, settings):
     written, matrices = tensors_of(out), decoded(out)
     for name, tensor in unstacked(tensors_of(toy(family))).items():
         module = name.removesuffix(".weight")
-        if module.endswith(("_proj", "_mqa")) and "kv_b" not in module:
+        if module.endswith(("_proj", "_mqa")) and "kv_b" not in module and "indexer" not in module:
             assert 0.04 < relative_error(matrices.pop(module), tensor) < 0.12
         else:
             assert same_bits(written[name], tensor)

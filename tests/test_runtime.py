@@ -159,7 +159,7 @@ def test_the_busiest_experts_stay_on_the_device(toy, out, data, monkeypatch):
     original = Kernels.add_experts
 
     def noting(self, hidden, inputs, norm, gate_up, *rest):
-        stacks.extend([gate_up.data] * (norm is not None))
+        stacks.append(gate_up.data)
         original(self, hidden, inputs, norm, gate_up, *rest)
 
     monkeypatch.setattr(Kernels, "add_experts", noting)
