@@ -225,3 +225,9 @@ def test_down_projs_inputs_are_those_of_the_routed_tokens(toy, out, data, monkey
     busiest = int(routes.flatten().bincount().argmax())
     expected = expert_inner(model.model.layers[1].mlp.experts, busiest, inputs[(routes == busiest).any(1)]).detach()
     assert relative_error(gathered[busiest].T @ gathered[busiest], expected.T @ expected) < 0.06
+
+
+@pytest.mark.parametrize("method", SOLVERS)
+def test_int4_attention_gets_a_warning_unless_it_is_guided(toy, out, data, method):
+    warnings = quantize(toy(), out, format="int4", scope="all", method=method, **data).warnings
+    assert any("collapse" in warning for warning in warnings) == (method == "gptq")

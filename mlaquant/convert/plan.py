@@ -116,14 +116,12 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
 
 
 def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
-    if recipe.chosen_method in SOLVERS:
-        return
-    if recipe.calibration:
+    if recipe.calibration and recipe.chosen_method not in SOLVERS:
         yield f"--method {recipe.chosen_method} does not use the calibration data for the weights; gptq and guided do"
-    if deployment.having(Role.ATTENTION) and not recipe.scheme.is_nvfp4:
+    if deployment.having(Role.ATTENTION) and not recipe.scheme.is_nvfp4 and recipe.chosen_method != "guided":
         yield (
-            "INT4 attention without calibration can make some texts collapse. 'validate' detects that; "
-            "--calibration, --rest fp8 or a narrower --scope avoids it"
+            f"INT4 attention by {recipe.chosen_method} can make some texts collapse. 'validate' detects that; "
+            "--calibration with --method guided, or a narrower --scope with --rest fp8, avoids it"
         )
 
 
