@@ -1,0 +1,138 @@
+"""README.md as a file: the Hub's metadata, and the marked parts that mlaquant keeps up. All other text is left as is.
+
+Figures hold only for the files that they were measured on, so a card that goes to another folder goes without them.
+"""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+
+from mlaquant.checkpoint.files import checksum, partial_of, publish
+
+CARD = "README.md"
+WHOLE, SERVING, ACCURACY = "card", "serving", "accuracy"
+UNMEASURED = "No accuracy was measured on these files."
+TAGS = ("mlaquant", "nvfp4", "int4", "modelopt", "compressed-tensors")
+"""Those that describe the packed weights."""
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?\n)??---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
+_MAX_METADATA = 2**20
+
+
+def read_card(folder: Path) -> str:
+    """Empty if there is none. Bytes that are not UTF-8 survive `write_card`."""
+    path = folder / CARD
+    return path.read_bytes().decode("utf-8-sig", "surrogateescape") if path.is_file() else ""
+
+
+def write_card(folder: Path, text: str) -> None:
+    if text != read_card(folder):
+        partial_of(folder / CARD).write_bytes(_bytes(text))
+        publish(folder / CARD)
+
+
+def marked(name: str, text: str) -> str:
+    return f"<!-- mlaquant:{name} -->\n\n{text}\n\n<!-- /mlaquant:{name} -->"
+
+
+def has_part(card: str, name: str) -> bool:
+    return _span(card, name) is not None
+
+
+def with_part(card: str, name: str, text: str | None) -> str:
+    """The card with a marked part replaced or, by None, removed. A card without that part stays as it is."""
+    if not (span := _span(card, name)):
+        return card
+    return card[: span[0]] + ("" if text is None else marked(name, text)) + card[span[1] :]
+
+
+def front_matter(card: str) -> tuple[str, str]:
+    """The YAML at the top, and the text after it."""
+    found = _FRONT_MATTER.match(card)
+    return (found[1] or "", card[found.end() :]) if found else ("", card)
+
+
+def metadata_of(card: str) -> dict[str, Any] | None:
+    """None if it cannot be read."""
+    text = front_matter(card)[0]
+    try:
+        metadata = (yaml.safe_load(text) or {}) if len(text) <= _MAX_METADATA else None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return None
+    return metadata if isinstance(metadata, dict) else None
+
+
+def with_metadata(card: str, metadata: dict[str, Any]) -> str:
+    return f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n{front_matter(card)[1]}"
+
+
+def tags_of(metadata: dict[str, Any]) -> list[str]:
+    """Without ours."""
+    tags = metadata.get("tags")
+    return [tag for tag in (tags if isinstance(tags, list) else [tags]) if isinstance(tag, str) and tag not in TAGS]
+
+
+def withdraw_card(folder: Path) -> None:
+    """Take out what we wrote of the packed weights, from a folder that no longer holds them."""
+    if has_part(card := read_card(folder), WHOLE):
+        card, metadata = with_part(card, WHOLE, None), metadata_of(card)
+        write_card(folder, with_metadata(card, metadata | {"tags": tags_of(metadata)}) if metadata else card)
+
+
+def copy_side_file(source: Path, name: str, folder: Path) -> None:
+    """Byte for byte, but for the figures in our card."""
+    target, card = folder / name, _without_figures(source, name)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if card is None:
+        shutil.copyfile(source / name, partial_of(target))
+    else:
+        partial_of(target).write_bytes(card)
+    publish(target)
+
+
+def side_checksum(source: Path, name: str) -> str:
+    """Of what `copy_side_file` writes, so that validating a checkpoint does not outdate what was made from it."""
+    card = _without_figures(source, name)
+    return checksum(source / name) if card is None else xxhash.xxh3_64_hexdigest(card)
+
+
+def code(text: object) -> str:
+    """Any text as Markdown that shows it as it is, in a table too."""
+    line = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(text))
+    line = line.replace("|", r"\|").replace("<!--", r"<!\--")  # a name must not pass for one of our marks
+    ticks = "`" * (_longest_ticks(line) + 1)
+    return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
+
+
+def fenced(text: str, language: str) -> str:
+    ticks = "`" * max(3, _longest_ticks(text) + 1)
+    return f"{ticks}{language}\n{text.rstrip()}\n{ticks}"
+
+
+def table(*rows: tuple[str, ...]) -> str:
+    """The first row is the head."""
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def _span(card: str, name: str) -> tuple[int, int] | None:
+    closing = f"<!-- /mlaquant:{name} -->"
+    start = card.find(f"<!-- mlaquant:{name} -->")
+    end = card.find(closing, start)
+    return (start, end + len(closing)) if 0 <= start < end else None
+
+
+def _without_figures(folder: Path, name: str) -> bytes | None:
+    card = read_card(folder) if name == CARD else ""
+    return _bytes(with_part(card, ACCURACY, UNMEASURED)) if has_part(card, ACCURACY) else None
+
+
+def _bytes(card: str) -> bytes:
+    return card.encode("utf-8", "surrogateescape")
+
+
+def _longest_ticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
