@@ -70,6 +70,8 @@ class Manifest:
     complete: bool = False
     validations: list[dict[str, Any]] = field(default_factory=list)
     mlaquant: str = VERSION
+    gates: list[dict[str, Any]] = field(default_factory=list)
+    """The last gates on real text, then any later ones on the smoke-test text, each with a hash of the files."""
 
     def difference(self, fresh: "Manifest") -> str | None:
         """How a job differs from the one recorded here, as far as that shows without reading weights."""

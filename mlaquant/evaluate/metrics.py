@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
+from mlaquant.evaluate.reports import DecodeReport, EndpointReport, GateResult, TaskReport
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,42 @@ class Validation:
     decode: DecodeReport | None = None
     tasks: list[TaskReport] = field(default_factory=list)
     endpoint: EndpointReport | None = None
+    gates: list[GateResult] = field(default_factory=list)
+    text_digest: str | None = None
+    """A hash of the tokens. Results with the same one can be compared."""
 
     def gated(self, max_kl: float | None) -> "Validation":
-        return replace(self, max_kl=max_kl, passed=max_kl is None or self.kl <= max_kl)
+        """With `max_kl` as its only gate."""
+        if max_kl is None:
+            return replace(self, max_kl=None, gates=[], passed=True)
+        passed = self.kl <= max_kl
+        gate = GateResult(
+            gate="max_kl",
+            figure="KL",
+            value=self.kl,
+            limit=max_kl,
+            at_most=True,
+            passed=passed,
+            smoke_test=self.smoke_test,
+        )
+        return replace(self, max_kl=max_kl, gates=[gate], passed=passed)
 
     def for_storing(self) -> "Validation":
         """Without what tells of a server or quotes the user's data."""
-        return replace(self.gated(self.max_kl), tasks=[replace(x, flips=[]) for x in self.tasks], endpoint=None)
+        tasks = [replace(x, flips=[]) for x in self.tasks]
+        return replace(self, passed=all(gate.passed for gate in self.gates), tasks=tasks, endpoint=None)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Validation":
         """Read what `for_storing` leaves."""
-        return replace(
+        result = replace(
             cls(**data),
             layers=[LayerReport(**layer) for layer in data["layers"]],
             decode=DecodeReport(**data["decode"]) if data.get("decode") else None,
             tasks=[TaskReport(**task) for task in data.get("tasks", [])],
+            gates=[GateResult(**gate) for gate in data.get("gates", [])],
         )
+        return result if "gates" in data else result.gated(result.max_kl)
 
 
 class Tally:

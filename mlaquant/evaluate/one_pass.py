@@ -33,7 +33,7 @@ def one_pass(
         warnings.append(sinks.advice(tally.lost_sinks, tally.sink_layer))
         log.warning("%s", warnings[-1])
     result = tally.result(windows.ids.shape[1], windows.smoke_test, warnings)
-    return replace(result, simulated=model.rounding.simulated)
+    return replace(result, simulated=model.rounding.simulated, text_digest=windows.digest)
 
 
 def _require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:

@@ -1,29 +1,119 @@
-"""Validation results in mlaquant.json, each tied to the files and tokens that it was measured on."""
+"""Results and verdicts in mlaquant.json, each tied to the files that it was measured on."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from __future__ import annotations
 
-from mlaquant.checkpoint.files import CONFIG, checksum, digest_of
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from mlaquant.checkpoint.files import CONFIG, MANIFEST, checksum, digest_of
 from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
 from mlaquant.checkpoint.output import locked
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.metrics import Validation
+from mlaquant.evaluate.reports import GateResult
 from mlaquant.progress import log
-from mlaquant.stream.text import Windows
+
+if TYPE_CHECKING:
+    from mlaquant.stream.text import Windows
+
+Status = Literal["passed", "failed", "smoke_test", "stale", "none"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is recorded about a checkpoint's files as they are now."""
+
+    status: Status
+    """Of the last gates. `smoke_test`: passed, but on the built-in text. `stale`: run on other files."""
+    gates: list[GateResult]
+    """Those behind `status`; empty if it is `stale` or `none`."""
+    validations: list[Validation]
+    """Measured on these very files and not on the smoke-test text, the newest last."""
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    @property
+    def reason(self) -> str:
+        failures = " ".join(gate.sentence() for gate in self.gates if not gate.passed)
+        return {
+            "passed": "The last recorded gates passed on these files.",
+            "failed": f"The last recorded gates failed. {failures}",
+            "smoke_test": "The gates passed only on the smoke-test text. Validate with --text.",
+            "stale": "The files have changed since the gates were run. Validate again.",
+            "none": "No gates are recorded.",
+        }[self.status]
+
+
+def recorded_evidence(checkpoint: Checkpoint) -> Evidence:
+    """It reads every shard once, if anything is recorded."""
+    folder = checkpoint.location.folder
+    with explained(f"reading {folder}"):
+        manifest = Manifest.load(folder)
+        if not manifest or not (manifest.validations or manifest.gates):
+            return Evidence("none", [], [])
+        files = files_digest(checkpoint)
+    with _readable(checkpoint):
+        results = [
+            Validation.from_dict(x["result"]) for x in manifest.validations if x["measured_on"]["files"] == files
+        ]
+        verdicts = _verdicts(manifest)
+        runs = [[GateResult(**gate) for gate in x["gates"]] for x in verdicts if x["files"] == files]
+    validations = [result for result in results if not result.smoke_test]
+    for gates in reversed(runs):
+        if not all(gate.passed for gate in gates):
+            return Evidence("failed", gates, validations)
+        if not any(gate.smoke_test for gate in gates):
+            return Evidence("passed", gates, validations)
+    return (
+        Evidence("smoke_test", runs[-1], validations)
+        if runs
+        else Evidence("stale" if verdicts else "none", [], validations)
+    )
+
+
+def files_digest(checkpoint: Checkpoint) -> str:
+    return digest_of({name: checksum(checkpoint.location.folder / name) for name in [CONFIG, *checkpoint.shards]})
+
+
+def _verdicts(manifest: Manifest) -> list[dict[str, Any]]:
+    """A manifest without `gates` keeps its one kind of gate, `max_kl`, in the results."""
+    if manifest.gates:
+        return manifest.gates
+    results = [(x["measured_on"]["files"], Validation.from_dict(x["result"])) for x in manifest.validations]
+    return [_verdict(files, result.gates) for files, result in results if result.gates]
+
+
+def _verdict(files: str, gates: list[GateResult]) -> dict[str, Any]:
+    return {"files": files, "smoke_test": any(x.smoke_test for x in gates), "gates": [asdict(x) for x in gates]}
+
+
+@contextmanager
+def _readable(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"The results in {checkpoint.location.folder / MANIFEST} are damaged, or from a newer mlaquant ({error}). "
+            "Remove its 'validations' and 'gates', and validate again."
+        ) from error
 
 
 class Record:
     """One measurement's entry in the manifest of a local folder of ours. For any other, it does nothing."""
 
     def __init__(self, checkpoint: Checkpoint, reference: Checkpoint, windows: Windows) -> None:
-        self._folder = folder = checkpoint.location.folder
-        self._key: dict[str, Any] | None = None
-        if not checkpoint.location.repo and Manifest.load(folder):
-            with explained(f"reading {folder}"):
+        self._checkpoint, self._folder = checkpoint, checkpoint.location.folder
+        self._key: dict[str, Any] = {}
+        if not checkpoint.location.repo and Manifest.load(self._folder):
+            with explained(f"reading {self._folder}"):
                 source = SourceIdentity.of(reference)
                 self._key = {
-                    "files": digest_of({name: checksum(folder / name) for name in [CONFIG, *checkpoint.shards]}),
+                    "files": files_digest(checkpoint),
                     "reference": digest_of([source.fingerprint, source.touched]),
                     "tokens": windows.digest,
                     "windows": list(windows.ids.shape),
@@ -32,23 +122,44 @@ class Record:
     def find(self) -> Validation | None:
         manifest = Manifest.load(self._folder) if self._key else None
         entries = manifest.validations if manifest else []
-        return next((Validation.from_dict(e["result"]) for e in entries if e["measured_on"] == self._key), None)
+        with _readable(self._checkpoint):
+            return next((Validation.from_dict(e["result"]) for e in entries if e["measured_on"] == self._key), None)
 
     def save(self, result: Validation) -> None:
         """Add the result, and drop those that were measured on other files. Earlier decoding and tasks are kept."""
+        self._update(result, result.gates)
+
+    def save_failure(self, gate: GateResult) -> None:
+        """For a checkpoint that could not be measured to the end."""
+        self._update(None, [gate])
+
+    def _update(self, result: Validation | None, gates: list[GateResult]) -> None:
         if not self._key:
             return
         try:
-            with locked(self._folder):
-                if earlier := self.find():
-                    tasks = {task.name: task for task in earlier.tasks + result.tasks}
-                    result = replace(result, decode=result.decode or earlier.decode, tasks=list(tasks.values()))
-                if manifest := Manifest.load(self._folder):
-                    manifest.validations = [
-                        entry
-                        for entry in manifest.validations
-                        if entry["measured_on"]["files"] == self._key["files"] and entry["measured_on"] != self._key
-                    ] + [{"measured_on": self._key, "result": asdict(result.for_storing())}]
+            with locked(self._folder), _readable(self._checkpoint):
+                if not (manifest := Manifest.load(self._folder)):
+                    return
+                before = asdict(manifest)
+                manifest.gates = self._with_verdict(_verdicts(manifest), gates)
+                if result:
+                    manifest.validations = self._with_result(manifest.validations, result)
+                if asdict(manifest) != before:
                     manifest.save(self._folder)
         except (OSError, InputError) as error:
             log.warning("The result is not recorded in %s: %s", self._folder, error)
+
+    def _with_verdict(self, verdicts: list[dict[str, Any]], gates: list[GateResult]) -> list[dict[str, Any]]:
+        """Neither a run without gates nor a smoke test takes the place of a verdict on real text."""
+        if not gates:
+            return verdicts
+        new = _verdict(self._key["files"], gates)
+        real = [x for x in verdicts if x["files"] == new["files"] and not x["smoke_test"]]
+        return [*real[-1:], new] if new["smoke_test"] else [new]
+
+    def _with_result(self, entries: list[dict[str, Any]], result: Validation) -> list[dict[str, Any]]:
+        if earlier := self.find():
+            tasks = {task.name: task for task in earlier.tasks + result.tasks}
+            result = replace(result, decode=result.decode or earlier.decode, tasks=list(tasks.values()))
+        kept = [x for x in entries if x["measured_on"]["files"] == self._key["files"] and x["measured_on"] != self._key]
+        return [*kept, {"measured_on": self._key, "result": asdict(result.for_storing())}]

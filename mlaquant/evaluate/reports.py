@@ -1,7 +1,9 @@
-"""The results of decoding, of tasks and of a server's comparison."""
+"""The results of decoding, of tasks, of a server's comparison and of gates."""
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+from mlaquant.gates import flag_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,3 +84,39 @@ class EndpointReport:
     server_to_reference: Agreement
     max_distance: float
     fault: Literal["file", "engine", "both"] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateResult:
+    """One figure, held against one limit."""
+
+    gate: str
+    """The field of `Gates` that set the limit, or `finite` for a checkpoint that gave NaN or infinity."""
+    figure: str
+    """What was measured, in words."""
+    value: float | None
+    """None if it could not be measured; `note` then says why."""
+    limit: float
+    at_most: bool
+    """Whether the limit is an upper one."""
+    share: bool = False
+    """Whether the figure reads best as a percentage."""
+    passed: bool
+    smoke_test: bool
+    """Whether the figure comes from the built-in text. Task scores never do."""
+    note: str = ""
+
+    def shown(self, number: float | None) -> str:
+        return "none" if number is None else f"{100 * number:.4g}%" if self.share else f"{number:.5g}"
+
+    @property
+    def bound(self) -> str:
+        return f"{'at most' if self.at_most else 'at least'} {self.shown(self.limit)}"
+
+    def sentence(self) -> str:
+        if self.value is None:
+            return self.note
+        side = "within" if self.passed else "above" if self.at_most else "below"
+        limit = self.shown(self.limit)
+        source = f"{limit} ({self.note})" if self.note else f"{flag_of(self.gate)} {limit}"
+        return f"{self.figure} {self.shown(self.value)} is {side} {source}."

@@ -128,8 +128,7 @@ def measure(
     record = Record(checkpoint, reference, windows)
     recorded = record.find() if reuse else None
     result = (recorded or one_pass(checkpoint, reference, windows, device, progress)).gated(max_kl)
-    if result != recorded:
-        record.save(result)
+    record.save(result)
     return result
 
 
