@@ -100,9 +100,9 @@ def side_checksum(source: Path, name: str) -> str:
 
 
 def code(text: object) -> str:
-    """Any text as Markdown that shows it as it is, in a table too."""
+    """Any text as inline code, which nothing in it can end."""
     line = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(text))
-    line = line.replace("|", r"\|").replace("<!--", r"<!\--")  # a name must not pass for one of our marks
+    line = line.replace("|", r"\x7c").replace("<!--", r"\x3c!--")  # these would end a cell, or pass for a mark
     ticks = "`" * (_longest_ticks(line) + 1)
     return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
 

@@ -10,6 +10,11 @@ from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.evaluate.metrics import Validation
 
 _SIMULATED = {"activations": "activations", "kv_cache": "the KV cache"}
+# A warning is not quoted, since it may hold a path.
+_CAUTIONS = {
+    "was in the calibration data": "The text overlaps the calibration data, so the loss looks smaller than it is.",
+    "reference is quantized too": "The reference is quantized too.",
+}
 
 
 def update_card(folder: Path, manifest: Manifest, files: str) -> None:
@@ -57,8 +62,7 @@ def _fits(manifest: Manifest, entry: dict[str, Any]) -> bool:
 def _cautions(result: Validation) -> Iterator[str]:
     if result.simulated:
         yield f" The rounding of {' and '.join(_SIMULATED[x] for x in result.simulated)} is included."
-    if any("calibrated on" in warning for warning in result.warnings):  # a warning's own words may hold a path
-        yield " The text overlaps the calibration data, which flatters the figures."
+    yield from (f" {caution}" for words, caution in _CAUTIONS.items() if any(words in x for x in result.warnings))
 
 
 def _figures(result: Validation) -> Iterator[tuple[str, str]]:

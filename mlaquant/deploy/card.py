@@ -1,0 +1,136 @@
+"""The model card of a quantized checkpoint: what it was made from and how, above the source's own card."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from mlaquant.checkpoint import card as text
+from mlaquant.checkpoint.card import ACCURACY, CARD, SERVING, UNMEASURED, WHOLE, code, marked
+from mlaquant.checkpoint.files import CONFIG, checksum, digest_of
+from mlaquant.checkpoint.manifest import Manifest
+from mlaquant.checkpoint.output import locked
+from mlaquant.deploy.serving import serving
+from mlaquant.engines import TRANSFORMERS, Verdict
+from mlaquant.errors import explained
+from mlaquant.evaluate.card import accuracy
+from mlaquant.progress import log
+from mlaquant.recipe import Recipe
+
+_OF_THE_SOURCE = (
+    "base_model",
+    "base_model_relation",
+    "co2_eq_emissions",
+    "library_name",
+    "metrics",
+    "model-index",
+    "new_version",
+    "quantized_by",
+)
+"""Metadata that would be untrue of the quantized files."""
+_SNAPSHOT = re.compile(r".*/models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/([0-9a-f]{40})", re.ASCII)
+_FORMATS = {"nvfp4a16": "NVFP4 weights", "nvfp4": "NVFP4 weights and activations", "int4": "INT4 weights"}
+
+
+def write_model_card(folder: Path, source: Path, engines: Mapping[str, Verdict], target: Recipe, new: bool) -> None:
+    """Write the card of an output that `quantize` has just written or verified, or bring it up to date.
+
+    `new` says that this run wrote weights, so that the libraries here are those that made them.
+    """
+    with explained(f"writing {folder / CARD}"), locked(folder):
+        manifest = Manifest.load(folder)
+        assert manifest
+        if lacks_card(folder, manifest):
+            named = _named_source(manifest, source)
+            card = new_card(folder, named, engines, target, ("torch", "transformers") if new else ())
+            if CARD not in manifest.files:
+                manifest.files.append(CARD)
+                manifest.save(folder)
+        else:
+            card = with_serving(text.read_card(folder), folder, manifest, engines, target)
+        shards = {name: digest for stage in manifest.stages.values() for name, digest in stage.shards.items()}
+        files = digest_of(shards | {CONFIG: checksum(folder / CONFIG)})
+        text.write_card(folder, text.with_part(card, ACCURACY, accuracy(manifest, files)))
+
+
+def lacks_card(folder: Path, manifest: Manifest) -> bool:
+    """Whether a quantized folder has no README, or still the source's. One that the user wrote is left alone."""
+    copied = manifest.source.side_files.get(CARD)
+    return manifest.command == "quantize" and (not (folder / CARD).exists() or checksum(folder / CARD) == copied)
+
+
+def new_card(
+    folder: Path, manifest: Manifest, engines: Mapping[str, Verdict], target: Recipe, libraries: Sequence[str] = ()
+) -> str:
+    original = text.with_part(text.read_card(folder), WHOLE, None)
+    if (inherited := text.metadata_of(original)) is None:
+        log.warning("The metadata in the source's %s cannot be read, so the card has no licence. Add it there", CARD)
+    metadata = _metadata(inherited or {}, manifest, engines)
+    recipe, base = manifest.recipe, manifest.source.repo
+    parts = [
+        f"# {code(base) if base else 'A checkpoint'} with {_FORMATS[recipe['format']]}",
+        "Quantized by mlaquant. The source's licence applies to these files too.",
+        "## Serving",
+        marked(SERVING, ""),
+        "## Accuracy",
+        marked(ACCURACY, UNMEASURED),
+        "## How it was made",
+        text.table(("Setting", "Value"), *_provenance(manifest, libraries)),
+    ]
+    header, body = text.front_matter(original)
+    if original.strip():
+        parts += ["## The source's card", "What follows, figures included, describes the source and not these files."]
+    if header.strip():
+        parts.append(f"<details><summary>Its metadata</summary>\n\n{text.fenced(header, 'yaml')}\n\n</details>")
+    card = text.with_metadata("\n" + marked(WHOLE, "\n\n".join(parts)) + "\n\n" + body, metadata)
+    return with_serving(card, folder, manifest, engines, target)
+
+
+def with_serving(card: str, folder: Path, manifest: Manifest, engines: Mapping[str, Verdict], target: Recipe) -> str:
+    return text.with_part(card, SERVING, serving(folder, engines, target, manifest.recipe["format"] != "int4"))
+
+
+def with_base_model(card: str, base_model: str) -> str | None:
+    """None if the card's metadata cannot be read."""
+    if (metadata := text.metadata_of(card)) is None:
+        return None
+    return text.with_metadata(card, metadata | {"base_model": base_model, "base_model_relation": "quantized"})
+
+
+def _named_source(manifest: Manifest, source: Path) -> Manifest:
+    """A folder of the Hub's cache has an id and a commit, even if it was given by its path."""
+    if manifest.source.repo or not (found := _SNAPSHOT.fullmatch(source.resolve().as_posix())):
+        return manifest
+    return replace(manifest, source=replace(manifest.source, repo=f"{found[1]}/{found[2]}", commit=found[3]))
+
+
+def _metadata(inherited: dict[str, Any], manifest: Manifest, engines: Mapping[str, Verdict]) -> dict[str, Any]:
+    """The source's own `base_model` is the model before it, so a source with no Hub id leaves ours unset."""
+    metadata: dict[str, Any] = {"base_model": manifest.source.repo} if manifest.source.repo else {}
+    metadata["base_model_relation"] = "quantized"
+    metadata |= {key: value for key, value in inherited.items() if key not in _OF_THE_SOURCE}
+    metadata.setdefault("pipeline_tag", "text-generation")
+    if engines[TRANSFORMERS].loads:
+        metadata["library_name"] = TRANSFORMERS
+    kind = "int4" if manifest.recipe["format"] == "int4" else "nvfp4"
+    return metadata | {"tags": [*text.tags_of(inherited), "mlaquant", kind, manifest.recipe["layout"]]}
+
+
+def _provenance(manifest: Manifest, libraries: Sequence[str]) -> Iterator[tuple[str, str]]:
+    source, data = manifest.source, manifest.calibration
+    if source.repo:
+        yield "Source", f"{code(source.repo)}, at revision {code(source.commit)}"
+    else:
+        yield "Source", f"A folder whose config and tensor headers have the hash {code(source.fingerprint)}"
+    for key, value in manifest.recipe.items():
+        if value:
+            yield code(key), ", ".join(map(code, value if isinstance(value, list) else [value]))
+    if data:
+        size = f"{data['samples']:,} windows of {data['seq_len']:,} tokens"
+        yield "Calibration data", f"{size}, with the XXH3 hash {code(data['digest'])}"
+    else:
+        yield "Calibration data", "None"
+    versions = {"mlaquant": manifest.mlaquant} | {name: version(name) for name in libraries}
+    yield "Versions", ", ".join(f"{name} {code(number)}" for name, number in versions.items())

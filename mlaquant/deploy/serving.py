@@ -1,0 +1,58 @@
+"""The command that serves a whole checkpoint on each engine, as the model card gives it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from mlaquant.checkpoint.card import code, fenced
+from mlaquant.checkpoint.files import read_json
+from mlaquant.engines import KTRANSFORMERS, SGLANG, TRANSFORMERS, VLLM, Verdict
+from mlaquant.recipe import Recipe
+
+_TITLES = {VLLM: "vLLM", SGLANG: "SGLang", KTRANSFORMERS: "KTransformers", TRANSFORMERS: "transformers"}
+_ADVISED_FLAG = re.compile(r"launch with (--[a-z-]+(?: \w+)?)(?:[;:]|$)")
+
+
+def serving(folder: Path, engines: Mapping[str, Verdict], target: Recipe, nvfp4: bool) -> str:
+    """The card names no repository, so that it holds wherever the files are put."""
+    parts = [
+        "`MODEL` is this repository's id, or a folder with its files. These commands follow from each engine's rules "
+        "for loading; mlaquant did not start the engines."
+    ]
+    settings = folder / "tokenizer_config.json"
+    own_code = settings.is_file() and "auto_map" in read_json(settings)
+    for engine, verdict in engines.items():
+        if verdict.loads:
+            flags = [found[1] for note in verdict.notes if (found := _ADVISED_FLAG.search(note))]
+            words = [*_command(engine, target, nvfp4), *flags, *["--trust-remote-code"] * own_code]
+            parts += [f"### {_TITLES[engine]}", fenced(" ".join(words), "sh")]
+            if engine == KTRANSFORMERS:
+                parts.append("It needs a folder. Give `--kt-threadpool-count` the machine's count of NUMA nodes.")
+            parts += [f"Note: {code(note)}" for note in verdict.notes if not _ADVISED_FLAG.search(note)]
+    if own_code:
+        parts.append("The tokenizer is Python code in this repository. Read it before you pass `--trust-remote-code`.")
+    if others := [_TITLES[engine] for engine, verdict in engines.items() if not verdict.loads]:
+        parts.append(f'Not loaded by {" or ".join(others)}: `mlaquant check "$MODEL"` says why.')
+    return "\n\n".join(parts)
+
+
+def _command(engine: str, target: Recipe, nvfp4: bool) -> Iterator[str]:
+    ep = target.ep or 1
+    tp = target.tp or 1
+    if engine == TRANSFORMERS:
+        yield 'transformers serve "$MODEL"'
+    elif engine == VLLM:
+        yield 'vllm serve "$MODEL"'
+        yield from [f"--tensor-parallel-size {tp}"] * (tp > 1)
+        yield from [f"--data-parallel-size {ep // tp}"] * (ep // tp > 1)  # its experts are spread over tp x dp ranks
+        yield from ["--enable-expert-parallel"] * (ep > 1) + ["--enable-eplb"] * (ep > 1 and target.eplb)
+    else:
+        yield 'python -m sglang.launch_server --model-path "$MODEL"'
+        if engine == SGLANG and ep > 1:
+            yield f"--tp-size {max(tp, ep)} --ep-size {ep}"
+            yield from [f"--attn-dp-size {ep // tp}"] * (ep // tp > 1) + ["--enable-eplb"] * target.eplb
+        elif tp > 1:
+            yield f"--tp-size {tp}"
+    if engine == KTRANSFORMERS:
+        yield f'--kt-weight-path "$MODEL" --kt-method {"NVFP4" if nvfp4 else "RAWINT4"}'
+        yield '--kt-cpuinfer "$(nproc)" --kt-threadpool-count 1 --kt-num-gpu-experts 0'
