@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mlaquant.errors import CheckFailed, InputError, MlaquantError, ResourceError
+from mlaquant.gates import Gates
 from mlaquant.progress import Progress
 from mlaquant.recipe import Recipe, load_recipe
 from mlaquant.version import VERSION as __version__
@@ -26,6 +27,7 @@ __all__ = [
     "CheckFailed",
     "CheckResult",
     "DequantizeResult",
+    "Gates",
     "Generation",
     "InputError",
     "MergeResult",
