@@ -18,6 +18,9 @@ from mlaquant.families import Architecture
 from mlaquant.recipe import Recipe
 
 MOUNT = "/model"
+_MARLIN = "--moe-runner-backend marlin"
+_ASKS_MARLIN = f"launch with {_MARLIN}"
+"""How `engines` words its advice for weight-only NVFP4 in the modelopt layout."""
 
 
 @dataclass
@@ -88,6 +91,9 @@ class Serving:
             if formats:
                 launch.problems += formats[engine].problems
                 launch.notes += formats[engine].notes
+            if engine == SGLANG and launch.command and (advice := [x for x in launch.notes if _ASKS_MARLIN in x]):
+                launch.command += f" {_MARLIN}"
+                launch.notes = [note for note in launch.notes if note not in advice]
             launch.loads = not launch.problems
             launch.command = launch.command if launch.loads else None
             if launch.command and engine in (VLLM, SGLANG) and self.nodes > self.layout.nodes:
