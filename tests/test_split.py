@@ -2,15 +2,21 @@
 
 import json
 import os
+import random
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+import xxhash
+from safetensors.torch import load_file, save_file
 
 from mlaquant import InputError, merge, quantize, split
+from mlaquant.checkpoint import copying
 from mlaquant.checkpoint.split_reader import open_model
+from mlaquant.checkpoint.tensors import read_header
 from mlaquant.deploy import rewriting, sorting
 from mlaquant.deploy.coverage import split_problems
 from mlaquant.ranks import started
@@ -173,6 +179,59 @@ def test_the_launch_commands_match_the_split(made, out):
     assert counts.tolist() == [json_of(made / "w4a4" / "mlaquant-expert-load.json")["logical_count"]]
 
 
+def test_weight_only_nvfp4_has_marlin_in_sglangs_command(made, toy, out, tmp_path):
+    quantize(toy(**SIZES), tmp_path / "whole", format="nvfp4a16", layout="modelopt")
+    engines = split(tmp_path / "whole", out, ranks=2).engines
+    assert engines["sglang"].command.endswith(" --moe-runner-backend marlin")
+    assert "marlin" not in str([engines["sglang"].notes, engines["vllm"].command])
+    assert "marlin" not in split(made / "w4a4", tmp_path / "other", ranks=2).engines["sglang"].command
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_shard_has_its_tensors_and_its_checksum_however_the_reads_fall(tmp_path, monkeypatch, seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    tensors, stored = {}, {}
+    for file in ("a", "b"):
+        own = {
+            f"{file}{i}": (100 * torch.rand(rng.choice([0, 1, 1, 7, 300]), generator=generator)).to(dtype)
+            for i, dtype in enumerate(rng.choices([torch.uint8, torch.bfloat16, torch.float32], k=40))
+        }
+        save_file(own, tmp_path / file)
+        tensors, stored = tensors | own, stored | read_header(tmp_path / file)
+    chosen, preadv = {name: stored[name] for name in rng.sample(sorted(stored), 70)}, os.preadv
+
+    def stopping_early(file, views, offset):
+        assert len(views) <= 3
+        return min(preadv(file, views, offset), rng.randint(1, 200))
+
+    for name, value in (("_BUFFER_BYTES", rng.choice([5, 256, 10**5])), ("_WRITEBACK_BYTES", 1000), ("_IOV_MAX", 3)):
+        monkeypatch.setattr(copying, name, value)
+    monkeypatch.setattr(os, "preadv", stopping_early)
+    digest = copying.write_shard(path := tmp_path / "shard", chosen)
+    assert digest == xxhash.xxh3_64_hexdigest(path.read_bytes())
+    assert load_file(path).keys() == chosen.keys() and all(
+        x.equal(tensors[name]) for name, x in load_file(path).items()
+    )
+
+    os.truncate(tmp_path / "a", (tmp_path / "a").stat().st_size - 1)
+    with pytest.raises(InputError, match="cut short"):
+        copying.write_shard(tmp_path / "other", stored)
+    assert not (tmp_path / "other").exists()
+
+
+def test_every_file_is_on_the_disk_before_a_config_has_its_name(made, out, monkeypatch):
+    events, fsync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), events.append(os.fstat(file).st_ino)))
+    monkeypatch.setattr(os, "replace", lambda old, new: (events.append(Path(new)), replace(old, new)))
+    split(made / "w4a4", out, ranks=2, ranks_per_node=2)
+    first = min(events.index(path) for path in out.rglob("config.json"))
+    for path in filter(Path.is_file, out.rglob("*")):
+        named = events.index(path) if path in events else first  # a link is not renamed
+        if path.name != "mlaquant.json":
+            assert path.stat().st_ino in events[:named], path
+            assert path.name == "config.json" or path.parent.stat().st_ino in events[named * (named < first) : first]
+
+
 def test_a_stopped_split_goes_on_and_another_needs_overwrite(made, out, tmp_path, monkeypatch):
     original, written = rewriting.write_shard, []
 
@@ -181,7 +240,7 @@ def test_a_stopped_split_goes_on_and_another_needs_overwrite(made, out, tmp_path
             written.append("failed")
             raise OSError(28, "No space left on device")
         written.append(path.name)
-        original(path, tensors)
+        return original(path, tensors)
 
     monkeypatch.setattr(rewriting, "write_shard", failing)
     monkeypatch.setattr(rewriting, "_WRITERS", 1)
@@ -189,6 +248,7 @@ def test_a_stopped_split_goes_on_and_another_needs_overwrite(made, out, tmp_path
         split(made / "int4", out, ranks=2)
     assert not list(out.rglob("config.json"))
     split(made / "int4", out, ranks=2)
+    assert len(written) == len(set(written)) == 5  # what was finished is not written again
     assert not list(split_problems(out)) and split(made / "int4", out, ranks=2).nothing_to_do
 
     (out / "rank-00" / "experts-00-00001.safetensors").write_bytes(b"damaged")

@@ -2,15 +2,29 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
+from operator import itemgetter
 from pathlib import Path
 
-from mlaquant.checkpoint.files import opened, partial_of, publish
+import xxhash
+
+from mlaquant.checkpoint.files import flush, opened, partial_of, publish
 from mlaquant.checkpoint.tensors import Spec, Stored
 from mlaquant.checkpoint.writer import ShardWriter
 from mlaquant.errors import InputError
+
+_BUFFER_BYTES = 2**20
+"""Small enough to stay in a core's cache from the read, through the hash, to the write."""
+_WRITEBACK_BYTES = 8 * 2**20
+_FLUSHERS = 8
+_IOV_MAX = 1024
+_Piece = tuple[int, memoryview]
+"""An offset in a file, and where the bytes from there go."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +41,15 @@ Contents = Stored | Joined
 
 def link_or_copy(source: Path, target: Path) -> bool:
     """Whether the file system allowed a hard link, which stores the bytes once."""
+    source = source.resolve() if source.is_symlink() else source
+    with suppress(OSError):
+        os.link(source, target)
+        return True
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_of(target)
     partial.unlink(missing_ok=True)
     try:
-        os.link(source.resolve(), partial)
+        os.link(source, partial)
     except OSError:
         shutil.copyfile(source, partial)
         publish(target)
@@ -41,25 +59,76 @@ def link_or_copy(source: Path, target: Path) -> bool:
     return True
 
 
-def write_shard(path: Path, tensors: Mapping[str, Contents]) -> None:
-    """The kernel moves the bytes, so they pass through none of our memory."""
+def publish_all(paths: Sequence[Path]) -> None:
+    """`publish` for many small files, which wait for the disk together and flush each folder once."""
+    with ThreadPoolExecutor(_FLUSHERS) as flushers:
+        list(flushers.map(flush, map(partial_of, paths)))
+        for path in paths:
+            partial_of(path).replace(path)
+        list(flushers.map(flush, {path.parent for path in paths}))
+
+
+def write_shard(path: Path, tensors: Mapping[str, Contents]) -> str:
+    """The file's checksum, taken as its bytes pass through one small buffer."""
     writer = ShardWriter(path, [Spec(name, x.dtype, x.shape) for name, x in tensors.items()])
     partial_of(path).unlink(missing_ok=True)  # it may be a link that a killed job left
     writer.create()
-    paths = {part.path for tensor in tensors.values() for part in tensor.parts}
-    with ExitStack() as stack:
-        target = stack.enter_context(opened(partial_of(path), os.O_WRONLY))
-        sources = {x: stack.enter_context(opened(x, os.O_RDONLY)) for x in paths}
-        for name, tensor in tensors.items():
-            os.lseek(target, writer.offset(name), os.SEEK_SET)
-            for part in tensor.parts:
-                _send(target, sources[part.path], part)
+    order = sorted(tensors, key=writer.offset)
+    with partial_of(path).open("r+b") as target:
+        position = handed_over = writer.offset(order[0]) if order else partial_of(path).stat().st_size
+        digest = xxhash.xxh3_64(target.read(position))
+        for chunk in _chunks(part for name in order for part in tensors[name].parts):
+            digest.update(chunk)
+            position += target.write(chunk)
+            if position - handed_over >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+                # Linux starts to write the dirty pages, and frees the written ones for the next chunks to use.
+                os.posix_fadvise(target.fileno(), 0, handed_over := position, os.POSIX_FADV_DONTNEED)
     publish(path)
+    return digest.hexdigest()
 
 
-def _send(target: int, source: int, stored: Stored) -> None:
-    position, end = stored.offset, stored.offset + stored.nbytes
-    while position < end:
-        if not (count := os.sendfile(target, source, position, end - position)):
-            raise InputError(f"{stored.path} was cut short while {stored.name} was being read.")
-        position += count
+def _chunks(parts: Iterable[Stored]) -> Iterator[memoryview]:
+    """Their bytes, end to end. Each chunk overwrites the last."""
+    buffer, filled = memoryview(bytearray(_BUFFER_BYTES)), 0
+    wanted = defaultdict[Path, list[_Piece]](list)
+    with ExitStack() as stack:
+        descriptor = cache(lambda path: stack.enter_context(opened(path, os.O_RDONLY)))
+
+        def read() -> memoryview:
+            while wanted:
+                path, pieces = wanted.popitem()
+                if not all(_fill(descriptor(path), *run) for run in _runs(pieces)):
+                    raise InputError(f"{path} was cut short while it was being read.")
+            return buffer[:filled]
+
+        for part in parts:
+            position, end = part.offset, part.offset + part.nbytes
+            while position < end:
+                wanted[part.path].append((position, view := buffer[filled : filled + end - position]))
+                position, filled = position + len(view), filled + len(view)
+                if filled == len(buffer):
+                    yield read()
+                    filled = 0
+        yield read()
+
+
+def _runs(pieces: list[_Piece]) -> list[tuple[int, list[memoryview]]]:
+    """Neighbours in the file share a system call, since handing the GIL over costs more than a small tensor does."""
+    runs, end = list[tuple[int, list[memoryview]]](), -1
+    for offset, view in sorted(pieces, key=itemgetter(0)):
+        if offset != end or len(runs[-1][1]) == _IOV_MAX:
+            runs.append((offset, []))
+        runs[-1][1].append(view)
+        end = offset + len(view)
+    return runs
+
+
+def _fill(source: int, offset: int, views: list[memoryview]) -> bool:
+    """False if the file ends first. A read may stop early without that."""
+    while views and (count := os.preadv(source, views, offset)):
+        offset += count
+        while views and count >= len(views[0]):
+            count -= len(views.pop(0))
+        if count:
+            views[0] = views[0][count:]
+    return not views

@@ -1,10 +1,12 @@
 """mlaquant-split.json: which rank runs which experts, and which files hold them."""
 
-from dataclasses import asdict, dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from mlaquant.checkpoint.files import SPLIT_MANIFEST, read_json, write_json
+from mlaquant.checkpoint.files import SPLIT_MANIFEST, partial_of, publish, read_json
 from mlaquant.errors import InputError
 
 FORMAT_VERSION = 1
@@ -56,8 +58,13 @@ class SplitManifest:
     def shards_for(self, ranks: list[int]) -> list[str]:
         return [name for name, shard in self.shards.items() if self.all_experts or set(ranks) & set(shard.ranks)]
 
+    def text(self) -> str:
+        data = {"version": FORMAT_VERSION} | vars(self) | {"shards": {x: vars(y) for x, y in self.shards.items()}}
+        return json_by_rows(data)
+
     def save(self, folder: Path) -> None:
-        write_json(folder / SPLIT_MANIFEST, {"version": FORMAT_VERSION} | asdict(self))
+        partial_of(folder / SPLIT_MANIFEST).write_text(self.text())
+        publish(folder / SPLIT_MANIFEST)
 
     @classmethod
     def load(cls, folder: Path) -> "SplitManifest":
@@ -84,6 +91,19 @@ class SplitManifest:
         if not sound:
             raise InputError(f"{path} names experts, ranks or files that cannot exist. Split the checkpoint again.")
         return manifest
+
+
+def json_by_rows(data: Mapping[str, object]) -> str:
+    """A line for each layer or shard. `indent` gives one for each number, and is many times slower."""
+
+    def rows(value: object) -> str:
+        if value and isinstance(value, dict):
+            return "{" + ",".join(f"\n    {json.dumps(x)}: {json.dumps(y)}" for x, y in value.items()) + "\n  }"
+        if value and isinstance(value, list) and isinstance(value[0], list):
+            return "[" + ",".join(f"\n    {json.dumps(row)}" for row in value) + "\n  ]"
+        return json.dumps(value)
+
+    return "{" + ",".join(f"\n  {json.dumps(key)}: {rows(value)}" for key, value in data.items()) + "\n}\n"
 
 
 def rank_folder(rank: int) -> str:

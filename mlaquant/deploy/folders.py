@@ -2,29 +2,20 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from mlaquant.checkpoint.copying import link_or_copy
-from mlaquant.checkpoint.files import (
-    CONFIG,
-    INDEX,
-    KTRANSFORMERS_LOAD,
-    SGLANG_MAP,
-    SPLIT_MANIFEST,
-    partial_of,
-    publish,
-    write_json,
-)  # fmt: skip
+from mlaquant.checkpoint.copying import link_or_copy, publish_all
+from mlaquant.checkpoint.files import CONFIG, INDEX, KTRANSFORMERS_LOAD, SGLANG_MAP, SPLIT_MANIFEST, partial_of
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.checkpoint.split_manifest import SplitManifest, rank_folder
+from mlaquant.checkpoint.split_manifest import SplitManifest, json_by_rows, rank_folder
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy.balance import Loads
-from mlaquant.deploy.rewriting import carried_files, carry, size_of
+from mlaquant.deploy.rewriting import carried_files, size_of, staged
 
 
 @dataclass(frozen=True)
@@ -67,34 +58,49 @@ class Folders:
             x: replace(shard, checksum=checksums[f"{rank_folder(shard.ranks[0])}/{x}"])
             for x, shard in self.manifest.shards.items()
         }
-        manifest, first = replace(self.manifest, shards=shards), root / rank_folder(0)
-        carry(self.source.location.folder, self._carried, first)
-        write_json(
-            root / SGLANG_MAP, {"physical_to_logical_map": manifest.physical_to_logical}
-        )  # it takes no other key
+        manifest, first, source = (
+            replace(self.manifest, shards=shards),
+            root / rank_folder(0),
+            self.source.location.folder,
+        )
+        folders = {root / name: ranks for name, ranks in manifest.folders().items()}
+        publish_all([*staged(source, self._carried, first), *self._stage_for_engines(root)])
+        homes |= {name: first / name for name in self._carried} | {name: root / name for name in self._for_engines}
+
+        written = []
+        for folder, ranks in folders.items():
+            own = manifest.shards_for(ranks)
+            for file in own + self._carried + self._for_engines:
+                if homes[file] != (target := folder / file):
+                    link_or_copy(homes[file], target)
+            written.append(_stage(folder / INDEX, self._index(own)))
+            written.append(_stage(folder / SPLIT_MANIFEST, replace(manifest, serves=ranks).text()))
+        publish_all(written)
+        manifest.save(root)
+        publish_all([path for folder in folders for path in staged(source, [CONFIG], folder)])
+
+    def _stage_for_engines(self, root: Path) -> Iterator[Path]:
+        only_key = "physical_to_logical_map"  # SGLang takes no other
+        yield _stage(root / SGLANG_MAP, json_by_rows({only_key: self.manifest.physical_to_logical}))
         if self.loads is not None:
             counts = torch.from_numpy(self.loads)[None].round().long()
             torch.save({"logical_count": counts}, partial_of(root / KTRANSFORMERS_LOAD))
-            publish(root / KTRANSFORMERS_LOAD)
-        homes |= {name: first / name for name in self._carried} | {name: root / name for name in self._for_engines}
+            yield root / KTRANSFORMERS_LOAD
 
-        for name, ranks in manifest.folders().items():
-            folder, own = root / name, manifest.shards_for(ranks)
-            for file in own + self._carried + self._for_engines:
-                if homes[file] != folder / file:
-                    link_or_copy(homes[file], folder / file)
-            self._write_index(folder, own)
-            replace(manifest, serves=ranks).save(folder)
-        manifest.save(root)
-        for name in manifest.folders():
-            carry(self.source.location.folder, [CONFIG], root / name)
+    @cached_property
+    def _index_lines(self) -> dict[str, str]:
+        """Of each shard. Most are in every folder's index."""
+        places = {shard: dict.fromkeys(tensors, shard) for shard, tensors in self.contents.items()}
+        return {shard: json.dumps(x, separators=(",\n", ": "))[1:-1] for shard, x in places.items()}
 
-    def _write_index(self, folder: Path, shards: list[str]) -> None:
-        places = {name: shard for shard in shards for name in self.contents[shard]}
-        index = {"metadata": {"total_size": sum(self.sizes[shard] for shard in shards)}, "weight_map": places}
-        # Without `indent`, which is many times slower, and this is written for every rank.
-        partial_of(folder / INDEX).write_text(json.dumps(index, separators=(",\n", ": ")))
-        publish(folder / INDEX)
+    def _index(self, shards: list[str]) -> str:
+        size, lines = sum(self.sizes[x] for x in shards), ",\n".join(self._index_lines[x] for x in shards)
+        return f'{{"metadata": {{"total_size": {size}}},\n"weight_map": {{{lines}}}}}'
+
+
+def _stage(path: Path, text: str) -> Path:
+    partial_of(path).write_text(text)
+    return path
 
 
 def _takes_links(folder: Path) -> bool:

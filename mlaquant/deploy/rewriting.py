@@ -1,14 +1,15 @@
 """A job that only moves tensors' bytes into new shards: afresh, from where it stopped, or over an earlier one."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.copying import Contents, write_shard
-from mlaquant.checkpoint.files import CONFIG, EXPERT_LOAD, MODELOPT_CONFIG, checksum, partial_of, publish
+from mlaquant.checkpoint.files import CONFIG, EXPERT_LOAD, MODELOPT_CONFIG, partial_of, publish
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.output import OutputFolder, check_destination, claim, locked
 from mlaquant.checkpoint.reader import Checkpoint
@@ -16,6 +17,8 @@ from mlaquant.errors import explained
 from mlaquant.progress import Progress
 
 _WRITERS = 8
+_RECORD_SECONDS = 0.25
+"""Shards that end within this time of one another share a save of the manifest."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,16 @@ def carried_files(checkpoint: Checkpoint) -> list[str]:
 
 def carry(source: Path, names: Iterable[str], folder: Path) -> None:
     """Copies, so that editing one leaves the source alone."""
+    for path in staged(source, names, folder):
+        publish(path)
+
+
+def staged(source: Path, names: Iterable[str], folder: Path) -> Iterator[Path]:
+    """Copies that are yet to be published."""
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, partial_of(folder / name))
-        publish(folder / name)
+        yield folder / name
 
 
 def calibration_of(folder: Path) -> dict[str, Any] | None:
@@ -62,9 +71,9 @@ def run(job: Rewrite, folder: Path, overwrite: bool, progress: Progress) -> bool
         output, old = claim(
             folder, job.manifest, overwrite, lambda x: None if x.source.modified == modified else "a shard"
         )
-        todo = [name for name in job.shards if not output.intact(name)]
+        todo = {name: size_of(tensors) for name, tensors in job.shards.items() if not output.intact(name)}
         if busy := bool(todo or output.missing() or not output.manifest.complete):
-            output.require_room(sum(size_of(job.shards[name]) for name in todo) + job.copied_bytes(folder))
+            output.require_room(sum(todo.values()) + job.copied_bytes(folder))
             _remove_configs(output)
             output.begin()
             _write(job, todo, output, progress)
@@ -84,18 +93,29 @@ def _remove_configs(output: OutputFolder) -> None:
             (output.folder / name).unlink(missing_ok=True)
 
 
-def _write(job: Rewrite, todo: list[str], output: OutputFolder, progress: Progress) -> None:
-    def write(name: str) -> tuple[str, str]:
+def _write(job: Rewrite, sizes: Mapping[str, int], output: OutputFolder, progress: Progress) -> None:
+    def write(name: str) -> str:
         (path := output.folder / name).parent.mkdir(exist_ok=True)
-        write_shard(path, job.shards[name])
-        return name, checksum(path)
+        return write_shard(path, job.shards[name])
 
-    progress.start(f"Writing {output.folder}", sum(size_of(job.shards[name]) for name in todo))
-    writers = ThreadPoolExecutor(_WRITERS)
+    def record() -> list[str]:
+        done = [x for x in pending if x.done() and not x.cancelled() and not x.exception()]
+        finished = {pending.pop(future): future.result() for future in done}
+        if finished:
+            output.manifest.stages |= {name: FinishedStage({name: x}, "", {}) for name, x in finished.items()}
+            output.manifest.save(output.folder)
+        return list(finished)
+
+    progress.start(f"Writing {output.folder}", sum(sizes.values()))
+    writers, pending = ThreadPoolExecutor(_WRITERS), dict[Future[str], str]()
     try:
-        for future in as_completed([writers.submit(write, name) for name in todo]):
-            name, digest = future.result()
-            output.record(name, FinishedStage({name: digest}, "", {}))
-            progress.advance(size_of(job.shards[name]), name)
+        pending |= {writers.submit(write, x): x for x in sorted(sizes, key=sizes.__getitem__, reverse=True)}
+        while pending:
+            for future in wait(pending, _RECORD_SECONDS, FIRST_EXCEPTION).done:
+                future.result()
+            for name in record():
+                progress.advance(sizes[name], name)
     finally:
         writers.shutdown(cancel_futures=True)
+        with suppress(OSError):  # what stopped the job is the error to report
+            record()
