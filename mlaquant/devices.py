@@ -26,6 +26,19 @@ def working_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
+@contextmanager
+def tensor_cores(device: torch.device) -> Iterator[None]:
+    """Let a GPU round the operands of float32 products to TF32, which has 11 bits. Sums stay in float32."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if device.type == "cuda":
+        matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 def wait_for_stream(device: torch.device) -> None:
     """Finish this thread's GPU work, before another thread's stream touches its tensors."""
     if device.type == "cuda":

@@ -32,8 +32,13 @@ class ResourceError(MlaquantError):
 
 
 _EXHAUSTED = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EIO, errno.ESTALE}
-# torch reports a failed allocation, on the host or a GPU, as a RuntimeError.
-_TORCH_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
+_TORCH_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|STATUS_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation, on the host or a GPU, as a RuntimeError."""
+    by_class = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return by_class or (isinstance(error, RuntimeError) and bool(_TORCH_OUT_OF_MEMORY.search(str(error))))
 
 
 @contextmanager
@@ -47,7 +52,7 @@ def explained(doing: str) -> Iterator[None]:
             raise ResourceError(f"Failed while {doing}: {error}. {again}") from error
         raise InputError(f"Failed while {doing}: {error}") from error
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or _TORCH_OUT_OF_MEMORY.search(str(error)):
+        if is_out_of_memory(error):
             raise ResourceError(f"Out of memory while {doing}. {again}") from error
         error.add_note(f"while {doing}")
         raise

@@ -12,11 +12,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from mlaquant import quantize
 from mlaquant.calibrate import run, tokens
 from mlaquant.kernels import candidates
-from mlaquant.quant import calibrated, moments, solver
+from mlaquant.quant import calibrated, factors, moments, solver
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 INT4, EVERY = {"format": "int4", "group_size": 128}, {"scope": "all", "include": ["*kv_b_proj"]}
@@ -44,6 +45,15 @@ def one_percent(estimate: moments.Estimate) -> solver.Curvature:
     return solver.Curvature(estimate.gram, torch.full_like(estimate.noise, 0.01))
 
 
+class Tf32(TorchFunctionMode):
+    """A GPU's tensor cores on a CPU. It cuts the operands' bits off, which is worse than rounding them."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("bmm", "matmul"):
+            args = [(x.view(torch.int32) & -(2**13)).view(torch.float32) for x in args]
+        return function(*args, **kwargs or {})
+
+
 # Each takes one step out of the method.
 WITHOUT = {
     "nothing": [],
@@ -53,6 +63,11 @@ WITHOUT = {
     "output-feedback": [(calibrated, "solve", lambda weight, h, g, *rest: solver.solve(weight, h, None, *rest))],
     "logit-probe": [(run, "logit_probe", sampled_labels)],
     "router-probe": [(calibrated, "ROUTER_PROBE", 0)],
+    "float32-feedback": [
+        (solver, "tensor_cores", lambda _: Tf32()),
+        (factors, "PANEL", 64),
+        (factors, "_factored", factors.by_panels),
+    ],
     "openings": [(tokens, "OPENING_SHARE", 0)],
 }
 

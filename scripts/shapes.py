@@ -18,6 +18,10 @@ def make_glm_flash(folder: Path, moe_layers: int = 4, **sizes: int) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="1500MB")
+    save_number_tokenizer(folder)
+
+
+def save_number_tokenizer(folder: Path) -> None:
     numbers = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
     numbers.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=numbers, pad_token="0").save_pretrained(folder)

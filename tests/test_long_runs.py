@@ -6,12 +6,16 @@ import shutil
 import subprocess
 import sys
 from collections import namedtuple
+from dataclasses import replace
+from itertools import count
 
 import pytest
+import torch
 
 from mlaquant import InputError, Progress, ResourceError, quantize
 from mlaquant.calibrate import layer, run
 from mlaquant.convert import calibrated
+from mlaquant.quant.calibrated import ExpertStatistics
 from tests.toys import editing, files_of, shards_of
 
 
@@ -131,9 +135,10 @@ def test_changed_data_settings_or_source_are_refused(job, out, text, source):
         quantize(**job)
 
 
-def test_spilled_activations_give_the_same_bytes(job, clean, out, monkeypatch):
+@pytest.mark.parametrize("kept", [[], ["routed", "slope", "sums"]])
+def test_spilled_activations_give_the_same_bytes(job, clean, out, monkeypatch, kept):
     real = calibrated.make_budget
-    monkeypatch.setattr(calibrated, "make_budget", lambda *x: type(b := real(*x))(**vars(b) | {"resident": False}))
+    monkeypatch.setattr(calibrated, "make_budget", lambda *x: replace(real(*x), on_device=frozenset(kept)))
     quantize(output=out, method="guided", **job)
     assert shards_of(out) == shards_of(clean["guided"])
 
@@ -160,6 +165,40 @@ def test_running_out_of_memory_names_the_layer_and_resumes(job, clean, out, monk
         quantize(output=out, method="guided", **job)
     assert quantize(output=out, method="guided", **job).resumed_layers == 3
     assert files_of(out) == files_of(clean["guided"])
+
+
+@pytest.mark.parametrize(
+    "method, kept, step",
+    [
+        ("gptq", ["routed", "sums", "hidden"], "add"),
+        ("guided", ["slope", "sums"], "solve"),
+        ("guided", [], "index_add_"),
+    ],
+)
+def test_a_chunk_that_does_not_fit_is_done_again_in_smaller_ones(job, clean, out, monkeypatch, method, kept, step):
+    """The error comes when some of the chunk's experts are in the sums already."""
+    owner = torch.Tensor if step == "index_add_" else ExpertStatistics
+    real, real_budget, calls, budgets = getattr(owner, step), calibrated.make_budget, count(), []
+
+    def budget(*arguments):
+        budgets.append(replace(real_budget(*arguments), on_device=frozenset(kept)))
+        return budgets[0]
+
+    def failing(*arguments):
+        if next(calls) in ((0, 2) if step == "solve" else (6, 12)):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(*arguments)
+
+    monkeypatch.setattr(calibrated, "make_budget", budget)
+    monkeypatch.setattr(owner, step, failing)
+    quantize(output=out, method=method, **job)
+    assert budgets[0].chunk_experts == 1 and files_of(out) == files_of(clean[method])
+
+
+def test_one_expert_that_does_not_fit_ends_the_job(job, out, monkeypatch):
+    monkeypatch.setattr(ExpertStatistics, "solve", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(ResourceError, match="Out of memory while calibrating layer 1"):
+        quantize(output=out, method="gptq", **job)
 
 
 def test_a_work_folder_inside_the_source_is_refused(job, out):

@@ -7,10 +7,10 @@ import torch
 
 from mlaquant.kernels import sweep_cpu, sweep_gpu, sweep_twin
 from mlaquant.kernels.candidates import sweep_choices
-from mlaquant.quant import factors
+from mlaquant.quant import factors, solver
 from mlaquant.quant.solver import Curvature, solve
 from mlaquant.scheme import SCHEMES
-from tests.oracles import E2M1, decode_int4, decode_nvfp4
+from tests.oracles import E2M1, decode_int4, decode_nvfp4, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES[1:], ids=lambda scheme: f"{scheme.format}-{scheme.group_size}")
@@ -89,6 +89,35 @@ def test_the_batched_solver_matches_a_plain_float64_one(scheme, rows, columns, t
     assert torch.isclose(got, expected, rtol=1e-4, atol=1e-7).double().mean() > 0.8
     assert loss(got - weight[1], h, g) == pytest.approx(loss(expected - weight[1], h, g), rel=0.02)
     assert not fallbacks
+
+
+@pytest.mark.parametrize("count, rows, columns", [(1, 384, 512), (2, 520, 256), (2, 100, 384)])
+def test_tiles_that_share_a_product_get_the_same_targets(monkeypatch, count, rows, columns):
+    """As on a GPU. Rounding that ignores the targets keeps a near tie from hiding the comparison."""
+    torch.manual_seed(0)
+    weight, seen = torch.randn(count, rows, columns).to(DEVICE), {1: [], 3: []}
+    h, g = (curvature([random_gram(size) for _ in weight]) for size in (columns, rows))
+    for run, targets in seen.items():
+
+        def halve(tiles, scheme, _, targets=targets):
+            targets.append(tiles.targets.mul_(0.5).clone())
+            return torch.zeros_like(tiles.targets, dtype=torch.uint8), tiles.targets[..., :: scheme.group_size].abs()
+
+        monkeypatch.setattr(solver, "sweep", halve)
+        monkeypatch.setitem(solver.TILES_IN_PRODUCT, DEVICE, run)
+        solve(weight, h, g, SCHEMES[0], Counter())
+    assert relative_error(torch.cat(seen[3]), torch.cat(seen[1])) < (1e-5 if DEVICE == "cpu" else 1e-2)
+
+
+@pytest.mark.parametrize("size", [40, 128, 300])
+def test_cholesky_by_panels_matches_float64_and_reports_failures(monkeypatch, size):
+    torch.manual_seed(0)
+    monkeypatch.setattr(factors, "PANEL", 64)
+    grams = torch.stack([random_gram(size) + 0.05 * torch.eye(size) for _ in range(3)])
+    grams[1, size // 3, size // 3] = -1
+    lower, failures = (x.cpu() for x in factors.by_panels(grams.to(DEVICE)))
+    assert failures.bool().tolist() == [False, True, False]
+    assert relative_error(lower[::2], torch.linalg.cholesky(grams[::2].double())) < 1e-5
 
 
 @each_scheme

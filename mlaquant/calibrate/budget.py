@@ -8,65 +8,131 @@ import torch
 
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.devices import Memory
-from mlaquant.families import Role, split_layer
+from mlaquant.families import EMBEDDING, Architecture, Role, split_layer
 
 _CHUNK_BYTES = {"cpu": 2**29, "cuda": 2**35}
 """Past this, a larger chunk of experts is no faster."""
 _LIBRARY_BYTES = {"cpu": 2**28, "cuda": 2**29}
 """Compiled kernels and the libraries' workspaces."""
 
+_FEWEST_EXPERT_TOKENS = 256
+
 Shape = tuple[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     batch_tokens: int
     """Through transformers' layer at once."""
     slab_tokens: int
-    """Whose activations the experts work on at once."""
+    """Whose activations the experts work on at once, unless all are on a GPU."""
     expert_tokens: int
     logit_tokens: int
     chunk_experts: int
-    resident: bool
-    """Whether the activations of all tokens stay on the device, or go to the work folder."""
+    """Solved at once."""
+    pass_experts: int
+    """Run at once, without solving."""
+    on_device: frozenset[str]
+    """Those of `row_bytes` that stay on the device. The others go to the work folder."""
+
+    def shrink(self, experts: int) -> bool:
+        """Take less from now on, since so many experts did not fit. False if there is no less to take."""
+        if experts > 1:
+            self.chunk_experts = min(self.chunk_experts, experts // 2)
+            self.pass_experts = min(self.pass_experts, experts // 2)
+        elif self.expert_tokens > _FEWEST_EXPERT_TOKENS:
+            self.expert_tokens //= 2
+        else:
+            return False
+        return True
 
 
-def row_bytes(guided: bool) -> int:
-    """For each token and channel: the hidden state, a spare, the experts' input, a float32 sum, and the gradient."""
-    return 2 + 2 + 2 + 4 + 2 * guided
+@dataclass(frozen=True)
+class Sizes:
+    """What a model's need for memory depends on."""
+
+    architecture: Architecture
+    vocabulary: int
+    held: int
+    """The most weights that a layer has outside its routed experts."""
+    outputs: int
+    """The most outputs of a layer's matrices outside them."""
+    solved: Sequence[Sequence[Shape]] = ()
+    """For each layer, the fused groups outside its routed experts that get a solver."""
+
+
+def row_bytes(guided: bool) -> dict[str, int]:
+    """For each token and channel, in the order of their claim to the device.
+
+    Every chunk of experts goes through their inputs, the gradient and a float32 sum. The hidden state, which comes
+    with a spare copy, is read once a layer.
+    """
+    return {"routed": 2} | ({"slope": 2} if guided else {}) | {"sums": 4, "hidden": 4}
+
+
+class Footprint:
+    """The bytes that calibration holds on a device. None of the batch sizes follows the limit, so that on a CPU
+    neither do the sums of a run.
+    """
+
+    def __init__(self, sizes: Sizes, tokens: int, length: int, guided: bool, device: str) -> None:
+        """`device` is `cpu` or `cuda`."""
+        architecture, on_gpu = sizes.architecture, device == "cuda"
+        hidden, width, number = architecture.hidden, architecture.expert_width, 2 if on_gpu else 4
+        batch, slab = max(length, 2 ** (25 if on_gpu else 21) // hidden), 2 ** (27 if on_gpu else 23) // hidden
+        batch, slab = min(batch, max(length, 2**14 if on_gpu else 2**11), tokens), min(slab, tokens)
+        per_expert = min(slab, 2**15 if on_gpu else 2**11)
+        logits = max(1, min(tokens, 2 ** (27 if on_gpu else 24) // sizes.vocabulary))
+        self._batches, self._device, self._experts = (batch, slab, per_expert, logits), device, architecture.experts
+        self._rows = {name: size * tokens * hidden for name, size in row_bytes(guided).items()}
+
+        scores = 3 * architecture.heads * length if architecture.family.is_mla and not on_gpu else 0
+        running = number * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * hidden)
+        grams = max((sum(_gram_bytes(shape, guided) for shape in layer) for layer in sizes.solved), default=0)
+        solving = max((_solver_bytes(shape, guided) for layer in sizes.solved for shape in layer), default=0)
+        self._outside = number * sizes.held + grams + max(running, solving)
+        self._head = sizes.vocabulary * (hidden * (2 + number * guided) + 20 * logits * guided)
+
+        shapes = ((2 * width, hidden), (hidden, width))
+        self._weights = 3 * hidden * width * (2 + number)
+        self._gathering = self._weights + sum(_gram_bytes(shape, guided) for shape in shapes)
+        self._solving = self._gathering - 3 * hidden * width * number + _solver_bytes(shapes[0], guided)
+        self._layer = number * sizes.held + 8 * hidden**2
+        self._running = number * per_expert * (4 * hidden + 12 * width) + 8 * slab * hidden
+        self._fixed = _LIBRARY_BYTES[device] + 64 * tokens * 4
+
+    @property
+    def least(self) -> int:
+        return self._peak(frozenset(), 1)
+
+    def budget(self, room: int) -> Budget:
+        names, few = list(self._rows), min(self._experts, 3)
+        choices = (frozenset(names[:count]) for count in range(len(names), 0, -1))
+        kept = next((x for x in choices if self._peak(x, few) <= room), frozenset())
+        spare = room - self._fixed - self._layer - sum(self._rows[name] for name in kept)
+        spare -= spare // 10 * (self._device == "cuda")  # for the gaps in torch's cache
+        most = _CHUNK_BYTES[self._device]
+        chunk = min(min(spare, most) // self._solving, (spare - self._running) // self._gathering)
+        passing = min(spare - self._running, most // 8 if "sums" in kept else most) // self._weights
+        return Budget(*self._batches, max(1, chunk), max(1, passing), kept)
+
+    def taken(self, budget: Budget) -> int:
+        chunks = -(-self._experts // budget.chunk_experts)
+        return self._peak(budget.on_device, -(-self._experts // chunks))
+
+    def _peak(self, kept: frozenset[str], chunk: int) -> int:
+        experts = self._layer + max(self._running + chunk * self._gathering, chunk * self._solving)
+        in_layer = sum(self._rows[name] for name in kept & {"routed", "sums"}) + max(self._outside, experts)
+        return self._fixed + sum(self._rows[name] for name in kept - {"routed", "sums"}) + max(in_layer, self._head)
 
 
 def make_budget(
     source: Checkpoint, solved: Sequence[Sequence[Shape]], tokens: int, length: int, guided: bool, memory: Memory
 ) -> Budget:
-    """`solved` lists, for each layer, the fused groups outside its routed experts that get a solver."""
-    architecture, device = source.architecture, memory.device
-    hidden, width, on_gpu = architecture.hidden, architecture.expert_width, device.type == "cuda"
-    number, vocabulary = (2 if on_gpu else 4), source.weights["model.embed_tokens.weight"].shape[0]
-    # None of these follows the limit, so that on a CPU neither do the sums of a run.
-    batch, slab = max(length, 2 ** (25 if on_gpu else 21) // hidden), 2 ** (27 if on_gpu else 23) // hidden
-    batch, slab = min(batch, max(length, 2**14 if on_gpu else 2**11), tokens), min(slab, tokens)
-    per_expert, logits = min(slab, 2**15 if on_gpu else 2**11), min(tokens, 2 ** (27 if on_gpu else 24) // vocabulary)
-
-    held, outputs = _outside_experts(source)
-    scores = 0 if on_gpu or "kv_lora_rank" not in source.config else 3 * architecture.heads * length
-    running = number * batch * (scores + (3 if guided else 2) * outputs + 8 * hidden)
-    grams = max((sum(_gram_bytes(shape, guided) for shape in layer) for layer in solved), default=0)
-    solving = max((_solver_bytes(shape, guided) for layer in solved for shape in layer), default=0)
-    outside = number * held + grams + max(running, solving)
-    head = vocabulary * (hidden * (2 + number * guided) + 20 * logits * guided)
-
-    shapes = ((2 * width, hidden), (hidden, width))
-    expert = 6 * hidden * width + sum(_gram_bytes(x, guided) for x in shapes) + _solver_bytes(shapes[0], guided)
-    beside = number * (held + per_expert * (4 * hidden + 12 * width)) + 8 * hidden**2 + 8 * slab * hidden
-    least = max(outside, head, beside + expert) + _LIBRARY_BYTES[device.type] + 64 * tokens * 4
-    room = memory.room(least, "to calibrate this model") - _LIBRARY_BYTES[device.type]
-
-    rows = tokens * hidden * row_bytes(guided)
-    resident = room - rows >= least + min(architecture.experts, 4) * expert
-    spare = min(room - rows * resident - beside, _CHUNK_BYTES[device.type])
-    slab = tokens if resident and on_gpu else slab  # fewer launches
-    return Budget(batch, slab, per_expert, max(1, logits), max(1, spare // expert), resident)
+    vocabulary = source.weights[f"{EMBEDDING}.weight"].shape[0]
+    sizes = Sizes(source.architecture, vocabulary, *_outside_experts(source), solved)
+    footprint = Footprint(sizes, tokens, length, guided, memory.device.type)
+    return footprint.budget(memory.room(footprint.least, "to calibrate this model"))
 
 
 def _outside_experts(source: Checkpoint) -> tuple[int, int]:
@@ -86,4 +152,6 @@ def _gram_bytes(shape: Shape, guided: bool) -> int:
 
 
 def _solver_bytes(shape: Shape, guided: bool) -> int:
-    return 3 * _gram_bytes(shape, guided) + (16 if guided else 12) * math.prod(shape)
+    """Beside the Gram matrices: two more of one while it is factored, and then the factors and the errors."""
+    grams, largest = _gram_bytes(shape, guided), 4 * max(shape if guided else shape[1:]) ** 2
+    return grams + max(2 * largest, (16 if guided else 12) * math.prod(shape))

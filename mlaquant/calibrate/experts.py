@@ -1,6 +1,9 @@
 """A layer's routed experts over all calibration tokens, a chunk of experts at a time, so that each is read once."""
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,9 +12,12 @@ from torch.nn.functional import linear
 
 from mlaquant.calibrate.budget import Budget
 from mlaquant.calibrate.findings import Findings
-from mlaquant.calibrate.rows import Rows
+from mlaquant.calibrate.rows import FileRows, Rows
 from mlaquant.calibrate.tokens import Span, Tokens
 from mlaquant.devices import release_host_memory
+from mlaquant.errors import is_out_of_memory
+from mlaquant.formats.packing import Quantized
+from mlaquant.progress import log
 from mlaquant.quant.calibrated import ExpertGradients, ExpertStatistics, LinearStatistics, Pooled
 from mlaquant.stream.model import HeldLayer
 
@@ -35,8 +41,7 @@ class RoutedExperts:
         self._layer, self._experts, self._routed, self._findings = layer, layer.experts, routed, findings
         self._architecture, self._budget = layer.architecture, budget
         self._solving = bool(findings and f"{self._experts.name}.0.gate_proj" in findings.groups)
-        self._spans = list(tokens.spans(budget.slab_tokens, whole_windows=False))
-        self._slots = [self._by_expert(routed.routes[span.rows]) for span in self._spans]
+        self._tokens, self._mine = tokens, range(self._architecture.experts)
         if findings:
             counts = routed.routes[: tokens.real].flatten().bincount(minlength=self._architecture.experts).tolist()
             findings.expert_tokens = counts
@@ -49,29 +54,70 @@ class RoutedExperts:
 
         It gives the gradient of the routing weights.
         """
-        of_weights, hidden = torch.zeros_like(self._routed.weights), self._architecture.hidden
-        pooled = self._pool(gradient) if self._solving else None
-        for chunk in self._chunks():
-            stored = self._experts.stacks(chunk)
-            gate_up, down = (x.to(self._layer.dtype, copy=x.is_cpu) for x in stored)
-            statistics = None
-            if pooled:
-                statistics = ExpertStatistics(len(chunk), hidden, down.shape[2], gradient is not None, down.device)
-            for span, slots in zip(self._spans, self._slots, strict=True):
-                slab = _Slab(span, self._routed.inputs[span.rows], _read(gradient, span), _read(sums, span))
-                for place, expert in enumerate(chunk):
-                    for some in slots[expert].split(self._budget.expert_tokens) if len(slots[expert]) else ():
-                        self._take(slab, some, gate_up[place], down[place], of_weights, statistics, place)
-                if sums is not None and slab.sums is not None:
-                    sums[span.rows] = slab.sums
-            del gate_up, down
-            if statistics and pooled and self._findings:
-                solved = statistics.solve(*stored, pooled, self._findings.scheme, self._findings.fallbacks)
-                for projection, result in zip(("gate_proj", "down_proj"), solved, strict=True):
-                    self._findings.deliver([f"{self._experts.name}.{e}.{projection}" for e in chunk], result)
-            del stored, statistics
-            release_host_memory()
+        of_weights = torch.zeros_like(self._routed.weights)
+        if self._solving and isinstance(sums, FileRows):  # the solver's small chunks would each rewrite the file
+            self._walk(_Pass(gradient, sums, of_weights, None))
+            sums = None
+        self._walk(_Pass(gradient, sums, of_weights, self._pool(gradient) if self._solving else None))
         return of_weights
+
+    def _walk(self, job: "_Pass") -> None:
+        """Go through the experts in chunks. One that does not fit is done again in smaller ones."""
+        budget, left = self._budget, self._mine
+        on_gpu = all(
+            x is None or (isinstance(x, Tensor) and x.is_cuda) for x in (self._routed.inputs, job.gradient, job.sums)
+        )
+        spans = self._tokens.spans(len(self._tokens) if on_gpu else budget.slab_tokens, whole_windows=False)
+        slabs = [(span, self._by_expert(self._routed.routes[span.rows])) for span in spans]
+        while left:
+            chunks = -(-len(left) // (budget.chunk_experts if job.pooled else budget.pass_experts))
+            chunk = left[: len(left) // chunks]
+            try:
+                solved = self._chunk(job, chunk, slabs)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error) or not budget.shrink(len(chunk)):
+                    raise
+                solved = None
+            if solved is None:  # only out here has the traceback let go of the chunk's tensors
+                log.info(
+                    "Out of memory with %d experts at once in layer %d; taking less", len(chunk), self._layer.index
+                )
+                gc.collect()
+                torch.cuda.empty_cache()
+                continue
+            while solved and self._findings:
+                projection, result = solved.popitem()
+                self._findings.deliver([f"{self._experts.name}.{e}.{projection}" for e in chunk], result)
+            left = left[len(chunk) :]
+            release_host_memory()
+
+    def _chunk(
+        self, job: "_Pass", chunk: range, slabs: Sequence[tuple[Span, Sequence[Tensor]]]
+    ) -> dict[str, Quantized]:
+        stored, statistics = self._experts.stacks(chunk), None
+        gate_up, down = (x.to(self._layer.dtype, copy=x.is_cpu) for x in stored)
+        if job.pooled:
+            _, hidden, width = down.shape
+            statistics = ExpertStatistics(len(chunk), hidden, width, job.gradient is not None, down.device)
+        for span, slots in slabs:
+            slab = _Slab(span, self._routed.inputs[span.rows], _read(job.gradient, span), _read(job.sums, span))
+            summed = job.summed.copy() if isinstance(job.sums, FileRows) else job.summed
+            for place, expert in enumerate(chunk):
+                key = span.rows.start, expert
+                again, new = slots[expert].tensor_split([summed[key]])
+                for part, target in ((again, slab._replace(sums=None)), (new, slab)):
+                    for some in part.split(self._budget.expert_tokens) if len(part) else ():
+                        self._take(target, some, gate_up[place], down[place], job.of_weights, statistics, place)
+                        summed[key] += len(some) * (part is new)
+            if isinstance(job.sums, FileRows) and slab.sums is not None:
+                job.sums[span.rows], job.summed = slab.sums, summed
+            del slab
+        del gate_up, down
+        if not (statistics and job.pooled and self._findings):
+            return {}
+        solved = statistics.solve(*stored, job.pooled, self._findings.scheme, fallbacks := Counter[str]())
+        self._findings.fallbacks += fallbacks
+        return dict(zip(("gate_proj", "down_proj"), solved, strict=True))
 
     def _take(
         self, slab: "_Slab", slots: Tensor, gate_up: Tensor, down: Tensor, of_weights: Tensor,
@@ -95,31 +141,38 @@ class RoutedExperts:
             of_weights[slab.span.rows].view(-1)[slots] = (of_inner * inner).sum(1, dtype=torch.float32)
             of_gate_up = (slopes.unflatten(1, (2, -1)) * of_inner.mul_(routing)[:, None]).flatten(1)
             back = ExpertGradients(outputs.mul_(routing), of_gate_up, slopes)
-            added = (of_gate_up @ gate_up).float()
-        if slab.sums is not None and added is not None:
-            slab.sums.index_add_(0, rows, added)
+            if slab.sums is not None:
+                added = (of_gate_up @ gate_up).float()
         if statistics:
             statistics.add(place, inputs, inner, routing, back)
         if self._findings and slab.span.real:
             self._findings.widen(f"{self._experts.name}.down_proj", inner)
+        if slab.sums is not None and added is not None:  # last, so that a failed allocation leaves the sums alone
+            slab.sums.index_add_(0, rows, added)
 
     def _pool(self, gradient: Rows | None) -> Pooled:
         hidden, dtype = self._architecture.hidden, self._layer.dtype
         pool = LinearStatistics(hidden, hidden, gradient is not None, self._routed.routes.device)
-        for span in self._spans:
+        for span in self._tokens.spans(self._budget.slab_tokens, whole_windows=False):
             outputs = _read(gradient, span)
             pool.add(self._routed.inputs[span.rows].to(dtype), None if outputs is None else outputs.to(dtype))
         return pool.finish()
-
-    def _chunks(self) -> Iterator[range]:
-        count = self._architecture.experts
-        chunks = -(-count // self._budget.chunk_experts)
-        return (range(count * i // chunks, count * (i + 1) // chunks) for i in range(chunks))
 
     def _by_expert(self, routes: Tensor) -> Sequence[Tensor]:
         sizes = routes.flatten().bincount(minlength=self._architecture.experts).tolist()
         slots: Sequence[Tensor] = routes.flatten().argsort(stable=True).split(sizes)
         return slots
+
+
+@dataclass
+class _Pass:
+    gradient: Rows | None
+    sums: Rows | None
+    of_weights: Tensor
+    pooled: Pooled | None
+    """Set if the pass solves."""
+    summed: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """For each slab and expert, how many routing slots are in `sums`. A chunk that is done again leaves them out."""
 
 
 class _Slab(NamedTuple):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -41,10 +42,12 @@ class WorkFolder:
     Rows on the device are saved and fetched in the background, through one spare copy.
     """
 
-    def __init__(self, folder: Path, job: str, shape: tuple[int, int], resident: bool, device: torch.device) -> None:
+    def __init__(
+        self, folder: Path, job: str, shape: tuple[int, int], on_device: Container[str], device: torch.device
+    ) -> None:
         self._root, self._folder, self._shape = folder, folder / job, shape
         self._lane, self._spare_lane = Lane(device), Lane(device)
-        self._resident, self._verified = resident, set[Path]()
+        self._on_device, self._resident, self._verified = on_device, "hidden" in on_device, set[Path]()
         self._mover, self._sealer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._moving: Future[None] | None = None
         self._sealing: list[Future[None]] = []
@@ -66,14 +69,14 @@ class WorkFolder:
 
     def scratch(self, name: str, dtype: str) -> Rows:
         """Rows of undefined content."""
-        if self._resident:
+        if name in self._on_device:
             return torch.empty(self._shape, dtype=DTYPES[dtype], device=self._lane.device)
         return FileRows(self._create(name, dtype), self._lane)
 
     def save(self, name: str, rows: Rows, keep: int | None = None) -> None:
         """Names are `kind-number`. With `keep`, only so many of the kind stay, the newest."""
         stored = self._create(name, "BF16")
-        if isinstance(rows, Tensor):
+        if self._resident and isinstance(rows, Tensor):
             self._finish_moving()
             self._spare.copy_(rows)
             self._move(name, self._spare, FileRows(stored, self._spare_lane))

@@ -95,7 +95,8 @@ class Calibration:
             through = LayerPass(layer, self._tokens, self._work, self._budget, findings)
             through.backward(hidden, self._gradient, self._generator(index))
             self._gradient_at = index
-            self._save_if_due("gradient", index, self._gradient, 2)
+            if index:
+                self._save_if_due("gradient", index, self._gradient, 2)
 
     def _save_if_due(self, kind: str, index: int, rows: Rows, keep: int | None) -> None:
         """Two are kept, since the shards of the layer before the newest may not be on the disk yet."""

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mlaquant.checkpoint import files
+from mlaquant.checkpoint.card import copy_side_file
 from mlaquant.checkpoint.files import CONFIG, INDEX, LOCK, MANIFEST, PARTIAL, partial_of
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.writer import write_index
@@ -110,10 +111,8 @@ class OutputFolder:
     def finish(self, source: Path, configs: Mapping[str, dict[str, Any]]) -> None:
         """Write all that is not a shard. config.json comes last: no engine loads a folder without it."""
         for name in self.manifest.source.side_files:
-            if not (target := self.folder / name).exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source / name, partial_of(target))
-                files.publish(target)
+            if not (self.folder / name).exists():
+                copy_side_file(source, name, self.folder)
         write_index(self.folder, [name for name in self.manifest.files if name.endswith(".safetensors")])
         for name in configs.keys() - {CONFIG}:
             files.write_json(self.folder / name, configs[name])

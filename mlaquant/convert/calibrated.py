@@ -97,7 +97,7 @@ class Calibrated:
         model = StreamedModel(self.source, device, calibrating=True, drafts=drafts)
         budget, shape = self._budget(), (len(self._tokens), architecture.hidden)
         job = digest_of([vars(manifest.source), manifest.recipe, self.windows.digest, device.type, manifest.mlaquant])
-        work = WorkFolder(self.work, job, shape, budget.resident, device)
+        work = WorkFolder(self.work, job, shape, budget.on_device, device)
         with explained(f"making {self.work}; --work-dir chooses another place"):
             saved = work.open()
         try:
@@ -126,7 +126,8 @@ class Calibrated:
 
     def _require_disk(self, budget: Budget, values: int, saved: int, folder: Path, output_bytes: int) -> None:
         copies = 3 + self.source.architecture.layers * self._guided
-        needed = values * (2 * copies + (0 if budget.resident else row_bytes(self._guided))) - saved
+        spilled = sum(size for name, size in row_bytes(self._guided).items() if name not in budget.on_device)
+        needed = values * (2 * copies + spilled) - saved
         needed += output_bytes * (self.work.stat().st_dev == folder.stat().st_dev)
         way_out = "--work-dir moves the saved activations, and fewer --samples shrink them."
         if self._guided:

@@ -27,6 +27,8 @@ WORKER_BYTES = 160 * 2**20
 """What a worker holds for a batch of 32M weights."""
 STAGES_IN_FLIGHT = 4
 """Later layers are computed while earlier ones reach the disk."""
+_FLUSH_BYTES = 2**28
+"""Calibration's results go to the disk once so many have gathered, while later ones are computed."""
 
 Work = Callable[[Lane], Counter[str] | None]
 Outcome = tuple[int, Counter[str]]
@@ -94,6 +96,7 @@ class OpenStage:
         self._submit, self._sealers = submit, sealers
         self._running: dict[ShardWriter, list[Future[Outcome]]] = {}
         self._awaited: dict[Spec, ShardWriter] = {}
+        self._unflushed = Counter[ShardWriter]()
         for name, steps in stage.shards.items():
             shard = ShardWriter(folder / name, (spec for step in steps for spec in step.writes))
             shard.create()
@@ -110,6 +113,10 @@ class OpenStage:
         (shard,) = {self._awaited.pop(spec) for spec in specs}
         wait_for_stream(tensor.device)
         self._running[shard].append(self._submit(partial(shard.put, specs, [tensor])))
+        self._unflushed[shard] += tensor.nbytes
+        if self._unflushed[shard] >= _FLUSH_BYTES:
+            del self._unflushed[shard]
+            self._running[shard].append(self._sealers.submit(_flush, shard.path, self._running[shard][-1]))
 
     def seal(self) -> Callable[[], FinishedStage]:
         """Start to flush and hash the shards. The function that it gives waits for that."""
@@ -120,6 +127,12 @@ class OpenStage:
 
 def _read_through(step: Step, lane: Lane) -> None:
     deque(lane.chunks(step.reads), maxlen=0)
+
+
+def _flush(path: Path, written: Future[Outcome]) -> Outcome:
+    written.result()
+    files.flush(files.partial_of(path))
+    return 0, Counter()
 
 
 def _seal(path: Path, steps: list[Future[Outcome]]) -> Sealed:

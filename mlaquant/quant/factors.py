@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 TILE = 128
+PANEL = 512
+"""Columns that a GPU factors at once."""
 DAMPING_RAISED = "Gram matrices that factored only with more damping"
 NOT_FACTORED = "Gram matrices that did not factor, so that their matrices were rounded without feedback"
 _RETRY_DAMPING = (0.01, 0.1, 1.0)
@@ -25,7 +27,7 @@ class Factor(NamedTuple):
     inverses: Tensor
     """The inverses of those."""
     between: Tensor
-    """[B, padded n, padded n]: R, with each block column multiplied by its diagonal block's inverse."""
+    """[tiles, B, padded n, TILE]: R's block columns above their diagonal blocks, times those blocks' inverses."""
     costs: Tensor
     """[tiles, B, TILE]: D."""
 
@@ -33,8 +35,11 @@ class Factor(NamedTuple):
         return self.inverses.triu(1).neg_().contiguous()
 
 
-def factor(gram: Tensor, damping: Tensor, group: int, fallbacks: Counter[str]) -> Factor:
-    """Groups of `group` stay whole, ordered by their largest diagonal entry, as are the entries within each."""
+def factor(gram: Tensor, damping: Tensor, group: int, fallbacks: Counter[str], from_right: bool = False) -> Factor:
+    """Groups of `group` stay whole, ordered by their largest diagonal entry, as are the entries within each.
+
+    With `from_right`, `between` lists the last block column first.
+    """
     count, size, _ = gram.shape
     diagonal = gram.diagonal(0, 1, 2).reshape(count, -1, group)
     starts = group * diagonal.amax(2).argsort(dim=1, descending=True, stable=True)
@@ -58,9 +63,10 @@ def factor(gram: Tensor, damping: Tensor, group: int, fallbacks: Counter[str]) -
     within = torch.stack([upper[:, tile, tile] for tile in tiles])
     identity = torch.eye(TILE, device=gram.device).expand_as(within)
     inverses = torch.linalg.solve_triangular(within, identity, upper=True, unitriangular=True)
-    for tile, inverse in zip(tiles[1:], inverses[1:], strict=True):
-        upper[:, : tile.start, tile] = upper[:, : tile.start, tile] @ inverse
-    return Factor(order, within, inverses, upper, pivots.square().view(count, -1, TILE).transpose(0, 1).contiguous())
+    between = upper.new_zeros(len(tiles), count, upper.shape[1], TILE)
+    for j, tile in enumerate(tiles[1:], 1):
+        between[-1 - j if from_right else j, :, : tile.start] = upper[:, : tile.start, tile] @ inverses[j]
+    return Factor(order, within, inverses, between, pivots.square().view(count, -1, TILE).transpose(0, 1).contiguous())
 
 
 def _cholesky(matrices: Tensor, fallbacks: Counter[str]) -> Tensor:
@@ -81,6 +87,28 @@ def _cholesky(matrices: Tensor, fallbacks: Counter[str]) -> Tensor:
 
 
 def _attempt(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    lower, info = torch.linalg.cholesky_ex(matrices)
+    lower, info = _factored(matrices)
     pivots = lower.diagonal(0, 1, 2).square()
     return lower, (info == 0) & (pivots > _SMALLEST_PIVOT * matrices.diagonal(0, 1, 2)).all(1)
+
+
+def _factored(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.linalg.cholesky_ex(matrices) if matrices.is_cpu else by_panels(matrices)
+
+
+def by_panels(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """As `cholesky_ex`, with nearly all the work in batched products, which cuSOLVER's own batches are far from."""
+    lower, failures = torch.zeros_like(matrices), matrices.new_zeros(len(matrices), dtype=torch.int32)
+    for start in range(0, matrices.shape[1], PANEL):
+        block = slice(start, start + PANEL)
+        panel = matrices[:, start:, block]
+        if start:
+            panel = torch.baddbmm(panel, lower[:, start:, :start], lower[:, block, :start].mT, alpha=-1)
+        corner, info = torch.linalg.cholesky_ex(panel[:, :PANEL])
+        lower[:, block, block] = corner
+        failures |= info
+        if panel.shape[1] > PANEL:
+            identity = torch.eye(PANEL, device=panel.device).expand_as(corner)
+            inverse = torch.linalg.solve_triangular(corner, identity, upper=False)
+            lower[:, block.stop :, block] = panel[:, PANEL:] @ inverse.mT
+    return lower, failures

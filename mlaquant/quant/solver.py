@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mlaquant.devices import tensor_cores
 from mlaquant.formats import nvfp4
 from mlaquant.formats.packing import Quantized, pack_nibbles
 from mlaquant.kernels.dispatch import sweep
@@ -20,6 +21,8 @@ from mlaquant.scheme import Scheme
 
 HEADROOM = 1.75
 """NVFP4's global scale leaves this much room above the largest weight, for feedback and for larger candidates."""
+TILES_IN_PRODUCT = {"cpu": 1, "cuda": 16}
+"""Neighbours on a diagonal that share a product. The shorter sums among them are padded with zeros."""
 
 
 class Curvature(NamedTuple):
@@ -38,16 +41,19 @@ def solve(
     _, rows, columns = weight.shape
     amax = torch.linalg.vector_norm(weight, torch.inf, (1, 2)).float()
     global_scales = nvfp4.global_scales(amax * HEADROOM) if scheme.is_nvfp4 else torch.ones_like(amax)
-    along = factor(*inputs, scheme.group_size, fallbacks)
+    along = factor(*inputs, scheme.group_size, fallbacks, from_right=outputs is not None)
     down = factor(*outputs, 1, fallbacks) if outputs else None
 
     ordered = _take(weight, down.order if down else None, along.order).float()
     if any(padding := (0, -columns % TILE, 0, -rows % TILE if down else 0)):
         ordered = pad(ordered, padding)
-    if down:
-        codes, scales = _by_diagonals(ordered, along, down, global_scales, scheme, fallbacks)
-    else:
-        codes, scales = _by_columns(ordered, along, global_scales, scheme, fallbacks)
+    with tensor_cores(weight.device):  # for the feedback alone: the factors would not bear the rounding
+        if down:
+            ordered = ordered.unflatten(1, (-1, TILE)).transpose(0, 1).contiguous()
+            codes, scales = _by_diagonals(ordered, along, down, global_scales, scheme, fallbacks)
+        else:
+            codes, scales = _by_columns(ordered, along, global_scales, scheme, fallbacks)
+    del ordered
 
     row_places, places = down.order.argsort(1) if down else None, along.order.argsort(1)
     scales = _take(scales, row_places, places[:, :: scheme.group_size] // scheme.group_size)
@@ -68,7 +74,7 @@ def _by_columns(
     results, feedback = [], along.column_feedback()
     for j, start in enumerate(range(0, errors.shape[2], TILE)):
         strip = slice(start, start + TILE)
-        incoming = errors[:, :, :start] @ along.between[:, :start, strip]
+        incoming = errors[:, :, :start] @ along.between[j, :, :start]
         targets = incoming + errors[:, :, strip]
         tiles = Tiles(targets, None, feedback[j], along.costs[j], global_scales)
         results.append(sweep(tiles, scheme, fallbacks))
@@ -80,40 +86,47 @@ def _by_columns(
 def _by_diagonals(
     errors: Tensor, along: Factor, down: Factor, global_scales: Tensor, scheme: Scheme, fallbacks: Counter[str]
 ) -> tuple[Tensor, Tensor]:
-    """As `_by_columns`, and `carried` holds what each finished tile passes on to the tiles below it."""
-    count, height, width = len(errors), errors.shape[1] // TILE, errors.shape[2] // TILE
-    carried, codes = torch.empty_like(errors), torch.empty_like(errors, dtype=torch.uint8)
-    scales = errors.new_empty(count, errors.shape[1], errors.shape[2] // scheme.group_size)
-    # A diagonal runs down and to the left, so the columns' factors are listed from the right.
+    """As `_by_columns`, but `errors` is [strips of rows, B, TILE, K], and `carried` holds what each finished tile
+    passes on to the tiles below it. A diagonal runs down and to the left, so columns are listed from the right.
+    """
+    (height, count, _, line), run = errors.shape, TILES_IN_PRODUCT[errors.device.type]
+    width = line // TILE
+    carried, codes = errors.new_zeros(width, count, height * TILE, TILE), torch.empty_like(errors, dtype=torch.uint8)
+    scales = errors.new_empty(height, count, TILE, line // scheme.group_size)
     column_feedback, costs = along.column_feedback().flip(0), along.costs.flip(0)
     row_feedback, global_scales = down.within.mT.contiguous(), global_scales.repeat(min(height, width))
 
     for wave in range(height + width - 1):
-        first, last = max(0, wave - width + 1), min(height, wave + 1)
+        first, last, shift = max(0, wave - width + 1), min(height, wave + 1), width - 1 - wave
         from_left, from_above = errors.new_empty(2, last - first, count, TILE, TILE)
-        for t, i in enumerate(range(first, last)):
-            top, left = i * TILE, (wave - i) * TILE
-            rows, columns = slice(top, top + TILE), slice(left, left + TILE)
-            torch.bmm(errors[:, rows, :left], along.between[:, :left, columns], out=from_left[t])
-            torch.bmm(down.between[:, :top, rows].mT, carried[:, :top, columns], out=from_above[t])
-        error_tiles, carried_tiles, code_tiles, scale_tiles = (
-            _diagonal(x, height, width, first, wave - first, last - first) for x in (errors, carried, codes, scales)
+        for i in range(first, last, run):
+            stop = min(i + run, last)
+            rows, columns, places = slice(i, stop), slice(i + shift, stop + shift), slice(i - first, stop - first)
+            top, left = (stop - 1) * TILE, (wave - i) * TILE
+            _product(errors[rows, ..., :left], along.between[columns, :, :left], from_left[places])
+            _product(down.between[rows, :, :top].mT, carried[columns, :, :top], from_above[places])
+        error_tiles, code_tiles, scale_tiles = (
+            _diagonal(x[first:last], 3, width, wave - first, -1) for x in (errors, codes, scales)
         )
-        targets = (from_left + from_above).add_(error_tiles)
-        across = slice(width - 1 - wave + first, width - 1 - wave + last)
+        targets, across = (from_left + from_above).add_(error_tiles), slice(first + shift, last + shift)
         factors = (x.flatten(0, 1) for x in (row_feedback[first:last], column_feedback[across], costs[across]))
         tiles = Tiles._make([targets.flatten(0, 1), *factors, global_scales[: count * len(targets)]])
         new_codes, new_scales = sweep(tiles, scheme, fallbacks)
         code_tiles.copy_(new_codes.view_as(code_tiles))
         scale_tiles.copy_(new_scales.view_as(scale_tiles))
-        carried_tiles.copy_(targets.sub_(from_above))
+        _diagonal(carried[across], 2, height, first, 1).copy_(targets.sub_(from_above))
         error_tiles.copy_(targets.sub_(from_left))
-    return codes, scales
+    return codes.transpose(0, 1).flatten(1, 2), scales.transpose(0, 1).flatten(1, 2)
 
 
-def _diagonal(batch: Tensor, height: int, width: int, row: int, column: int, length: int) -> Tensor:
-    """A view [length, B, R, C] of the tiles that run down and to the left from tile (row, column)."""
-    line = batch.shape[2]
-    rows, columns = batch.shape[1] // height, line // width
-    strides = (rows * line - columns, batch.stride(0), line, 1)
-    return batch.as_strided((length, len(batch), rows, columns), strides, row * rows * line + column * columns)
+def _product(left: Tensor, right: Tensor, result: Tensor) -> None:
+    torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out=result.flatten(0, 1))
+
+
+def _diagonal(strips: Tensor, axis: int, tiles: int, first: int, step: int) -> Tensor:
+    """A view of one tile of each strip, which has `tiles` along `axis`: the `first`, then `step` further each time."""
+    shape, strides = list(strips.shape), list(strips.stride())
+    shape[axis] //= tiles
+    apart = shape[axis] * strides[axis]
+    strides[0] = abs(strides[0] + step * apart)  # a lone strip may have any stride
+    return strips.as_strided(shape, strides, int(strips.storage_offset()) + first * apart)
