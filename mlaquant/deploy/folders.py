@@ -1,6 +1,7 @@
 """The ranks' and nodes' folders of a split, made of links to files that are written once."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.split_manifest import SplitManifest, json_by_rows, rank_folder
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy.balance import Loads
-from mlaquant.deploy.rewriting import carried_files, size_of, staged
+from mlaquant.deploy.rewriting import carried_files, carry, size_of
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Folders:
             self.source.location.folder,
         )
         folders = {root / name: ranks for name, ranks in manifest.folders().items()}
-        publish_all([*staged(source, self._carried, first), *self._stage_for_engines(root)])
+        carry(source, self._carried, first)
+        publish_all(list(self._stage_for_engines(root)))
         homes |= {name: first / name for name in self._carried} | {name: root / name for name in self._for_engines}
 
         written = []
@@ -77,7 +79,9 @@ class Folders:
             written.append(_stage(folder / SPLIT_MANIFEST, replace(manifest, serves=ranks).text()))
         publish_all(written)
         manifest.save(root)
-        publish_all([path for folder in folders for path in staged(source, [CONFIG], folder)])
+        for folder in folders:
+            shutil.copyfile(source / CONFIG, partial_of(folder / CONFIG))
+        publish_all([folder / CONFIG for folder in folders])
 
     def _stage_for_engines(self, root: Path) -> Iterator[Path]:
         only_key = "physical_to_logical_map"  # SGLang takes no other

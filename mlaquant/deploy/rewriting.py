@@ -1,15 +1,15 @@
 """A job that only moves tensors' bytes into new shards: afresh, from where it stopped, or over an earlier one."""
 
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlaquant.checkpoint.card import copy_side_file
 from mlaquant.checkpoint.copying import Contents, write_shard
-from mlaquant.checkpoint.files import CONFIG, EXPERT_LOAD, MODELOPT_CONFIG, partial_of, publish
+from mlaquant.checkpoint.files import CONFIG, EXPERT_LOAD, MODELOPT_CONFIG
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.output import OutputFolder, check_destination, claim, locked
 from mlaquant.checkpoint.reader import Checkpoint
@@ -41,16 +41,8 @@ def carried_files(checkpoint: Checkpoint) -> list[str]:
 
 def carry(source: Path, names: Iterable[str], folder: Path) -> None:
     """Copies, so that editing one leaves the source alone."""
-    for path in staged(source, names, folder):
-        publish(path)
-
-
-def staged(source: Path, names: Iterable[str], folder: Path) -> Iterator[Path]:
-    """Copies that are yet to be published."""
     for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, partial_of(folder / name))
-        yield folder / name
+        copy_side_file(source, name, folder)
 
 
 def calibration_of(folder: Path) -> dict[str, Any] | None:
