@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from mlaquant.errors import InputError, first_of
-from mlaquant.families import Architecture, Role, split_layer
+from mlaquant.families import Architecture, Role, layer_prefix, split_layer
 from mlaquant.recipe import CHOICES
 from mlaquant.scheme import MODELOPT, SCHEMES, Scheme
 
@@ -111,7 +111,7 @@ def _eplb(d: Deployment) -> Iterator[Finding]:
 def _moe_kernels(d: Deployment) -> Iterator[Finding]:
     if not d.having(Role.EXPERT):
         return
-    hidden, width = d.architecture.hidden, d.architecture.expert_width / d.expert_tp
+    hidden, width = d.architecture.expert_inputs, d.architecture.expert_width / d.expert_tp
     tile = 64 if d.scheme.is_nvfp4 else 128
     if hidden % tile:
         problem = f"the Marlin MoE kernel needs a hidden size divisible by {tile}, not {hidden}"
@@ -172,8 +172,31 @@ def _drafts(d: Deployment) -> Iterator[Finding]:
         yield Finding((SGLANG,), problem, drafts[0], "keep the MTP layer in BF16, or use the compressed-tensors layout")
 
 
+def _own_classes(d: Deployment) -> Iterator[Finding]:
+    """What the engines' classes for one family demand, beyond their quantization code."""
+    family = d.architecture.family
+    if family.engine_code == "unknown":
+        advice = "the family is described by a recipe, so whether it has a class for this model is not known"
+        yield Finding(ENGINES, advice, "model_type", "try it", blocks=False)
+    if family.engine_code != "deepseek_v4" or not d.quantized:
+        return
+    if d.scheme.layout != MODELOPT or len(d.having(Role.EXPERT)) < len(d.quantized) or d.plain_experts:
+        problem = (
+            "its V4 class is written for the release's FP8 config, which holds only every layer's experts in NVFP4"
+        )
+        yield Finding(SERVERS, problem, "quant_method", "quantize to NVFP4 with --scope experts and the default layout")
+        return
+    if not d.scheme.rounds_inputs:
+        advice = "launch with --moe-backend marlin; for V4, other backends need the input scales of --format nvfp4"
+        yield Finding((VLLM,), advice, "moe_quant_algo", "add that flag", blocks=False)
+    if not d.in_fp8:
+        advice = "set SGLANG_OPT_FP8_WO_A_GEMM=0, or quantize with --rest fp8: by default it needs wo_a in FP8"
+        yield Finding((SGLANG,), advice, "ignored_layers", "set that variable", blocks=False)
+
+
 def _ktransformers(d: Deployment) -> Iterator[Finding]:
-    experts, only = d.architecture.family.experts, (KTRANSFORMERS,)
+    family, only = d.architecture.family, (KTRANSFORMERS,)
+    experts = family.naming.on_disk(f"{layer_prefix(0)}{family.experts}.0").partition(".0.")[2].removesuffix(".0")
     if experts != "mlp.experts":
         problem = f"its loaders look for experts under mlp.experts, not {experts}"
         yield Finding(only, problem, experts, "use another engine")
@@ -193,17 +216,19 @@ def _ktransformers(d: Deployment) -> Iterator[Finding]:
 
 def _transformers(d: Deployment) -> Iterator[Finding]:
     family, only = d.architecture.family, (TRANSFORMERS,)
-    if d.scheme.layout == MODELOPT:
+    if not family.runs:
+        yield Finding(only, f"it has no {family.title}", "model_type", "use another engine")
+    elif d.scheme.layout == MODELOPT:
         yield Finding(only, "it cannot load the modelopt layout", "quant_method", _DEQUANTIZE)
     elif d.plain_experts:
         problem = f"it cannot load unquantized {first_of(d.plain_experts)} beside packed weights"
         yield Finding(only, problem, d.plain_experts[0], _DEQUANTIZE)
-    elif d.quantized and family.stacked:
+    elif d.quantized and family.stacked and family.engine_code != "qwen3_5":
         yield Finding(only, f"it does not map per-expert tensors for {family.title}", family.experts, _DEQUANTIZE)
     elif d.quantized and d.scheme.is_nvfp4:
         problem = "it drops the global scale of NVFP4 experts, without a warning"
         yield Finding(only, problem, "weight_global_scale", _DEQUANTIZE)
-    if family.build_as:
+    if family.build_as and not family.naming:
         advice = f"build it as {family.build_as}, or trust its remote code"
         yield Finding(only, advice, "model_type", f"run 'mlaquant rename --to {family.build_as}'", blocks=False)
 
@@ -218,6 +243,7 @@ RULES: Mapping[str, Callable[[Deployment], Iterator[Finding]]] = {
     "fp8-blocks": _fp8_blocks,
     "kv-cache": _kv_cache,
     "mtp-quantized": _drafts,
+    "family-class": _own_classes,
     "ktransformers": _ktransformers,
     "transformers": _transformers,
 }

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypedDict
 
 import yaml
 
 from mlaquant.errors import InputError, did_you_mean, explained
+from mlaquant.families.described import clean_description
 from mlaquant.scheme import COMPRESSED_TENSORS, INT4_GROUPS, MODELOPT, NVFP4_BLOCK, Scheme
 
 RECIPE_VERSION = 1
@@ -30,6 +31,10 @@ CHOICES = {
     "method": ("rtn", "search", "modelopt", *SOLVERS),
     "engine": ("vllm", "sglang", "ktransformers", "transformers"),
 }
+
+
+class _Default(str):
+    """A value that nobody chose."""
 
 
 class Settings(TypedDict, total=False):
@@ -54,13 +59,14 @@ class Settings(TypedDict, total=False):
     tp: int | None
     ep: int | None
     eplb: bool | None
+    family: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """What to quantize, how, and where the result must load. Each field is the flag of the same name."""
+    """What to quantize, how, and where the result must load. Each field but `family` is a flag too."""
 
-    format: str = "nvfp4a16"
+    format: str = _Default("nvfp4a16")
     group_size: int | None = None
     layout: str | None = None
     scope: str = "experts"
@@ -79,22 +85,36 @@ class Recipe:
     tp: int | None = None
     ep: int | None = None
     eplb: bool = False
+    family: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Describes the tensors of a model that is not in the table of families."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            object.__setattr__(self, field.name, field.default if value is None else _clean(field.name, value))
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            unset = value is None or isinstance(value, _Default)
+            object.__setattr__(self, entry.name, entry.default if unset else _clean(entry.name, value))
         if self.format == "int4" and self.layout == MODELOPT:
             raise InputError("The modelopt layout holds NVFP4 only. Drop --layout, or use --format nvfp4a16.")
         if self.format != "int4" and self.group_size is not None:
             raise InputError("--group-size is for INT4; NVFP4 blocks hold 16. Drop it, or use --format int4.")
 
     @property
+    def format_given(self) -> bool:
+        return not isinstance(self.format, _Default)
+
+    @property
+    def measures_ranges(self) -> bool:
+        """Whether the output has scales that come from the data, whatever becomes of the weights."""
+        static_fp8 = self.rest == "fp8" and self.scheme.layout == MODELOPT
+        return self.scheme.rounds_inputs or bool(self.kv_cache) or static_fp8
+
+    @property
     def scheme(self) -> Scheme:
         if self.format == "int4":
             return Scheme(self.format, self.group_size or INT4_GROUPS[0], COMPRESSED_TENSORS)
         # Only compressed-tensors carries block FP8 to both vLLM and SGLang.
-        return Scheme(self.format, NVFP4_BLOCK, self.layout or (COMPRESSED_TENSORS if self.rest == "fp8" else MODELOPT))
+        layout = self.layout or (COMPRESSED_TENSORS if self.rest == "fp8" else MODELOPT)
+        return Scheme(str(self.format), NVFP4_BLOCK, layout)
 
     @property
     def chosen_method(self) -> str:
@@ -117,7 +137,7 @@ class Recipe:
     def resolved(self) -> dict[str, Any]:
         """The settings that decide the output's bytes, with defaults filled in. The data is recorded apart."""
         chosen = {"scope": self.scope, "include": sorted(self.include), "exclude": sorted(self.exclude)}
-        optional = {key: getattr(self, key) for key in ("rest", "kv_cache", "quantize_mtp")}
+        optional = {key: getattr(self, key) for key in ("rest", "kv_cache", "quantize_mtp", "family")}
         optional["seed"] = self.chosen_method in SOLVERS and self.seed
         return vars(self.scheme) | chosen | {"method": self.chosen_method} | {k: x for k, x in optional.items() if x}
 
@@ -132,7 +152,7 @@ class Recipe:
 
 
 def _reject_unknown(keys: Iterable[str]) -> None:
-    known = [field.name for field in fields(Recipe)]
+    known = [entry.name for entry in fields(Recipe)]
     for key in keys:
         if key not in known:
             raise InputError(f"Unknown key '{key}'.{did_you_mean(key, known)} The keys: {', '.join(known)}.")
@@ -146,6 +166,8 @@ def _choice(key: str, value: object) -> str:
 
 
 def _clean(key: str, value: object) -> object:
+    if key == "family":
+        return clean_description(value)
     if key in ("include", "exclude", "engine", "calibration"):
         items = [value] if isinstance(value, str | os.PathLike) else value
         if not isinstance(items, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in items):

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlaquant.checkpoint.files import EXPERT_LOAD
 from mlaquant.checkpoint.manifest import Manifest
+from mlaquant.convert.carried import DOUBLE_ROUNDINGS
 from mlaquant.convert.plan import Plan
 from mlaquant.convert.resume import Converted
 from mlaquant.deploy.rename.configs import RewriteReport
@@ -67,6 +68,10 @@ class QuantizeResult:
     renamed: RewriteReport | None = None
     split: SplitResult | None = None
     """None too where a gate failed."""
+    carried_matrices: int = 0
+    """Of the quantized matrices, those that keep the source's 4-bit codes."""
+    decoded_matrices: int = 0
+    """Quantized matrices of the source that became BF16."""
 
 
 def _calibration(manifest: Manifest, folder: Path) -> CalibrationSummary | None:
@@ -80,11 +85,11 @@ def _calibration(manifest: Manifest, folder: Path) -> CalibrationSummary | None:
 
 def summarize(plan: Plan, done: Converted, folder: Path, device: str, seconds: float) -> QuantizeResult:
     source, stages = plan.conversion.source, plan.conversion.stages
-    kinds = defaultdict(list)
+    kinds, on_disk = defaultdict(list), source.architecture.family.naming.on_disk
     for name, (role, reason) in plan.kept.items():
         kinds[str(role), reason].append(name)
     left_alone = [
-        LeftAlone(what, why, len(names), sum(source.weights[name].nbytes for name in names), names[0])
+        LeftAlone(what, why, len(names), sum(source.weights[name].nbytes for name in names), on_disk(names[0]))
         for (what, why), names in kinds.items()
     ]
     matrices = [matrix for step in plan.quantized for matrix in step.matrices.values()]
@@ -93,11 +98,13 @@ def summarize(plan: Plan, done: Converted, folder: Path, device: str, seconds: f
     experts = {
         module.rpartition(".")[0]
         for step in plan.quantized
-        if step.writes[0].name in written
+        if on_disk(step.writes[0].name) in written
         for module in step.matrices
         if source.architecture.family.experts + "." in module
     }
     parameters = sum(weight.numel for weight in source.weights.values())
+    fallbacks = sum((Counter(stage.fallbacks) for stage in done.manifest.stages.values()), Counter[str]())
+    again = [f"Double rounding: {fallbacks[kind]:,} {kind}" for kind in DOUBLE_ROUNDINGS if fallbacks[kind]]
     return QuantizeResult(
         output=str(folder),
         recipe=plan.conversion.recipe,
@@ -110,12 +117,14 @@ def summarize(plan: Plan, done: Converted, folder: Path, device: str, seconds: f
         calibration=_calibration(done.manifest, folder),
         left_alone=sorted(left_alone, key=lambda kind: -kind.bytes),
         files_left_out=done.left_out,
-        fallbacks=dict(sum((Counter(stage.fallbacks) for stage in done.manifest.stages.values()), Counter[str]())),
+        fallbacks=dict(fallbacks),
         engines=plan.engines,
-        warnings=plan.warnings,
+        warnings=plan.warnings + again,
         resumed_layers=done.resumed_layers,
         experts_per_rank=[len(experts)],
         nothing_to_do=done.nothing_to_do,
         device=device,
         seconds=seconds,
+        carried_matrices=plan.carried_matrices,
+        decoded_matrices=plan.decoded_matrices,
     )

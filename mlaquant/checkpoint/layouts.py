@@ -13,16 +13,19 @@ from torch import Tensor
 
 from mlaquant.checkpoint.tensors import FLOATS, Spec, Stored
 from mlaquant.errors import InputError
-from mlaquant.formats import fp8, int4, nvfp4
+from mlaquant.formats import fp8, int4, mxfp4, nvfp4
 from mlaquant.formats.packing import Quantized
 from mlaquant.scheme import MODELOPT, NVFP4_BLOCK, Scheme
 
 ACTIVATION_SCALES = {"input_scale", "input_global_scale", "input_zero_point", "k_scale", "v_scale"}
+EXPONENTS = ("F8_E8M0", "U8")
+"""The types of scales that are powers of two."""
 # Parts of layouts that are not read: they must stop a job, not pass for tensors of their own.
 _UNREAD = {"qweight", "weight_g_idx", "pre_quant_scale"}
 PARTS = _UNREAD | {
     "weight",
     "weight_packed",
+    "scale",
     "weight_scale",
     "weight_scale_2",
     "weight_scale_inv",
@@ -75,7 +78,7 @@ def packed_tensors(batch: Quantized, rows: Sequence[int], scheme: Scheme) -> lis
 class Packed:
     """A quantized matrix on disk."""
 
-    format: Literal["nvfp4", "int4", "fp8"]
+    format: Literal["nvfp4", "int4", "fp8", "mxfp4"]
     shape: tuple[int, ...]
     codes: Stored
     scales: Stored
@@ -93,15 +96,40 @@ class Packed:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    @property
+    def group_size(self) -> int:
+        """Of a 4-bit format."""
+        return self.shape[1] // self.scales.shape[1]
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether it is FP8 with a scale for each block."""
+        fits = len(self.scales.shape) > 1 and self.scales.numel == math.prod(fp8.block_grid(self.shape))
+        return self.format == "fp8" and fits
+
+    @property
+    def title(self) -> str:
+        zeros = " with zero points" * ("weight_zero_point" in self.others)
+        return f"INT4 in groups of {self.group_size}{zeros}" if self.format == "int4" else self.format.upper()
+
+    def factors(self, scales: Tensor) -> Tensor:
+        """The loaded scales as float32 numbers, whether they are stored as such or as exponents."""
+        return mxfp4.powers(scales) if self.scales.dtype in EXPONENTS else scales.float()
+
+    def require_shape(self, stated: Tensor) -> None:
+        if (declared := tuple(stated.tolist())) != self.shape:
+            raise InputError(f"{self.codes.name} is not 4-bit: its 'weight_shape' is {list(declared)}.")
+
     def decode(self, load: Callable[[Stored], Tensor]) -> Tensor:
         """The float32 matrix."""
         codes, scales = load(self.codes), load(self.scales)
         others = {part: load(stored) for part, stored in self.others.items()}
         if self.format == "fp8":
-            return fp8.decode(codes, scales.view(fp8.scale_grid(self.shape, scales.numel()) or ()))
+            return fp8.decode(codes, self.factors(scales).view(fp8.scale_grid(self.shape, scales.numel()) or ()))
+        if self.format == "mxfp4":
+            return mxfp4.decode(codes, scales)
         if self.format == "int4":
-            if (declared := tuple(others["weight_shape"].tolist())) != self.shape:
-                raise InputError(f"{self.codes.name} is not 4-bit: its 'weight_shape' is {list(declared)}.")
+            self.require_shape(others["weight_shape"])
             return int4.decode(codes.view(torch.uint8), scales, others.get("weight_zero_point"))
         if "weight_scale_2" in others:
             return nvfp4.decode(codes, scales.float() * others["weight_scale_2"].float().view(()))
@@ -110,16 +138,16 @@ class Packed:
 
 def recognise(module: str, parts: Mapping[str, Stored]) -> Stored | Packed:
     """The weight that a module's tensors stand for, told by their names, types and shapes."""
-    if parts.keys() == {"weight"} and parts["weight"].dtype not in ("U8", "F8_E4M3"):
+    if parts.keys() == {"weight"} and parts["weight"].dtype not in ("U8", "F8_E4M3", "F8_E5M2"):
         return parts["weight"]
     others = dict(parts)
     codes = others.pop("weight_packed" if "weight_packed" in others else "weight", None)
-    scales = others.pop("weight_scale" if "weight_scale" in others else "weight_scale_inv", None)
+    scales = others.pop(next((x for x in ("weight_scale", "weight_scale_inv") if x in others), "scale"), None)
     if codes and scales and len(codes.shape) == 2 and (packed := _match(codes, scales, others)):
         return packed
     found = ", ".join(f"{part} {tensor.dtype} {list(tensor.shape)}" for part, tensor in sorted(parts.items()))
     raise InputError(
-        f"{module} is not a whole NVFP4, INT4 or FP8 matrix: a scale is missing or misshapen, or the "
+        f"{module} is not a whole NVFP4, INT4, MXFP4 or FP8 matrix: a scale is missing or misshapen, or the "
         f"format is another one. It has: {found}."
     )
 
@@ -127,7 +155,9 @@ def recognise(module: str, parts: Mapping[str, Stored]) -> Stored | Packed:
 def _match(codes: Stored, scales: Stored, others: Mapping[str, Stored]) -> Packed | None:
     rows, width = codes.shape
     if codes.dtype == "F8_E4M3":
-        fits = not others and scales.dtype in FLOATS and fp8.scale_grid(codes.shape, scales.numel) is not None
+        grid = fp8.scale_grid(codes.shape, scales.numel)
+        swapped = len(scales.shape) == 2 and 1 not in scales.shape and scales.shape != grid
+        fits = not others and scales.dtype in FLOATS + EXPONENTS and grid is not None and not swapped
         return Packed("fp8", codes.shape, codes, scales, others) if fits else None
     if len(scales.shape) != 2 or scales.shape[0] != rows or not scales.numel:
         return None
@@ -136,6 +166,8 @@ def _match(codes: Stored, scales: Stored, others: Mapping[str, Stored]) -> Packe
     if codes.dtype == "U8" and scales.dtype == "F8_E4M3" and 2 * width == groups * NVFP4_BLOCK:
         scalars = [{part: shape} for part in ("weight_scale_2", "weight_global_scale") for shape in ((), (1,))]
         return Packed("nvfp4", (rows, 2 * width), codes, scales, others) if shapes in scalars else None
+    if codes.dtype in ("U8", "I8") and scales.dtype in EXPONENTS and 2 * width == groups * mxfp4.BLOCK:
+        return None if others else Packed("mxfp4", (rows, 2 * width), codes, scales, others)
     if codes.dtype == "I32" and scales.dtype in FLOATS and 8 * width % groups == 0:
         symmetric = {"weight_shape": (2,)}
         fits = shapes in (symmetric, symmetric | {"weight_zero_point": (-(-rows // 8), groups)})

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlaquant.checkpoint.files import CONFIG, MODELOPT_CONFIG
-from mlaquant.families import HEAD, Architecture, Role
+from mlaquant.families import EXPERT_LINEARS, HEAD, Architecture, Family, Naming, Role, layer_prefix, split_layer
 from mlaquant.formats import fp8
 from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 
@@ -34,22 +34,51 @@ class Assignment:
     in_fp8: Collection[str]
     kept: Collection[str]
     kv_cache: bool
+    beside_fp8: bool = False
+    """Whether the experts are declared inside DeepSeek's FP8 config, as V4's must be."""
 
     def engine_names(self, modules: Iterable[str]) -> list[str]:
         """All that the engines call these: fused matrices, a layer's experts as one, and SGLang's draft layer."""
-        return list(dict.fromkeys(name for module in modules for name in self._names_of(module)))
+        return self.spelled(name for module in modules for name in self._names_of(module))
+
+    def spelled(self, names: Iterable[str]) -> list[str]:
+        """Common names as on disk, which vLLM's modules follow, and as SGLang's have them where that differs."""
+        naming = self.architecture.family.naming
+        ways = [naming]
+        if self.architecture.family.engine_code in ("kimi_linear", "deepseek_v4"):
+            ways.append(sglang_naming(self.architecture.family))
+        return list(dict.fromkeys(way.on_disk(name) for name in dict.fromkeys(names) for way in ways))
 
     def ignored(self) -> tuple[list[str], list[str]]:
         """Full module names, and the prefixes of whole trees of modules."""
-        draft, role = self.architecture.mtp_prefix, self.architecture.role
+        architecture = self.architecture
+        draft, role, family = architecture.mtp_prefix, architecture.role, architecture.family
         opened = set(map(draft, [*self.packed, *self.in_fp8]))
         closed = [prefix for module in self.kept if (prefix := draft(module)) and prefix not in opened]
-        names = self.engine_names(x for x in self.kept if draft(x) not in closed and role(x) is not Role.EMBEDDING)
-        trees = [f"{name}." for name in names if name.endswith(f".{self.architecture.family.experts}")]
-        trees += closed + [_SGLANG_DRAFT] * bool(closed and not any(opened))
+        closed = list(dict.fromkeys(closed))
+        single = [x for x in self.kept if draft(x) not in closed and role(x) not in (Role.EMBEDDING, Role.VISION)]
+        names = list(dict.fromkeys(name for module in single for name in self._names_of(module)))
+        trees = [name for name in names if name.endswith(f".{family.experts}")] + self._whole_attention()
+        trees += [x[:-1] for x in closed + [_SGLANG_DRAFT] * bool(closed and not any(opened))]
+        # Engines move Qwen's tower out of `model`.
+        trees += [x for tower in family.towers for x in (tower, tower.removeprefix("model."))]
         if HEAD not in self.packed and HEAD not in names:  # a tied head has no tensor
             names.append(HEAD)
-        return names, list(dict.fromkeys(trees))
+        return self.spelled(names), [f"{tree}." for tree in self.spelled(trees)]
+
+    def _whole_attention(self) -> list[str]:
+        """Attention modules that hold no quantized matrix, in families whose engines fuse them under many names."""
+        if self.architecture.family.engine_code not in ("kimi_linear", "qwen3_5", "deepseek_v4"):
+            return []
+
+        def owners(modules: Iterable[str]) -> dict[str, None]:
+            places = ((layer, local.partition(".")[0]) for layer, local in map(split_layer, modules))
+            return {
+                layer_prefix(layer) + owner: None for layer, owner in places if layer is not None and "attn" in owner
+            }
+
+        quantized = owners([*self.packed, *self.in_fp8])
+        return [owner for owner in owners(self.kept) if owner not in quantized]
 
     def _names_of(self, module: str) -> Iterator[str]:
         linear, draft = self.architecture.linear(module), self.architecture.mtp_prefix(module)
@@ -57,12 +86,28 @@ class Assignment:
             names = [module.rsplit(".", 2)[0]]
         else:
             names = [module, *(f"{module.rpartition('.')[0]}.{fused}" for fused in (linear.fused if linear else ()))]
+        if module.endswith((".in_proj_b", ".in_proj_a")):
+            names.append(f"{module.rpartition('.')[0]}.in_proj_ba")
         yield from names
         yield from (_SGLANG_DRAFT + name.removeprefix(draft) for name in names if draft)
 
 
+def sglang_naming(family: Family) -> Naming:
+    """SGLang calls the blocks of Kimi Linear and V4 `self_attn` and `mlp`, and V4's decoder `model`."""
+    if family.engine_code == "kimi_linear":
+        return Naming(family.naming.outer)
+    if family.engine_code != "deepseek_v4":
+        return family.naming
+    inside = {x: disk for x, disk in family.naming.local.items() if x.startswith("self_attn.")}
+    return Naming(local={x: f"self_{disk}" for x, disk in inside.items()})
+
+
 def quantized_configs(config: Config, assignment: Assignment) -> dict[str, Config]:
     """The config files by name."""
+    if assignment.beside_fp8:
+        inline, side = _beside_fp8(assignment)
+        # With any other value, vLLM does not look at `moe_quant_algo`.
+        return {MODELOPT_CONFIG: side, CONFIG: config | {"expert_dtype": "fp4", "quantization_config": inline}}
     if assignment.scheme.layout == COMPRESSED_TENSORS:
         return {CONFIG: config | {"quantization_config": _compressed_tensors(assignment)}}
     inline, side = _modelopt(assignment)
@@ -82,7 +127,7 @@ def _compressed_tensors(a: Assignment) -> Config:
         weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     inputs = weights | {"dynamic": "local"} if scheme.rounds_inputs else None
     # Engines quantize a head only if a target names it.
-    targets = _targets(a) if a.in_fp8 else ["Linear", *([HEAD] if HEAD in a.packed else [])]
+    targets = _targets(a) if a.in_fp8 else ["Linear", *a.spelled([HEAD] * (HEAD in a.packed))]
     groups = {"group_0": {"targets": targets, "weights": weights, "input_activations": inputs, "format": packing}}
     if a.in_fp8:
         eight = _FP8 | {"symmetric": True}
@@ -99,18 +144,52 @@ def _compressed_tensors(a: Assignment) -> Config:
         "quantization_status": "compressed",
         "format": packing,
         "config_groups": groups,
-        "ignore": names + [f"re:{re.escape(tree)}.*" for tree in trees],
+        "ignore": names + [_tree_pattern(tree, a.architecture.family) for tree in trees],
         "kv_cache_scheme": _FP8 | {"strategy": "tensor", "symmetric": True} if a.kv_cache else None,
     }
 
 
+def _tree_pattern(tree: str, family: Family) -> str:
+    """vLLM moves Qwen3.5's decoder, and renames the plain entries of a list to match, but no regular expression."""
+    if family.engine_code == "qwen3_5" and tree.startswith(decoder := "model.language_model."):
+        return rf"re:.*model\.{re.escape(tree.removeprefix(decoder))}.*"
+    return f"re:{re.escape(tree)}.*"
+
+
 def _targets(a: Assignment) -> list[str]:
     """The 4-bit modules by name, where `Linear` stands for the FP8 ones."""
-    experts = f".{a.architecture.family.experts}"
-    names = a.engine_names(a.packed)
-    return [rf"re:.*{re.escape(experts)}\.\d+\.(gate|up|down)_proj$"] * any(x.endswith(experts) for x in names) + [
-        name for name in names if not name.endswith(experts)
+    family = a.architecture.family
+    singles = [
+        module for module in a.packed if (linear := a.architecture.linear(module)) and linear.role != Role.EXPERT
     ]
+    if family.naming.local or family.naming.projections:
+        projections = "|".join(dict.fromkeys([*EXPERT_LINEARS, *family.naming.projections.values()]))
+        experts = rf"re:.*\.\d+\.({projections})$"
+    else:
+        experts = rf"re:.*\.{re.escape(family.experts)}\.\d+\.(gate|up|down)_proj$"
+    return [experts] * (len(singles) < len(a.packed)) + a.engine_names(singles)
+
+
+def _beside_fp8(a: Assignment) -> tuple[Config, Config]:
+    """As NVIDIA's release of V4. `ignore` speaks of NVFP4, and `ignored_layers` of FP8."""
+    inline, side = _modelopt(replace(a, kept=[]))
+    four = {key: inline[key] for key in ("quant_algo", "group_size")}
+    experts = dict.fromkeys(map(a.architecture.scheme_group, a.packed))
+    layers = dict.fromkeys(map(a.architecture.family.naming.on_disk, experts), four)
+    ignore = ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"]
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    plain = a.engine_names(x for x in a.kept if a.architecture.role(x) not in (Role.EMBEDDING, Role.MTP))
+    # vLLM's shared experts have a `down_proj`, whatever it is called on disk.
+    plain += [f"{name.removesuffix('w2')}down_proj" for name in plain if name.endswith("shared_experts.w2")]
+    release = {
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [fp8.BLOCK] * 2,
+    }
+    inline |= release | mixed | {"quant_method": "fp8", "moe_quant_algo": "NVFP4", "ignore": ignore}
+    side["quantization"] |= mixed | {"exclude_modules": ignore}
+    return inline | {"ignored_layers": plain}, side
 
 
 def _modelopt(a: Assignment) -> tuple[Config, Config]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from mlaquant.checkpoint.split_manifest import SplitManifest, is_split
 from mlaquant.checkpoint.tensors import Stored, read_header
 from mlaquant.checkpoint.weights import Weight, gather_weights
 from mlaquant.errors import InputError, explained, first_of
-from mlaquant.families import Architecture
+from mlaquant.families import FAMILY_KEY, Architecture, text_config
 
 _REWRITTEN = (CONFIG, INDEX, MODELOPT_CONFIG, files.MANIFEST, files.EXPERT_LOAD, files.LOCK)
 _OF_A_SPLIT = (files.SPLIT_MANIFEST, files.SGLANG_MAP, files.KTRANSFORMERS_LOAD)
@@ -27,11 +28,39 @@ class Checkpoint:
     architecture: Architecture
     shards: list[str]
     weights: dict[str, Weight]
-    """Every tensor, under per-expert names and with its scales, however it is stored."""
+    """Every tensor, under its common name, per expert and with its scales, however it is stored."""
     activation_scales: list[Stored]
     """Input and KV cache scales, which belong to no weight."""
     split: SplitManifest | None = None
     """Set if `location` is a rank's folder, and the checkpoint is read as the split that lies around it."""
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        return text_config(self.config)
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return self.text_config.get("quantization_config") or {}
+
+    @property
+    def plain_config(self) -> dict[str, Any]:
+        """The config without any `quantization_config`, nested or not."""
+
+        def plain(config: dict[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in config.items() if key != "quantization_config"}
+
+        nested = self.config.get("text_config")
+        return plain(self.config) | ({"text_config": plain(nested)} if isinstance(nested, dict) else {})
+
+    def tensors(self) -> dict[str, Stored]:
+        """Every tensor under its name on disk, with a stack of experts cut into its matrices."""
+        tensors, naming = {x.name: x for x in self.activation_scales}, self.architecture.family.naming
+        for name, weight in self.weights.items():
+            if isinstance(weight, Stored) and weight.name != name and naming.common(weight.name) != name:
+                tensors[naming.on_disk(name)] = weight
+            else:
+                tensors.update((part.name, part) for part in weight.parts)
+        return tensors
 
     @property
     def nbytes(self) -> int:
@@ -58,23 +87,27 @@ class Checkpoint:
         return sorted(kept), dict(sorted(left_out.items()))
 
 
-def read_config(location: Location) -> tuple[dict[str, Any], Architecture]:
+Description = Mapping[str, Any] | None
+"""A recipe's `family`, for a checkpoint that is not in the table and whose config has none."""
+
+
+def read_config(location: Location, described: Description = None) -> tuple[dict[str, Any], Architecture]:
     path = location.folder / CONFIG
     with explained(f"reading {path}"):
-        config = read_json(path)
-    if not isinstance(config.get("quantization_config") or {}, dict):
+        config = read_json(path) | ({} if described is None else {FAMILY_KEY: dict(described)})
+    if not isinstance(text_config(config).get("quantization_config") or {}, dict):
         raise InputError(f"{path}: 'quantization_config' must be an object.")
     return config, Architecture.from_config(config, str(path))
 
 
-def open_checkpoint(location: Location) -> Checkpoint:
+def open_checkpoint(location: Location, described: Description = None) -> Checkpoint:
     """Read every header. A Hub checkpoint is downloaded once its config has passed."""
-    read_config(location)
+    read_config(location, described)
     location.fetch()
     with explained(f"reading {location.name}"):
         shards, tensors = read_tensors(location.folder)
     try:
-        return assemble(location, shards, tensors)
+        return assemble(location, shards, tensors, described)
     except InputError as error:
         if not is_split(location.folder):
             raise
@@ -84,14 +117,16 @@ def open_checkpoint(location: Location) -> Checkpoint:
         ) from error
 
 
-def assemble(location: Location, shards: list[str], tensors: Mapping[str, Stored]) -> Checkpoint:
-    config, architecture = read_config(location)
-    if (config.get("quantization_config") or {}).get("transform_config"):
+def assemble(
+    location: Location, shards: list[str], tensors: Mapping[str, Stored], described: Description = None
+) -> Checkpoint:
+    config, architecture = read_config(location, described)
+    if (text_config(config).get("quantization_config") or {}).get("transform_config"):
         raise InputError(f"{location.name} needs run-time transforms ('transform_config'), which are not read.")
     try:
         weights, activation_scales = gather_weights(tensors, architecture)
     except InputError as error:
-        raise InputError(f"{location.name}: {error}") from error
+        raise InputError(f"{location.name}: {architecture.family.naming.in_text(str(error))}") from error
     return Checkpoint(location, config, architecture, shards, weights, activation_scales)
 
 

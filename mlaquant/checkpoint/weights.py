@@ -18,7 +18,7 @@ def module_of(name: str) -> str:
 
 
 def gather_weights(tensors: Mapping[str, Stored], architecture: Architecture) -> tuple[dict[str, Weight], list[Stored]]:
-    """The weights by name, and the activation scales. Raises if the model is not whole."""
+    """The weights by their common names, and the activation scales. Raises if the model is not whole."""
     weights: dict[str, Weight] = {}
     activation_scales = []
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
@@ -28,22 +28,27 @@ def gather_weights(tensors: Mapping[str, Stored], architecture: Architecture) ->
             if part in ACTIVATION_SCALES:
                 activation_scales.append(tensor)
             elif part not in PARTS or not module:
-                weights[name] = tensor
+                if weights.setdefault(name, tensor) is not tensor:
+                    raise InputError(f"{tensor.name} is stored twice, under two names.")
             elif modules[module].setdefault(part, tensor) is not tensor:
-                raise InputError(f"{name} is stored twice: alone, and in a stack of experts.")
+                raise InputError(f"{name} is stored twice: alone, and in a stack of experts or under another name.")
     for module, parts in modules.items():
-        weights[f"{module}.weight"] = recognise(module, parts)
+        if parts.keys() == {"scale"}:  # a parameter of that name, and no matrix's scale
+            weights[f"{module}.scale"] = parts["scale"]
+        else:
+            weights[f"{module}.weight"] = recognise(module, parts)
     _check_whole(weights, architecture)
     return weights, activation_scales
 
 
 def unstack(tensor: Stored, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
-    """A tensor under its own name or, for a 3-D stack of experts, each matrix in it."""
+    """A tensor under its common name or, for a 3-D stack of experts, each matrix in it."""
     family = architecture.family
+    common = family.naming.common(tensor.name)
     names = (f"{family.experts}.gate_up_proj", f"{family.experts}.down_proj", *(family.stacked or ()))
-    stack = next((name for name in names if tensor.name.endswith(f".{name}")), None)
+    stack = next((name for name in names if common.endswith(f".{name}")), None)
     if stack is None:
-        yield tensor.name, tensor
+        yield common, tensor
         return
     projections = STACKS[names.index(stack) % 2]
     rows, columns = expert_shape(projections[0], architecture)
@@ -53,7 +58,7 @@ def unstack(tensor: Stored, architecture: Architecture) -> Iterator[tuple[str, S
             f"{tensor.name} has the shape {list(tensor.shape)}, but the config says {list(expected)} "
             "(experts, outputs, inputs)."
         )
-    experts = tensor.name.removesuffix(stack) + family.experts
+    experts = common.removesuffix(stack) + family.experts
     for matrix in range(architecture.experts * len(projections)):
         expert, projection = divmod(matrix, len(projections))
         yield (
@@ -63,7 +68,7 @@ def unstack(tensor: Stored, architecture: Architecture) -> Iterator[tuple[str, S
 
 
 def expert_shape(projection: str, architecture: Architecture) -> tuple[int, int]:
-    width, hidden = architecture.expert_width, architecture.hidden
+    width, hidden = architecture.expert_width, architecture.expert_inputs
     return (hidden, width) if projection == "down_proj" else (width, hidden)
 
 
@@ -82,16 +87,18 @@ def _check_whole(weights: Mapping[str, Weight], architecture: Architecture) -> N
         if f"{module}.weight" not in weights:
             raise InputError(f"{module}.weight is missing.")
 
-    attention = {
-        module
-        for module, linear in family.linears.items()
-        if linear.role in (Role.ATTENTION, Role.KV_B) and any(module in held for held in layers.values())
-    }
+    mixers = (Role.ATTENTION, Role.KV_B, Role.RECURRENT)
+    # What one layer has of attention, every layer of its kind needs.
+    attention = defaultdict[bool, set[str]](set)
+    for layer, held in layers.items():
+        found = (module for module in family.linears if module in held and family.linears[module].role in mixers)
+        attention[layer in architecture.recurrent_layers].update(found)
     for layer, held in layers.items():
         prefix = layer_prefix(layer)
         mlps = {family.linears[module].role for module in held if module in family.linears}
         mlps &= {Role.DENSE, Role.SHARED}
-        needed = sorted(attention) + [module for module, linear in family.linears.items() if linear.role in mlps]
+        needed = sorted(attention[layer in architecture.recurrent_layers])
+        needed += [module for module, linear in family.linears.items() if linear.role in mlps]
         experts = [module for module in held if architecture.role(prefix + module) is Role.EXPERT]
         if experts or Role.DENSE not in mlps:
             needed.append(next((router for router in family.routers if router in held), family.routers[0]))

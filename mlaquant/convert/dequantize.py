@@ -4,16 +4,17 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlaquant.checkpoint.card import withdraw_card
 from mlaquant.checkpoint.files import CONFIG
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.output import check_destination
 from mlaquant.checkpoint.reader import open_checkpoint
+from mlaquant.convert.plan import staged
 from mlaquant.convert.resume import Conversion, convert
-from mlaquant.convert.stages import into_stages
 from mlaquant.convert.steps import plain_steps
 from mlaquant.devices import Memory, resolve_device
-from mlaquant.errors import InputError
+from mlaquant.errors import InputError, explained
 from mlaquant.progress import Progress
 
 
@@ -38,7 +39,7 @@ def dequantize(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> DequantizeResult:
-    """Decode every NVFP4, INT4 or FP8 matrix to BF16, and copy the other tensors bit for bit."""
+    """Decode every NVFP4, INT4, MXFP4 or FP8 matrix to BF16, and copy the other tensors bit for bit."""
     folder, where, location = Path(output).expanduser(), resolve_device(device), locate(checkpoint)
     check_destination(folder, location.folder)
     source = open_checkpoint(location)
@@ -46,10 +47,13 @@ def dequantize(
     if not decoded:
         raise InputError(f"{location.name} holds no quantized tensor, so there is nothing to dequantize.")
 
-    stages = into_stages(plain_steps(source, source.weights))
-    config = {key: value for key, value in source.config.items() if key != "quantization_config"}
+    stages = staged(plain_steps(source, source.weights), source.architecture)
+    # The engines build V4's experts in the format that this key names.
+    config = {key: value for key, value in source.plain_config.items() if key != "expert_dtype"}
     job = Conversion("dequantize", {}, source, stages, {CONFIG: config})
     done = convert(job, folder, Memory(where), overwrite, progress or Progress())
+    with explained(f"writing {folder}"):
+        withdraw_card(folder)
     return DequantizeResult(
         output=str(folder),
         source_bytes=source.nbytes,

@@ -1,9 +1,9 @@
 """Deciding, from the headers alone, what becomes of every tensor, and refusing what cannot work."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mlaquant.checkpoint.files import INDEX, read_json
 from mlaquant.checkpoint.layouts import Packed
@@ -11,12 +11,14 @@ from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.metadata import Assignment, quantized_configs
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.tensors import FLOATS, Spec, Stored
-from mlaquant.checkpoint.weights import module_of
+from mlaquant.checkpoint.weights import Weight, module_of
+from mlaquant.convert import sources
+from mlaquant.convert.carried import Copy, ToNvfp4
 from mlaquant.convert.resume import Conversion
 from mlaquant.convert.scales import scale_steps
 from mlaquant.convert.selection import select, select_rest
-from mlaquant.convert.stages import into_stages, natural_order
-from mlaquant.convert.steps import Plain, Quantize, ToFp8, plain_steps
+from mlaquant.convert.stages import Stage, into_stages, natural_order
+from mlaquant.convert.steps import Plain, Quantize, Step, ToFp8, plain_steps
 from mlaquant.engines import SERVERS, Deployment, Verdict, require_target, verdicts
 from mlaquant.errors import InputError, first_of
 from mlaquant.families import Architecture, Role, layer_prefix, split_layer
@@ -24,61 +26,102 @@ from mlaquant.recipe import SOLVERS, Recipe
 from mlaquant.scheme import MODELOPT, SCHEMES, Scheme
 
 BATCH_WEIGHTS = 2**25
-"""What a worker holds at once, unless one fused group is larger."""
+"""What a worker holds at once, unless one fused group is larger. Decoded to float32, they count twice."""
+
+Group = dict[str, Weight]
 
 
 @dataclass(frozen=True)
 class Plan:
     conversion: Conversion
-    quantized: list[Quantize]
+    quantized: list[Quantize | Copy]
+    """The steps that write 4-bit matrices."""
     rest_matrices: int
     """How many --rest turns into FP8 or BF16."""
     kept: dict[str, tuple[Role, str]]
     """Each tensor that is copied, with its role and the reason."""
     engines: dict[str, Verdict]
     warnings: list[str]
+    recipe: Recipe = field(default_factory=Recipe)
+    """The one to run: without its calibration data, where that has nothing to do."""
+    carried_matrices: int = 0
+    """How many 4-bit matrices of the source keep their codes."""
+    decoded_matrices: int = 0
+    """How many quantized matrices of the source become BF16."""
 
 
-def open_source(location: Location) -> Checkpoint:
-    """Open a checkpoint that must be unquantized. Its tensors decide: BF16 copies often keep an FP8 config."""
-
-    def refuse(evidence: list[str]) -> None:
-        if evidence:
-            raise InputError(
-                f"{location.name} is quantized already, as {first_of(evidence)} shows. Give a BF16, FP16 or "
-                "FP32 checkpoint; 'mlaquant dequantize' makes one."
-            )
-
-    if location.repo and read_config(location)[0].get("quantization_config"):  # the index can spare a download
+def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
+    """Open a source, after refusing what its config and index rule out, since a download may take hours."""
+    recipe = recipe or Recipe()
+    config, architecture = read_config(location, recipe.family)
+    if recipe.calibration:
+        architecture.family.require_runnable()
+    if location.repo and not recipe.format_given and (four_bits := sources.declared_four_bits(config)):
         location.fetch(only=INDEX)
         listed = read_json(location.folder / INDEX).get("weight_map") if (location.folder / INDEX).exists() else None
-        refuse([name for name in listed or () if ".weight_scale" in name])
-    source = open_checkpoint(location)
-    refuse([name for name, weight in source.weights.items() if isinstance(weight, Packed)])
-    refuse([scale.name for scale in source.activation_scales])
-    return source
+        if any(name.endswith((".weight_scale", ".scale")) for name in listed or ()):
+            sources.require_format(location.name, recipe, four_bits)
+    return open_checkpoint(location, recipe.family)
 
 
-def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
-    architecture, scheme = replace(source.architecture, open_mtp=recipe.quantize_mtp), recipe.scheme
-    tensors = {
-        name: tensor
-        for name in sorted(source.weights, key=natural_order)
-        if isinstance(tensor := source.weights[name], Stored)
-    }
+def staged(steps: Iterable[Step], architecture: Architecture) -> list[Stage]:
+    """Sort steps into stages by their common names, then let them write under the family's own."""
+    stages = into_stages(steps)
+    if naming := architecture.family.naming:
+        shards: list[list[Any]] = [shard for stage in stages for shard in stage.shards.values()]
+        for shard in shards:
+            shard[:] = [replace(step, naming=naming) for step in shard]
+    return stages
+
+
+def make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool = False) -> Plan:
+    """`needs_load` keeps the calibration data for its expert counts, even where no weight needs it."""
+    in_text = source.architecture.family.naming.in_text
+    try:
+        plan = _make_plan(source, recipe, needs_load)
+    except InputError as error:
+        raise InputError(in_text(str(error))) from error
+    for verdict in plan.engines.values():
+        verdict.problems, verdict.notes = list(map(in_text, verdict.problems)), list(map(in_text, verdict.notes))
+    return replace(plan, warnings=list(map(in_text, plan.warnings)))
+
+
+def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
+    architecture = replace(source.architecture, open_mtp=recipe.quantize_mtp)
+    if four_bits := sources.first_four_bit(source):
+        sources.require_format(source.location.name, recipe, four_bits.format, four_bits.group_size)
+    if recipe.calibration:
+        architecture.family.require_runnable()
+    tensors = {name: source.weights[name] for name in sorted(source.weights, key=natural_order)}
     matrices = {module_of(n): x for n, x in tensors.items() if n.endswith(".weight") and len(x.shape) == 2}
     roles = {module: architecture.role(module) for module in map(module_of, tensors)}
     reasons, warnings = select(architecture, roles, recipe)
     chosen = {module: matrix for module, matrix in matrices.items() if module not in reasons}
+    beside_fp8 = _keeps_fp8_config(architecture, recipe, {roles[module] for module in chosen})
+    scheme = replace(recipe.scheme, layout=MODELOPT) if beside_fp8 else recipe.scheme
     _require_quantizable(chosen, scheme)
-    rest = select_rest(architecture, matrices, reasons, recipe)
+    if beside_fp8:
+        rest, untouched = {}, _as_released(architecture, matrices, reasons, recipe)
+    else:
+        rest, untouched = select_rest(architecture, matrices, reasons, recipe), {}
     in_fp8, narrowed = (rest, {}) if recipe.rest == "fp8" else ({}, rest)
     drafts = {split_layer(module)[0] for module in chosen | in_fp8 if architecture.mtp_prefix(module)}
     if recipe.quantize_mtp and not drafts:
         raise InputError(
             f"--quantize-mtp finds nothing to quantize in an MTP layer of {source.location.name}. Drop it."
         )
+    if recipe.kv_cache and architecture.family.engine_code == "deepseek_v4":
+        raise InputError("DeepSeek V4's cache has an FP8 format of its own, which takes no scales. Drop --kv-cache.")
 
+    groups = _fused(architecture, chosen)
+    carried = {name: group for name, group in groups.items() if sources.carries_over(group, scheme)}
+    rounded = {name: group for name, group in groups.items() if name not in carried}
+    if not rounded:
+        recipe, idle = sources.without_idle_data(recipe, needs_load)
+        warnings += idle
+    warnings += sources.source_warnings(source, {m: x for group in rounded.values() for m, x in group.items()}, scheme)
+
+    released = {m: x.shape for m, x in untouched.items() if not architecture.mtp_prefix(m)}
     deployment = Deployment(
         architecture,
         scheme,
@@ -87,32 +130,64 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
         recipe.tp or 1,
         recipe.ep or 1,
         recipe.eplb,
-        {module: matrix.shape for module, matrix in in_fp8.items()},
+        {module: matrix.shape for module, matrix in in_fp8.items()} | released,
         bool(recipe.kv_cache),
-        kv_heads if type(kv_heads := source.config.get("num_key_value_heads")) is int else None,
+        kv_heads if type(kv_heads := source.text_config.get("num_key_value_heads")) is int else None,
     )
     if recipe.engine or recipe.tp or recipe.ep or recipe.eplb:
         require_target(deployment, tuple(recipe.engine))
     engines = verdicts(deployment)
     for engine in SERVERS:
         warnings += [f"{engine} will not load the result: {problem}" for problem in engines[engine].problems]
-    warnings += [*_config_warnings(source), *_method_warnings(recipe, deployment)]
+    warnings += [*_draft_warnings(source), *(_method_warnings(recipe, deployment) if rounded else ())]
 
-    quantized = _batches(source, chosen, recipe)
-    eight = [ToFp8(group, scheme.layout != MODELOPT) for group in _fused(architecture, in_fp8).values()]
+    quantized = [*_batches(source, rounded, scheme, recipe.chosen_method), *_carried_batches(carried, scheme)]
+    eight = [_fp8_step(group, scheme) for group in _fused(architecture, in_fp8).values()]
+    eight += [Copy({module: matrix}) for module, matrix in untouched.items()]
     cast = [Plain(Spec(f"{m}.weight", "BF16", x.shape), {f"{m}.weight": x}) for m, x in narrowed.items()]
-    cached = [*range(architecture.layers), *(x for x in drafts if x is not None)] if recipe.kv_cache else []
-    changed = chosen | rest
-    copied = {name: x for name, x in tensors.items() if changed.get(module_of(name)) is not x}
+    cached = [*architecture.cached_layers, *(x for x in drafts if x is not None)] if recipe.kv_cache else []
+    changed = chosen | rest | untouched
+    others = {name: x for name, x in tensors.items() if changed.get(module_of(name)) is not x}
     scales = scale_steps(architecture, scheme, chosen, in_fp8, cached)
-    stages = into_stages([*quantized, *eight, *cast, *scales, *plain_steps(source, copied)])
+    stages = staged([*quantized, *eight, *cast, *scales, *plain_steps(source, others)], architecture)
 
-    plain = [module for module in matrices if module in reasons and module not in in_fp8]
-    configs = quantized_configs(source.config, Assignment(architecture, scheme, chosen, in_fp8, plain, bool(cached)))
+    plain = [module for module in matrices if module in reasons and module not in in_fp8 and module not in untouched]
+    assignment = Assignment(architecture, scheme, chosen, in_fp8, plain, bool(cached), beside_fp8)
+    configs = quantized_configs(source.plain_config, assignment)
     reasons = {module: reason for module, reason in reasons.items() if module not in rest}
+    copied = [name for name, x in others.items() if isinstance(x, Stored)] + [f"{m}.weight" for m in untouched]
     kept = {name: (roles[module_of(name)], reasons.get(module_of(name), "biases and other vectors")) for name in copied}
-    conversion = Conversion("quantize", recipe.resolved(), source, stages, configs)
-    return Plan(conversion, quantized, len(rest), kept, engines, warnings)
+    conversion = Conversion("quantize", recipe.resolved() | vars(scheme), source, stages, configs)
+    decoded = sum(isinstance(x, Packed) for x in [*others.values(), *narrowed.values()])
+    return Plan(
+        conversion, quantized, len(rest), kept, engines, warnings, recipe, sum(map(len, carried.values())), decoded
+    )
+
+
+def _keeps_fp8_config(architecture: Architecture, recipe: Recipe, quantized: set[Role]) -> bool:
+    """The engines' V4 classes take NVFP4 experts, in the modelopt layout, only under the release's FP8 config."""
+    fits = recipe.scheme.is_nvfp4 and recipe.layout in (None, MODELOPT) and quantized == {Role.EXPERT}
+    return fits and architecture.family.engine_code == "deepseek_v4"
+
+
+def _as_released(
+    architecture: Architecture, matrices: Mapping[str, Weight], reasons: Mapping[str, str], recipe: Recipe
+) -> dict[str, Packed]:
+    """What such a checkpoint keeps bit for bit: the draft layer, which engines build as released, and --rest fp8."""
+    packed = {module: x for module, x in matrices.items() if isinstance(x, Packed) and module in reasons}
+    linears = {m: x for m, x in packed.items() if x.has_blocks and reasons[m] != "--exclude" and recipe.rest == "fp8"}
+    if recipe.rest == "fp8" and not linears:
+        raise InputError(
+            f"--rest fp8 keeps the FP8 linears of {architecture.family.title}, and this has none. Drop it."
+        )
+    return linears | {module: x for module, x in packed.items() if architecture.mtp_prefix(module)}
+
+
+def _fp8_step(group: Group, scheme: Scheme) -> Step:
+    blocks = {module: x for module, x in group.items() if isinstance(x, Packed) and x.has_blocks}
+    if scheme.layout != MODELOPT and len(blocks) == len(group):
+        return Copy(blocks, as_blocks=True)
+    return ToFp8(group, scheme.layout != MODELOPT)
 
 
 def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
@@ -125,23 +200,21 @@ def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
         )
 
 
-def _config_warnings(source: Checkpoint) -> Iterator[str]:
+def _draft_warnings(source: Checkpoint) -> Iterator[str]:
     declared = source.architecture.mtp_layers
     drafts = {prefix for name in source.weights if (prefix := source.architecture.mtp_prefix(name))}
     if declared and not drafts:
         yield "The config declares an MTP layer, but the source has none: speculation will not work"
-    elif len(drafts) > declared:
+    elif len(drafts) > declared and source.architecture.family.engine_code != "mimo":  # its config never counts them
         yield (
             f"{max(drafts)}* is copied as an MTP layer, but 'num_nextn_predict_layers' is {declared}: "
             "engines may reject its tensors"
         )
-    if source.config.get("quantization_config"):
-        yield "The source's 'quantization_config' is replaced: none of its tensors is quantized"
 
 
-def _require_quantizable(matrices: Mapping[str, Stored], scheme: Scheme) -> None:
+def _require_quantizable(matrices: Mapping[str, Weight], scheme: Scheme) -> None:
     for module, matrix in matrices.items():
-        if matrix.dtype not in FLOATS:
+        if isinstance(matrix, Stored) and matrix.dtype not in FLOATS:
             raise InputError(f"{module}.weight is {matrix.dtype}, but only BF16, FP16 and FP32 are quantized.")
     widths = {matrix.shape[1] for matrix in matrices.values()}
     if uneven := [module for module, matrix in matrices.items() if matrix.shape[1] % scheme.group_size]:
@@ -153,28 +226,40 @@ def _require_quantizable(matrices: Mapping[str, Stored], scheme: Scheme) -> None
         )
 
 
-def _fused(architecture: Architecture, matrices: Mapping[str, Stored]) -> dict[str, dict[str, Stored]]:
-    groups: dict[str, dict[str, Stored]] = defaultdict(dict)
+def _fused(architecture: Architecture, matrices: Mapping[str, Weight]) -> dict[str, Group]:
+    groups: dict[str, Group] = defaultdict(dict)
     for module, matrix in matrices.items():
         groups[architecture.fused_group(module)][module] = matrix
     return groups
 
 
-def _batches(source: Checkpoint, chosen: Mapping[str, Stored], recipe: Recipe) -> list[Quantize]:
+def _batches(source: Checkpoint, groups: Mapping[str, Group], scheme: Scheme, method: str) -> list[Quantize]:
     """Batch the fused groups of a layer that have the same shapes and the same norm before them."""
-    alike, method = defaultdict(list), recipe.chosen_method
-    for name, group in _fused(source.architecture, chosen).items():
+    alike, offset = defaultdict(list), source.architecture.family.norm_offset
+    for name, group in groups.items():
         gain = _gain(source, group) if method == "search" else None
         kind = source.architecture.input_place(name) if method in SOLVERS else None  # the solver's batches are runs
         alike[gain, kind, split_layer(name)[0], tuple(matrix.shape for matrix in group.values())].append(group)
-    steps = []
-    for (gain, _, _, shapes), batch in alike.items():
-        size = max(1, BATCH_WEIGHTS // sum(map(math.prod, shapes)))
-        steps += [Quantize(batch[i : i + size], gain, recipe.scheme, method) for i in range(0, len(batch), size)]
-    return steps
+    return [Quantize(run, key[0], scheme, method, offset) for key, batch in alike.items() for run in _runs(batch)]
 
 
-def _gain(source: Checkpoint, group: Mapping[str, Stored]) -> Stored | None:
+def _carried_batches(groups: Mapping[str, Group], scheme: Scheme) -> list[Quantize | Copy]:
+    alike = defaultdict(list)
+    for name, group in groups.items():
+        forms = tuple((x.shape, *(part.dtype for part in x.parts)) for x in group.values())
+        alike[split_layer(name)[0], forms].append(group)
+    runs = [run for batch in alike.values() for run in _runs(batch)]
+    if scheme.is_nvfp4:
+        return [ToNvfp4(run, None, scheme, "search") for run in runs]
+    return [Copy({m: x for group in run for m, x in group.items() if isinstance(x, Packed)}) for run in runs]
+
+
+def _runs(batch: list[Group]) -> Iterator[list[Group]]:
+    size = max(1, BATCH_WEIGHTS // sum(x.numel * (1 + isinstance(x, Packed)) for x in batch[0].values()))
+    return (batch[start : start + size] for start in range(0, len(batch), size))
+
+
+def _gain(source: Checkpoint, group: Group) -> Stored | None:
     module, matrix = next(iter(group.items()))
     (layer, _), linear = split_layer(module), source.architecture.linear(module)
     if layer is None or linear is None or linear.norm is None:

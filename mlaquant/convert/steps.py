@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from mlaquant.checkpoint.batches import load_values
 from mlaquant.checkpoint.layouts import Packed, packed_specs, packed_tensors
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensors import DTYPES, FLOATS, Spec, Stored
@@ -16,7 +17,7 @@ from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.weights import STACKS, Weight, module_of
 from mlaquant.checkpoint.writer import ShardWriter
 from mlaquant.errors import InputError, not_finite
-from mlaquant.families import Role
+from mlaquant.families import Naming, Role
 from mlaquant.formats import fp8, nvfp4
 from mlaquant.formats.floats import all_finite, largest_magnitudes
 from mlaquant.formats.packing import Quantized
@@ -41,12 +42,18 @@ class Step(Protocol):
         """Do the work, and count the fallbacks."""
 
 
+def on_disk(specs: list[Spec], naming: Naming) -> list[Spec]:
+    """Steps are planned under the common names, and get their family's naming last."""
+    return [replace(spec, name=naming.on_disk(spec.name)) for spec in specs] if naming else specs
+
+
 @dataclass(frozen=True)
 class Plain:
     """One unquantized tensor, put together from weights that are copied bit for bit, or turned into BF16."""
 
     spec: Spec
     parts: Mapping[str, Weight]
+    naming: Naming = field(default_factory=Naming)
     awaited: ClassVar[bool] = False
 
     @property
@@ -55,7 +62,7 @@ class Plain:
 
     @property
     def writes(self) -> list[Spec]:
-        return [self.spec]
+        return on_disk([self.spec], self.naming)
 
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
         shard.put(self.writes, self._pieces(lane), lane)
@@ -68,7 +75,7 @@ class Plain:
             pieces = lane.chunks(part.parts) if copied else iter([lane.values(part).to(torch.bfloat16)])
             for piece in pieces:
                 if checked and not all_finite(piece.view(DTYPES[self.spec.dtype])):
-                    raise not_finite(name)
+                    raise not_finite(self.naming.on_disk(name))
                 yield piece
 
 
@@ -76,34 +83,39 @@ class Plain:
 class Quantize:
     """A batch of fused groups of one shape. Each is quantized as one matrix, with one global scale."""
 
-    groups: Sequence[Mapping[str, Stored]]
+    groups: Sequence[Mapping[str, Weight]]
     gain: Stored | None
     """The weight of the norm that feeds them, for a method that uses it."""
     scheme: Scheme
     method: str
+    gain_offset: float = 0.0
+    naming: Naming = field(default_factory=Naming)
 
     @cached_property
-    def matrices(self) -> dict[str, Stored]:
+    def matrices(self) -> dict[str, Weight]:
         return {module: matrix for group in self.groups for module, matrix in group.items()}
 
     @property
     def reads(self) -> list[Stored]:
-        return [*self.matrices.values(), *([self.gain] if self.gain else [])]
+        return [
+            *(part for matrix in self.matrices.values() for part in matrix.parts),
+            *([self.gain] if self.gain else []),
+        ]
 
     @cached_property
     def writes(self) -> list[Spec]:
         """All codes, then all scales, then the small tensors, so that each kind is written at once."""
         specs = [packed_specs(module, matrix.shape, self.scheme) for module, matrix in self.matrices.items()]
-        return [spec for kind in zip(*specs, strict=True) for spec in kind]
+        return on_disk([spec for kind in zip(*specs, strict=True) for spec in kind], self.naming)
 
     @property
     def awaited(self) -> bool:
         return self.method in SOLVERS
 
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
-        weight, amax = _load_groups(lane, self.matrices, len(self.groups))
+        weight, amax = _load_groups(lane, self.matrices, len(self.groups), self.naming)
         fallbacks = Counter[str]()
-        gain = lane.load(self.gain) if self.gain else None
+        gain = lane.load(self.gain).float() + self.gain_offset if self.gain else None
         for specs, tensor in self.pieces(0, quantize_batch(weight, amax, gain, self.scheme, self.method, fallbacks)):
             shard.put(specs, [tensor], lane)
         return fallbacks
@@ -116,13 +128,14 @@ class Quantize:
             yield self.writes[start : start + len(result.codes) * len(rows)], tensor
 
 
-def _load_groups(lane: Lane, matrices: Mapping[str, Stored], count: int) -> tuple[Tensor, Tensor]:
-    """[count, N, K], and each entry's largest magnitude."""
-    stored = list(matrices.values())
-    weight = lane.load_flat(stored).view(count, -1, stored[0].shape[1])
+def _load_groups(lane: Lane, matrices: Mapping[str, Weight], count: int, naming: Naming) -> tuple[Tensor, Tensor]:
+    """[count, N, K], and each entry's largest magnitude. Quantized matrices are decoded, exactly."""
+    weights = list(matrices.values())
+    weight = load_values(lane, weights).view(count, -1, weights[0].shape[1])
     amax = largest_magnitudes(weight)
     if not all_finite(amax):
-        raise not_finite(next(f"{m}.weight" for m, x in matrices.items() if not all_finite(lane.load(x))))
+        damaged = next(module for module, x in matrices.items() if not all_finite(lane.values(x)))
+        raise not_finite(naming.on_disk(f"{damaged}.weight"))
     return weight, amax
 
 
@@ -130,24 +143,25 @@ def _load_groups(lane: Lane, matrices: Mapping[str, Stored], count: int) -> tupl
 class ToFp8:
     """A fused group in FP8, with a scale for each block or one for the whole group."""
 
-    group: Mapping[str, Stored]
+    group: Mapping[str, Weight]
     blocks: bool
+    naming: Naming = field(default_factory=Naming)
     awaited: ClassVar[bool] = False
 
     @property
     def reads(self) -> list[Stored]:
-        return list(self.group.values())
+        return [part for matrix in self.group.values() for part in matrix.parts]
 
     @cached_property
     def writes(self) -> list[Spec]:
         specs = []
         for module, matrix in self.group.items():
-            grid = tuple(-(-size // fp8.BLOCK) for size in matrix.shape) if self.blocks else ()
+            grid = fp8.block_grid(matrix.shape) if self.blocks else ()
             specs += [Spec(f"{module}.weight", "F8_E4M3", matrix.shape), Spec(f"{module}.weight_scale", "F32", grid)]
-        return specs
+        return on_disk(specs, self.naming)
 
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
-        (weight,), amax = _load_groups(lane, self.group, 1)
+        (weight,), amax = _load_groups(lane, self.group, 1, self.naming)
         scale, specs = fp8.scale_for(amax).to(weight.device), iter(self.writes)
         for matrix in weight.split([x.shape[0] for x in self.group.values()]):
             for tensor in fp8.encode_blocks(matrix) if self.blocks else (fp8.encode(matrix.float() / scale), scale):
@@ -167,12 +181,13 @@ class Scales:
     """A layer's input and KV cache scales."""
 
     scales: Mapping[Spec, Scale]
+    naming: Naming = field(default_factory=Naming)
     reads: ClassVar[Sequence[Stored]] = ()
     awaited: ClassVar[bool] = True
 
     @property
     def writes(self) -> list[Spec]:
-        return list(self.scales)
+        return on_disk(list(self.scales), self.naming)
 
     def run(self, lane: Lane, shard: ShardWriter) -> Counter[str]:
         return Counter()

@@ -7,22 +7,37 @@ from torch.nn.functional import pad
 BLOCK = 128
 LARGEST = 448.0
 _MIN_SCALE = 2.0**-100
+_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+
+
+def block_grid(weight_shape: tuple[int, ...]) -> tuple[int, int]:
+    rows, columns = weight_shape
+    return -(-rows // BLOCK), -(-columns // BLOCK)
 
 
 def scale_grid(weight_shape: tuple[int, ...], scale_count: int) -> tuple[int, int] | None:
     """The rows and columns that this many scales form, if they fit the weight at all."""
-    rows, columns = weight_shape
-    grids = ((1, 1), (rows, 1), (-(-rows // BLOCK), -(-columns // BLOCK)))
+    grids = ((1, 1), (weight_shape[0], 1), block_grid(weight_shape))
     return next((grid for grid in grids if grid[0] * grid[1] == scale_count), None)
 
 
 def decode(weight: Tensor, scales: Tensor) -> Tensor:
     """float32 [N, K] from scales in their grid. Blocks at the edges may be partial."""
-    scales = scales.float()
-    for axis, size in enumerate(weight.shape):
-        if scales.shape[axis] not in (1, size):
-            scales = scales.repeat_interleave(BLOCK, axis).narrow(axis, 0, size)
-    return weight.float().mul_(scales)
+    (rows, columns), scales, values = weight.shape, scales.float(), _floats(weight)
+    if len(scales) not in (1, rows):
+        scales = scales.repeat_interleave(BLOCK, 0)[:rows]
+    if scales.shape[1] == 1:
+        return values.mul_(scales)
+    whole = columns // BLOCK
+    values[:, : whole * BLOCK].unflatten(1, (whole, BLOCK)).mul_(scales[:, :whole, None])
+    values[:, whole * BLOCK :].mul_(scales[:, -1:])
+    return values
+
+
+def _floats(codes: Tensor) -> Tensor:
+    if not codes.is_cpu:
+        return codes.float()
+    return torch.from_numpy(_VALUES.take(codes.view(torch.uint8).numpy()))  # faster than torch's cast
 
 
 def scale_for(amax: Tensor) -> Tensor:

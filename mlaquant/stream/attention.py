@@ -1,5 +1,6 @@
 """A view of what an engine's KV cache would hold: keys and values, or MLA's latent and its rotary key."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,21 +10,31 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
-ATTENTION = "mlaquant_sdpa"
+ATTENTION, WITH_SINKS = "mlaquant_sdpa", "mlaquant_sinks"
 # Not cuDNN, which spends a second on a plan for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Watcher = Callable[[str, Tensor], Tensor]
 """Takes a name, such as `….self_attn.k`, and values, and gives the values to go on with."""
 
 
+def _cached(module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if not (watch := getattr(module, "cache_watcher", None)):
+        return key, value
+    if rotary := getattr(module, "qk_rope_head_dim", None):
+        return torch.cat([key[..., :-rotary], watch("k", key[..., -rotary:])], -1), value
+    return watch("k", key), watch("v", value)
+
+
+def _attend_with_sinks(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """By the model's own eager function, without the weights that it also returns."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    return eager(module, query, *_cached(module, key, value), *args, **kwargs)[0], None
+
+
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if watch := getattr(module, "cache_watcher", None):
-        if rotary := getattr(module, "qk_rope_head_dim", None):
-            key = torch.cat([key[..., :-rotary], watch("k", key[..., -rotary:])], -1)
-        else:
-            key, value = watch("k", key), watch("v", value)
+    key, value = _cached(module, key, value)
     if key.shape[2] == 1:  # a first token attends to itself; GPU kernels are not made for thousands of such windows
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2), None
     with sdpa_kernel(_BACKENDS):
@@ -32,12 +43,14 @@ def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args:
 
 AttentionInterface.register(ATTENTION, _attend)
 AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+AttentionInterface.register(WITH_SINKS, _attend_with_sinks)
+AttentionMaskInterface.register(WITH_SINKS, eager_mask)
 
 
 @contextmanager
 def watching_cache(modules: Mapping[str, nn.Module], watch: Watcher) -> Iterator[None]:
     """MLA's cache is one vector with one scale, so both its parts come under `k`."""
-    name = next(name for name in modules if name.endswith(".self_attn"))
+    name = next(name for name in modules if name.endswith((".self_attn", ".linear_attn")))
     attention: Any = modules[name]
     with ExitStack() as stack:
         attention.cache_watcher = lambda part, values: watch(f"{name}.{part}", values)

@@ -25,7 +25,7 @@ class StreamedExperts(nn.Module):
         """[tokens, top k]: the experts that the router chose in the last call."""
 
     def stacks(self, experts: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The gate/up and the down matrices of some unquantized experts."""
+        """The gate/up and the down matrices of some experts."""
         gate_up, down = (self._loader.stack([[f"{self.name}.{e}.{x}" for x in xs] for e in experts]) for xs in STACKS)
         return gate_up, down
 

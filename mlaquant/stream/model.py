@@ -1,9 +1,10 @@
 """A checkpoint run through transformers' layers, with one layer in memory at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from transformers import AutoModelForCausalLM
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.devices import release_host_memory, working_dtype
 from mlaquant.families import EMBEDDING, HEAD, layer_prefix
-from mlaquant.stream.attention import ATTENTION, watching_cache
+from mlaquant.stream.attention import ATTENTION, WITH_SINKS, watching_cache
 from mlaquant.stream.config import build_config, config_errors
 from mlaquant.stream.experts import ExpertsFunction, StreamedExperts
 from mlaquant.stream.loader import Loader
 from mlaquant.stream.rounding import Rounding
 from mlaquant.stream.stand_ins import Call, project, run_in_batches
+from mlaquant.stream.state import State
 
 
 class _Reached(Exception):
@@ -36,22 +38,44 @@ class HeldLayer:
         self.experts = next((x for x in self.modules.values() if isinstance(x, StreamedExperts)), None)
         key = self.architecture.family.residual_key
         self.residual_multiplier: float = getattr(model.config, key) if key else 1.0
+        self.state = model.state
+        self.mixing: Tensor | None = None
+        """float32 [tokens, streams]: how much of the MLP's output each stream takes, in the call that is running."""
         self._model, self._layer = model, layer
         self._arguments: dict[torch.Size, tuple[Any, Any]] = {}
 
     def __call__(self, hidden: Tensor, experts: ExpertsFunction | None = None) -> Tensor:
-        """Run [windows, length, hidden], with a function in the place of the routed experts if one is given."""
+        """Run rows [windows, length, width], with a function in the place of the routed experts if one is given."""
+        state = self.state = self._model.state_of(hidden)
         if hidden.shape not in self._arguments:
-            self._arguments[hidden.shape] = self._model.arguments(self.index, inputs_embeds=hidden.detach())
+            embeddings = hidden.detach()[..., : state.hidden]
+            self._arguments[hidden.shape] = self._model.arguments(self.index, inputs_embeds=embeddings)
         (_, *args), kwargs = self._arguments[hidden.shape]
-        if self.experts:
-            self.experts.instead = experts
-        try:
-            result: Tensor = self._layer(hidden, *args, **kwargs)
-        finally:
+        carried = state.carried(hidden) if state.numbers else None
+        with ExitStack() as stack:
             if self.experts:
-                self.experts.instead = None
-        return result
+                self.experts.instead = experts
+                stack.callback(setattr, self.experts, "instead", None)
+            if carried is not None and "input_ids" in kwargs:
+                kwargs = kwargs | {"input_ids": carried[..., 0]}
+                stack.enter_context(self._layer.get_submodule("ffn_hc").register_forward_hook(self._note_mixing))
+            elif self.architecture.shared_indices:
+                kwargs = kwargs | {"prev_topk_indices": _picked(hidden, carried)}
+            result = self._layer(self._model.layer_input(hidden), *args, **kwargs)
+        values, carried = result if isinstance(result, tuple) else (result, carried)
+        return state.rows(values.flatten(2), carried)
+
+    def _note_mixing(self, _: nn.Module, __: Any, results: tuple[Tensor, ...]) -> None:
+        self.mixing = results[0].detach().flatten(0, 1).float()
+
+
+def _picked(rows: Tensor, carried: Tensor | None) -> Tensor:
+    """The positions that the last indexer picked. Where none are carried, each token has all up to its own."""
+    windows, length, _ = rows.shape
+    if carried is not None:
+        return carried[..., :length].int()
+    positions = torch.arange(length, dtype=torch.int32, device=rows.device)
+    return torch.minimum(positions, positions[:, None]).expand(windows, -1, -1)
 
 
 class StreamedModel:
@@ -60,24 +84,46 @@ class StreamedModel:
     To calibrate, it computes in BF16 on a GPU, refuses damaged weights, and leaves batching to the caller.
     """
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, calibrating: bool = False, drafts: int = 0):
-        self.checkpoint, self.device = checkpoint, device
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, calibrating: bool = False, drafts: int = 0,
+        length: int | None = None, as_reference: bool = False,
+    ) -> None:  # fmt: skip
+        """With `length`, all rows have the width for windows that long; without, that for their own."""
+        self.checkpoint, self.device, self._length = checkpoint, device, length
+        self.state = State.of(checkpoint.architecture, length or 1)
         self.dtype = working_dtype(device) if calibrating else torch.float32
         self.config = build_config(checkpoint, drafts)
         self.loader = Loader(checkpoint, device, self.dtype, self.config.tie_word_embeddings, checked=calibrating)
-        self.rounding = Rounding(checkpoint)
+        self.rounding = Rounding(checkpoint, as_reference, enabled=not calibrating)
+        attention = WITH_SINKS if checkpoint.architecture.family.sinks else ATTENTION
         with torch.device("meta"), config_errors(checkpoint):
-            model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype, attn_implementation=ATTENTION)
+            model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype, attn_implementation=attention)
         self._model = model.eval().requires_grad_(False)
         self._decoder = model.get_decoder()
         self._layers = list(self._decoder.layers)
+        self._returns_indices = "prev_topk_indices" in signature(self._layers[0].forward).parameters
         for index, layer in enumerate(self._layers):
             self._adapt(layer, layer_prefix(index), batched=not calibrating)
         for name, tensor in self._model.state_dict().items():
             self.loader.require(name, tensor.shape)
-        # Its buffers are in no checkpoint, and were left empty on the meta device.
-        self._decoder.rotary_emb = type(self._decoder.rotary_emb)(self.config).to(device)
+        self._restore_rotations(self._decoder, skip="layers")
         self.loader.fill(self._decoder.norm, "model.norm.")
+        if self._mixer is not None:
+            self.loader.fill(self._mixer, "model.hc_head.")
+
+    @property
+    def _mixer(self) -> nn.Module | None:
+        """What joins V4's streams before the last norm."""
+        return getattr(self._decoder, "hc_head", None)
+
+    def state_of(self, rows: Tensor) -> State:
+        """How to read rows, or to make those of token ids: both have the windows' length second."""
+        return self.state if self._length else State.of(self.checkpoint.architecture, rows.shape[1])
+
+    def layer_input(self, rows: Tensor) -> Tensor:
+        """The hidden state, in the shape that transformers' layers pass on."""
+        values = self.state.values(rows).contiguous()
+        return values if self._mixer is None else values.unflatten(-1, (self.state.streams, -1))
 
     @contextmanager
     def embedding(self, ids: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -86,7 +132,7 @@ class StreamedModel:
         rows = self.loader.stored(f"{EMBEDDING}.weight")[used]
         self._model.set_input_embeddings(Call(lambda x: rows[torch.searchsorted(used, x.contiguous())].to(self.dtype)))
         try:
-            yield lambda ids: self.arguments(0, input_ids=ids)[0][0]
+            yield self._first_rows
         finally:
             self._model.set_input_embeddings(nn.Identity())
 
@@ -97,7 +143,7 @@ class StreamedModel:
         apply = linear if convert else project
         self._model.set_output_embeddings(Call(lambda hidden: apply(self.rounding(HEAD, hidden), weight)))
         try:
-            yield lambda hidden: self._drive([lambda *_, **__: hidden], inputs_embeds=hidden.detach())
+            yield self._logits
         finally:
             self._model.set_output_embeddings(nn.Identity())
 
@@ -105,6 +151,7 @@ class StreamedModel:
     def hold(self, index: int) -> Iterator[HeldLayer]:
         layer = self._layers[index]
         self.loader.fill(layer, layer_prefix(index))
+        self._restore_rotations(layer)
         try:
             yield HeldLayer(self, index, layer)
         finally:
@@ -120,7 +167,10 @@ class StreamedModel:
         return outputs, routes
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        normed: Tensor = self._decoder.norm(hidden.to(self.dtype))
+        values = self.layer_input(hidden.to(self.dtype))
+        if self._mixer is not None:
+            values = self._mixer(values.flatten(0, -3)[None]).view(*hidden.shape[:-1], -1)
+        normed: Tensor = self._decoder.norm(values)
         return normed
 
     def draft_input(self, index: int) -> Callable[[Tensor, Tensor], Tensor]:
@@ -132,7 +182,12 @@ class StreamedModel:
         self.loader.fill(of_token, f"{prefix}enorm.")
         self.loader.fill(of_state, f"{prefix}hnorm.")
         weight = self.loader.read(f"{prefix}eh_proj.weight")
-        return lambda token, state: linear(torch.cat([of_token(token), of_state(self.final_norm(state))], -1), weight)
+
+        def combine(token: Tensor, state: Tensor) -> Tensor:
+            both = torch.cat([of_token(self.state.values(token)), of_state(self.final_norm(state))], -1)
+            return self.state.rows(linear(both, weight))
+
+        return combine
 
     def arguments(self, index: int, **inputs: Tensor) -> tuple[Any, Any]:
         """What transformers hands a layer, so that masks, positions and multipliers are its own."""
@@ -141,10 +196,28 @@ class StreamedModel:
             raise _Reached(args, kwargs)
 
         try:
-            self._drive([lambda hidden, *_, **__: hidden] * index + [reached], **inputs)
+            self._drive([lambda hidden, *_, **__: self._as_result(hidden)] * index + [reached], **inputs)
         except _Reached as stop:
             return stop.args[0], stop.args[1]
         raise AssertionError(f"the model did not call layer {index}")
+
+    def _first_rows(self, ids: Tensor) -> Tensor:
+        values = self.arguments(0, input_ids=ids)[0][0].flatten(2)
+        return self.state_of(ids).rows(values, None if self._mixer is None else ids[..., None])
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        result = self._as_result(self.layer_input(rows))
+        return self._drive([lambda *_, **__: result], inputs_embeds=rows.detach()[..., : self.state.hidden])
+
+    def _as_result(self, hidden: Tensor) -> Tensor | tuple[Tensor, None]:
+        """As a layer would return it: those that can share their picked positions return them too."""
+        return (hidden, None) if self._returns_indices else hidden
+
+    def _restore_rotations(self, module: nn.Module, skip: str | tuple[()] = ()) -> None:
+        """Their buffers are in no checkpoint, and are empty on the meta device."""
+        for name, rotary in list(module.named_modules()):
+            if name.endswith("rotary_emb") and not name.startswith(skip):
+                module.set_submodule(name, type(rotary)(self.config).to(self.device))
 
     def _drive(self, layers: list[Callable[..., Any]], **inputs: Tensor) -> Tensor:
         self._decoder.layers = nn.ModuleList(map(Call, layers))
@@ -161,7 +234,7 @@ class StreamedModel:
                 module.variance_epsilon = self.config.rms_norm_eps  # as the engines; transformers has 1e-6
             elif isinstance(module, nn.Linear):
                 module.register_forward_pre_hook(partial(lambda x, _, args: self.rounding(x, *args), prefix + name))
-            elif batched and (name == "self_attn" or (name != path and hasattr(module, "down_proj"))):
+            elif batched and (name in ("self_attn", "linear_attn") or (name != path and hasattr(module, "down_proj"))):
                 run_in_batches(module)
         if path in modules:
             gate = modules[path]._apply_gate

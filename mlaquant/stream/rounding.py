@@ -21,14 +21,19 @@ class Rounding:
     Engines keep the largest input scale of a fused group, and of a layer's experts.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, as_reference: bool = False, enabled: bool = True) -> None:
+        """As a reference, an FP8 release stands for its decoded weights."""
         self._place = checkpoint.architecture.input_place
         self._rules: dict[str, Rule] = {}
         self.caveats: list[str] = []
-        config = checkpoint.config.get("quantization_config") or {}
+        if not enabled:
+            return
+        config = {
+            key: x for key, x in checkpoint.quantization.items() if not (as_reference and key == "activation_scheme")
+        }
         scales, lane = defaultdict[str, list[float]](list), Lane(torch.device("cpu"))
         for stored in checkpoint.activation_scales:
-            module, _, part = stored.name.rpartition(".")
+            module, _, part = checkpoint.architecture.family.naming.common(stored.name).rpartition(".")
             values = lane.load(stored).float()
             if part != "input_zero_point" and not ((values > 0) & values.isfinite()).all():
                 raise CheckFailed(f"{stored.name} is not a positive finite number, so engines would give NaN.")
@@ -52,7 +57,7 @@ class Rounding:
                 f"The inputs of {first_of(unknown)} are declared quantized, but lack a scale or are in a form "
                 "that is not simulated; only their weights are measured"
             )
-        self._add_cache(config, scales, checkpoint.architecture.layers)
+        self._add_cache(config, scales, checkpoint.architecture.cached_layers)
 
     def __call__(self, name: str, values: Tensor) -> Tensor:
         rule = self.rule(name)
@@ -66,11 +71,11 @@ class Rounding:
         kinds = ("kv_cache" if place.endswith((".k", ".v")) else "activations" for place in self._rules)
         return sorted(set(kinds))
 
-    def _add_cache(self, config: Mapping[str, Any], scales: Mapping[str, list[float]], layers: int) -> None:
+    def _add_cache(self, config: Mapping[str, Any], scales: Mapping[str, list[float]], layers: list[int]) -> None:
         declared = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
         if not declared:
             return
-        places = [f"model.layers.{layer}.self_attn.{part}" for layer in range(layers) for part in "kv"]
+        places = [f"model.layers.{layer}.self_attn.{part}" for layer in layers for part in "kv"]
         eight_bits = _is_float(declared, 8) if isinstance(declared, dict) else declared == "FP8"
         if not eight_bits or any(len(scales.get(place, ())) > 1 for place in places):
             self.caveats.append("The KV cache is declared quantized in a form that is not simulated")
@@ -88,6 +93,8 @@ def _is_float(arguments: Mapping[str, Any], bits: int) -> bool:
 
 def _declared_inputs(config: Mapping[str, Any], weight_format: str) -> Mapping[str, Any] | None:
     """How the config quantizes the inputs of matrices of a format, in compressed-tensors' words."""
+    if weight_format == "mxfp4":
+        return None
     bits = 8 if weight_format == "fp8" else 4
     if config.get("quant_method") != "compressed-tensors":
         entries = [config, *(config.get("quantized_layers") or {}).values()]

@@ -1,5 +1,6 @@
 """Small modules that take the place of transformers' own, to bound memory or to steer a pass."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,8 +32,8 @@ def run_in_batches(module: nn.Module) -> None:
     whole = module.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        windows, length, _ = (args[0] if args else kwargs["hidden_states"]).shape
-        step = max(1, BATCH_TOKENS // length)
+        windows, *length, _ = (args[0] if args else kwargs["hidden_states"]).shape
+        step = max(1, BATCH_TOKENS // math.prod(length))
 
         def batch(start: int) -> Any:
             def cut(tensor: Tensor) -> Tensor:

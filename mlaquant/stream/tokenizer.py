@@ -18,6 +18,7 @@ _SPARE_TOKENS = 1024
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     folder, name = checkpoint.location.folder, checkpoint.location.name
+    config = build_config(checkpoint)
     settings = folder / "tokenizer_config.json"
     own_code = settings.is_file() and "auto_map" in read_json(settings)
     if own_code and not trust_remote_code:
@@ -25,7 +26,6 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
             f"The tokenizer of {name} is Python code in the checkpoint ('auto_map' in {settings.name}). "
             "Read it, then pass --trust-remote-code to run it."
         )
-    config = build_config(checkpoint)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
     except Exception as error:  # tokenizers raises plain Exceptions
@@ -40,7 +40,7 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 def end_tokens(checkpoint: Checkpoint, tokenizer: Any) -> set[int]:
     """The tokens that end an answer, by the tokenizer or either config."""
     path = checkpoint.location.folder / "generation_config.json"
-    configs = [checkpoint.config, read_json(path) if path.is_file() else {}]
+    configs = [checkpoint.config, checkpoint.text_config, read_json(path) if path.is_file() else {}]
     listed = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
     return {token for x in listed for token in (x if isinstance(x, list) else [x]) if isinstance(token, int)}
 
@@ -61,7 +61,7 @@ class Encoder:
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
         self._model, self._tokenizer = checkpoint.location.name, load_tokenizer(checkpoint, trust_remote_code)
         end = self._tokenizer.eos_token_id
-        end = checkpoint.config.get("eos_token_id") if end is None else end
+        end = checkpoint.text_config.get("eos_token_id") if end is None else end
         self._end: list[int] = [end] if isinstance(end, int) else list(end or [])[:1]
 
     def first_tokens(self, path: Path, count: int) -> list[int]:

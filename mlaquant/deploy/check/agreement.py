@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from math import prod
 
 from mlaquant.checkpoint.layouts import Packed
+from mlaquant.checkpoint.metadata import sglang_naming
 from mlaquant.deploy.check.configs import Quantization
 from mlaquant.deploy.check.declared import PLAIN, Encoding
 from mlaquant.deploy.check.findings import ON_SGLANG, SERVING, Fault
@@ -19,7 +20,7 @@ _SGLANG_DRAFT = "model.decoder."
 _SGLANG_RENAMES = layer_prefix(61)
 """The one draft layer whose name SGLang changes in the config's lists too."""
 # SGLang's DeepSeek class does not tell the quantization config what gate_up_proj merges.
-_SGLANG_MAPS_GATE_UP = ("glm4_moe_lite", "qwen3_moe")
+_SGLANG_MAPS_GATE_UP = ("glm4_moe_lite", "qwen3_moe", "qwen3_5_moe", "kimi_k3", "mimo_v2_flash")
 _VLLM_ROUTER_FOLLOWS_CONFIG = ("qwen3_moe",)
 
 _REFUSED = "the engine raises while it builds the module"
@@ -69,7 +70,7 @@ def agreement_faults(model: Model, architecture: Architecture, quantization: Qua
 
 def _following_the_config(model: Model, architecture: Architecture, module: Module) -> tuple[str, ...] | None:
     """The servers that may quantize a module. None if that is not known."""
-    if architecture.linear(module.name) or module.name.endswith(".indexer.wq_b"):
+    if architecture.linear(module.name) or module.name.endswith((".indexer.wq_b", ".indexer.q_b_proj", ".o_a_proj")):
         return SERVERS
     if module.role is Role.ROUTER:
         return (VLLM,) if model.config.get("model_type") in _VLLM_ROUTER_FOLLOWS_CONFIG else ()
@@ -93,7 +94,9 @@ def _names(model: Model, architecture: Architecture, unit: list[Module], engine:
         renamed, *others = (_SGLANG_DRAFT + x.removeprefix(draft) for x in (name, *members))
         yield Built(renamed, tuple(others), experts, mapped)
     if engine == VLLM or draft in (None, _SGLANG_RENAMES):
-        yield Built(name, tuple(members), experts, mapped)
+        own = engine == SGLANG and architecture.family.engine_code in ("kimi_linear", "deepseek_v4")
+        for naming in [architecture.family.naming, *[sglang_naming(architecture.family)] * own]:
+            yield Built(naming.on_disk(name), tuple(map(naming.on_disk, members)), experts, mapped)
 
 
 def _compare(matcher: Matcher, built: Built, unit: list[Module]) -> Iterator[Fault]:

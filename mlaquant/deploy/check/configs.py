@@ -24,8 +24,9 @@ class Quantization:
 
 
 def read_quantization(source: Folder, config: Config) -> Quantization:
-    result, text, side = Quantization(), config.get("text_config"), {}
-    inline = config.get(_KEY) or (text.get(_KEY) if isinstance(text, dict) else None) or {}
+    result, side = Quantization(), {}
+    inline = config.get(_KEY) or {}
+    own_experts = config.get("expert_dtype", "fp4") if config.get("model_type") == "deepseek_v4" else None
     origin = _KEY
     try:
         if not isinstance(inline, dict):
@@ -37,7 +38,7 @@ def read_quantization(source: Folder, config: Config) -> Quantization:
         for engine in SERVERS:
             from_side = side and (not inline or (engine == SGLANG and _sglang_turns_away(inline)))
             origin = MODELOPT_CONFIG if from_side else _KEY
-            by_engine[engine] = declare(side if from_side else inline, engine)
+            by_engine[engine] = declare(side if from_side else inline, engine, own_experts)
         result.by_engine = by_engine
         if side:
             result.faults += _disagreements(inline, side) if inline else _side_alone(side)
@@ -74,7 +75,7 @@ def _sglang_turns_away(inline: Config) -> bool:
 def _disagreements(inline: Config, side: Config) -> Iterator[Fault]:
     effect = "the engines follow config.json, as a rule, and other tools this file: one of them is wrong"
     fix = f"make {MODELOPT_CONFIG} and '{_KEY}' agree"
-    if not is_modelopt(inline):
+    if not is_modelopt(inline) and "moe_quant_algo" not in inline:
         detail = f"config.json declares {inline.get('quant_method')!r}"
         yield Fault("modelopt-configs", MODELOPT_CONFIG, effect, "delete it", blocks=False, detail=detail)
         return

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlaquant.engines import SGLANG, VLLM
 from mlaquant.errors import InputError
+from mlaquant.formats import mxfp4
 from mlaquant.formats.fp8 import BLOCK
 from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT, NVFP4_BLOCK
 
@@ -65,9 +66,11 @@ class Declared:
     targets: Mapping[str, Encoding] = field(default_factory=dict)
     """compressed-tensors' targets, or a mixed modelopt config's modules."""
     kv_cache: bool = False
+    experts: Encoding | None = None
+    """For the routed experts, where an FP8 config leaves them to another format."""
 
 
-def declare(config: Config, engine: str) -> Declared:
+def declare(config: Config, engine: str, expert_dtype: str | None = None) -> Declared:
     """From `quantization_config`, or hf_quant_config.json. Raises InputError if it is malformed."""
     if not config:
         return Declared()
@@ -77,7 +80,7 @@ def declare(config: Config, engine: str) -> Declared:
     if method == COMPRESSED_TENSORS:
         return _compressed_tensors(config)
     if method == FP8:
-        return _fp8(config)
+        return replace(_fp8(config, expert_dtype), experts=_v4_experts(config) if expert_dtype == "fp4" else None)
     if not method:
         raise InputError("'quant_method' is missing")
     raise UnknownFormat(f"'quant_method' is {method!r}")
@@ -170,6 +173,8 @@ def _group(name: str, group: Config) -> Encoding:
         raise InputError(f"'actorder' of '{name}' is {weights['actorder']!r}, which compressed-tensors now rejects")
     if kind == ("float", 4) and strategy == "tensor_group":
         return Encoding("nvfp4", "weight_global_scale", size, input_scale="input_global_scale" if inputs else None)
+    if kind == ("float", 4) and strategy == "group" and size == mxfp4.BLOCK:
+        return Encoding("mxfp4", "weight_scale", size)
     if kind == ("int", 4) and strategy in ("group", "channel") and not inputs:
         extent = size if strategy == "group" else strategy
         return Encoding("int4", "weight_scale", extent, zero_points=not weights.get("symmetric", True))
@@ -179,12 +184,22 @@ def _group(name: str, group: Config) -> Encoding:
     raise UnknownFormat(f"'{name}' has {kind[1]}-bit {kind[0]} weights by {strategy}")
 
 
-def _fp8(config: Config) -> Declared:
+def _v4_experts(config: Config) -> Encoding:
+    if _typed(config, "moe_quant_algo", str).upper() != "NVFP4":
+        return Encoding("mxfp4", "scale", mxfp4.BLOCK)
+    layers = _typed(config, "quantized_layers", dict)
+    weights_only = layers and all(_typed(layers, name, dict).get("quant_algo") == "W4A16_NVFP4" for name in layers)
+    return _BOTH["W4A16_NVFP4" if weights_only else "NVFP4"]
+
+
+def _fp8(config: Config, expert_dtype: str | None) -> Declared:
     blocks, inputs = config.get("weight_block_size"), config.get("activation_scheme")
     if inputs not in ("static", "dynamic"):
         raise InputError(f"'activation_scheme' must be 'static' or 'dynamic', not {inputs!r:.60}")
-    if blocks not in (None, [BLOCK, BLOCK]) or {"moe_quant_algo", "expert_dtype", "store_dtype"} & config.keys():
+    foreign = not expert_dtype and {"moe_quant_algo", "expert_dtype", "store_dtype"} & config.keys()
+    if blocks not in (None, [BLOCK, BLOCK]) or foreign:
         raise UnknownFormat("it is FP8 with other blocks than 128 x 128, or with experts in another format")
-    encoding = Encoding(FP8, "weight_scale_inv", "block") if blocks else Encoding(FP8, "weight_scale", "tensor")
+    scale = "scale" if expert_dtype else "weight_scale_inv"
+    encoding = Encoding(FP8, scale, "block") if blocks else Encoding(FP8, "weight_scale", "tensor")
     ignore = _patterns(config, "ignored_layers") or _patterns(config, "modules_to_not_convert")
     return Declared(FP8, ignore, replace(encoding, input_scale="input_scale" if inputs == "static" else None))

@@ -22,8 +22,9 @@ _NVFP4_ROWS = 256
 
 
 def choose(model: Model, source: Folder, count: int, not_checked: list[str]) -> list[Packed]:
-    """modelopt has no decoder for compressed-tensors' INT4 packing."""
-    packed = [x.weight for x in model.modules.values() if isinstance(x.weight, Packed) and x.weight.format != "int4"]
+    """modelopt has no decoder for compressed-tensors' INT4 packing or for these layouts of MXFP4."""
+    weights = (module.weight for module in model.modules.values())
+    packed = [weight for weight in weights if isinstance(weight, Packed) and weight.format in ("nvfp4", "fp8")]
     if not packed or not count:
         return []
     if source.location.repo:
@@ -70,6 +71,7 @@ def _by_modelopt(weight: Packed, load: Callable[[Stored], Tensor]) -> Tensor:
             scale=scales, double_scale=scale if part == "weight_scale_2" else 1 / scale, block_sizes={-1: NVFP4_BLOCK}
         )
     else:
+        scales = scales.float() if weight.scales.dtype != "U8" else scales.view(torch.float8_e8m0fnu).float()
         grid = fp8.scale_grid(weight.shape, scales.numel()) or ()
         blocks = None if grid in ((1, 1), (shape[0], 1)) else {-1: fp8.BLOCK, -2: fp8.BLOCK}
         values = FP8QTensor(shape, torch.float32, codes).dequantize(scale=scales.view(grid), block_sizes=blocks)

@@ -10,7 +10,6 @@ from mlaquant.deploy.check.findings import Fault
 from mlaquant.deploy.check.modules import INPUT_SCALES, Model, Module
 from mlaquant.engines import VLLM, Deployment, findings
 from mlaquant.families import Architecture, Role
-from mlaquant.formats import fp8
 from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT, NVFP4_BLOCK, Scheme
 
 
@@ -27,10 +26,14 @@ def launch_faults(
         for module in {x.name.rpartition(".")[2]: x for x in reversed(unit)}.values():  # one expert stands for all
             if not isinstance(weight := module.weight, Packed):
                 plain_experts += [name] * (experts and not architecture.mtp_prefix(name))
+            elif weight.format == "mxfp4":  # as released, and so as the engines' own classes expect it
+                continue
             elif weight.format != "fp8":
                 schemes[_scheme(module, weight, by_channel and weight.scales.shape[1] == 1)][module.name] = weight.shape
-            elif layout == MODELOPT or _has_blocks(weight):
+            elif layout == MODELOPT or weight.has_blocks:
                 in_fp8[module.name] = weight.shape
+    if declared and declared.experts:  # V4's draft layer is built as released
+        in_fp8 = {name: shape for name, shape in in_fp8.items() if not architecture.mtp_prefix(name)}
     common = Deployment(
         architecture,
         Scheme("nvfp4a16", NVFP4_BLOCK, layout),
@@ -55,8 +58,3 @@ def _scheme(module: Module, weight: Packed, per_row: bool) -> Scheme:
     rounds_inputs = any(part in module.parts for part in INPUT_SCALES)
     layout = MODELOPT if "weight_scale_2" in module.parts else COMPRESSED_TENSORS
     return Scheme("nvfp4" if rounds_inputs else "nvfp4a16", NVFP4_BLOCK, layout)
-
-
-def _has_blocks(weight: Packed) -> bool:
-    rows, columns = (-(-size // fp8.BLOCK) for size in weight.shape)
-    return len(weight.scales.shape) > 1 and weight.scales.numel == rows * columns

@@ -30,6 +30,10 @@ class Built:
     """Whether the model's class names the members. If not, only the ignore list falls back on them."""
 
 
+def _is_head(name: str) -> bool:
+    return name.rpartition(".")[2] in (HEAD, "head")
+
+
 def _segments(name: str) -> set[str]:
     """Every run of whole dotted segments."""
     words = name.split(".")
@@ -78,7 +82,9 @@ class Matcher:
         if declared.method == COMPRESSED_TENSORS:
             return self._compressed_tensors(module)
         if declared.method == FP8:
-            return PLAIN if module.name == HEAD or self._listed(module) else declared.default
+            if module.experts and declared.experts:
+                return declared.experts
+            return PLAIN if _is_head(module.name) or self._listed(module) else declared.default
         if declared.method is None or self._excluded(module):
             return PLAIN
         return self._mixed(module) if declared.targets else declared.default
@@ -135,7 +141,7 @@ class Matcher:
         if _all_or_none(module.members, ignored) or ignored(name):
             return PLAIN
         by_name = self._target(name)
-        if name == HEAD:
+        if _is_head(name):
             return targets[by_name] if by_name else PLAIN
         members = [self._target(member) for member in module.members]
         by_members = members[0] if module.mapped and members and all(members) else None

@@ -14,7 +14,7 @@ from mlaquant.checkpoint.weights import Weight, module_of, unstack
 from mlaquant.deploy.check.findings import Fault
 from mlaquant.deploy.check.shards import Contents
 from mlaquant.errors import InputError
-from mlaquant.families import Architecture, Role
+from mlaquant.families import Architecture, Naming, Role
 
 INPUT_SCALES = ("input_scale", "input_global_scale")
 GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
@@ -36,9 +36,10 @@ class Module:
         if not isinstance(weight := self.weight, Packed):
             return "unquantized"
         if weight.format == "int4":
-            zeros = " with zero points" * ("weight_zero_point" in self.parts)
-            return f"INT4 in groups of {weight.shape[1] // weight.scales.shape[1]}{zeros}"
-        scale = next(part for part in (*GLOBAL_SCALES, "weight_scale", "weight_scale_inv") if part in self.parts)
+            return weight.title
+        scale = next(
+            part for part in (*GLOBAL_SCALES, "weight_scale", "weight_scale_inv", "scale") if part in self.parts
+        )
         return f"{weight.format.upper()} with {scale}"
 
 
@@ -52,6 +53,8 @@ class Model:
     modules: dict[str, Module] = field(default_factory=dict)
     unread_experts: set[str] = field(default_factory=set)
     """The layers whose experts are stacked in a way that could not be taken apart."""
+    has_tower: bool = False
+    """Whether the config describes a vision tower."""
 
     def number(self, key: str, default: int = 0) -> int:
         value = self.config.get(key)
@@ -70,6 +73,7 @@ class Model:
 def gather(model: Model, contents: Contents, known_format: bool) -> Iterator[Fault]:
     """Fill in the model's modules."""
     architecture, modules = model.architecture, model.modules
+    common = (architecture.family.naming if architecture else Naming()).common
 
     def module_for(tensor_name: str) -> Module:
         if (name := module_of(tensor_name)) not in modules:
@@ -77,23 +81,23 @@ def gather(model: Model, contents: Contents, known_format: bool) -> Iterator[Fau
         return modules[name]
 
     for stored in contents.tensors.values():
-        pieces = [(stored.name, stored)]
+        pieces = [(name := common(stored.name), stored)]
         if architecture and len(stored.shape) == 3:
             try:
                 pieces = list(unstack(stored, architecture)) if stored.dtype in FLOATS else pieces
             except InputError as error:
                 effect, fix = "the experts do not load", "make the config and the tensors agree"
                 yield Fault("tensor-shape", stored.name, effect, fix, detail=str(error))
-            if pieces[0][0] == stored.name:
-                model.unread_experts.add(_layer_of(stored.name))
+            if pieces[0][0] == name and ("experts" in name or name.endswith(architecture.family.stacked or ())):
+                model.unread_experts.add(_layer_of(name))
         for name, tensor in pieces:
             if module_for(name).parts.setdefault(name.rpartition(".")[2], tensor) is not tensor:
                 effect, detail = "the copy that happens to be read last wins", "alone, and in a stack of experts"
                 yield Fault("tensor-duplicate", name, effect, "remove the stale copy", detail=detail)
-    unreadable = {module_for(name).name for name in contents.lost}
+    unreadable = {module_for(common(name)).name for name in contents.lost}
     if architecture:
         stacks = ("experts.gate_up_proj", "experts.down_proj", *(architecture.family.stacked or ()))
-        model.unread_experts |= {_layer_of(name) for name in contents.lost if name.endswith(stacks)}
+        model.unread_experts |= {_layer_of(common(name)) for name in contents.lost if name.endswith(stacks)}
 
     for name, module in modules.items():
         parts = {part: tensor for part, tensor in module.parts.items() if part in PARTS}
@@ -107,7 +111,9 @@ def gather(model: Model, contents: Contents, known_format: bool) -> Iterator[Fau
             found = ", ".join(f"{part} {x.dtype} {list(x.shape)}" for part, x in sorted(parts.items()))
             effect = "a misshapen tensor stops the load, and a missing scale stays uninitialised"
             fix = f"restore the codes and scales that docs/formats.md lists, or {REQUANTIZE}"
-            yield Fault("matrix-malformed", name, effect, fix, detail=f"no whole NVFP4, INT4 or FP8 matrix: {found}")
+            yield Fault(
+                "matrix-malformed", name, effect, fix, detail=f"no whole NVFP4, INT4, MXFP4 or FP8 matrix: {found}"
+            )
 
 
 def _layer_of(name: str) -> str:

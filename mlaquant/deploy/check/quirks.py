@@ -19,7 +19,7 @@ def quirk_faults(model: Model) -> Iterator[Fault]:
     yield from _rope(config)
     if model.architecture:
         yield from _layer_types(model, model.architecture)
-        if model.architecture.family.is_mla:
+        if model.architecture.family.is_mla and model.architecture.family.engine_code == "deepseek":
             yield from _deepseek_code(config, model.architecture)
 
 
@@ -40,7 +40,7 @@ def _thetas(*places: dict[str, Any]) -> set[float]:
 def _layer_types(model: Model, architecture: Architecture) -> Iterator[Fault]:
     kinds = model.config.get("mlp_layer_types")
     for layer, kind in enumerate(kinds[: architecture.layers] if isinstance(kinds, list) else ()):
-        if routed_in_config(model, architecture, layer) not in (None, kind == "sparse"):
+        if routed_in_config(model, architecture, layer) not in (None, kind != "dense"):
             effect = "transformers follows this list, and the other engines 'first_k_dense_replace', which differs"
             subject = f"mlp_layer_types[{layer}]"
             yield Fault("layer-kind", subject, effect, "make the two agree", (TRANSFORMERS,), detail=repr(kind))

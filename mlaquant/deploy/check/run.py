@@ -23,7 +23,7 @@ from mlaquant.deploy.check.values import Values
 from mlaquant.deploy.coverage import split_problems
 from mlaquant.engines import ENGINES, RULES, Verdict
 from mlaquant.errors import InputError, explained
-from mlaquant.families import FAMILIES, Architecture
+from mlaquant.families import FAMILIES, FAMILY_KEY, Architecture, Naming, text_config
 from mlaquant.recipe import Recipe
 
 
@@ -70,11 +70,12 @@ def check(
     )
 
 
-def format_verdicts(checkpoint: str, target: Recipe) -> dict[str, Verdict]:
-    """Which engines would load it, from its configs and headers alone."""
+def format_verdicts(checkpoint: str, target: Recipe, known: Contents | None = None) -> dict[str, Verdict]:
+    """Which engines would load it, from its configs and headers alone. `known` spares reading a folder's headers."""
     verdicts = {engine: Verdict() for engine in ENGINES}
     with explained(f"reading {checkpoint}"):
-        faults = list(_Job(*_open(checkpoint), target, 0, False).faults(values=False))
+        opened = (Folder(Location(checkpoint, Path(checkpoint))), known) if known else _open(checkpoint)
+        faults = list(_Job(*opened, target, 0, False).faults(values=False))
     for engine, verdict in verdicts.items():
         for finding in fold([x for x in faults if engine in x.engines and (x.blocks or x.rule in RULES)], [engine]):
             verdict.loads &= finding.severity != "error"
@@ -112,8 +113,17 @@ class _Job:
         self._sample, self._thorough = sample, thorough
         self.not_checked: list[str] = []
         self.decoded = 0
+        self._naming = Naming()
 
     def faults(self, values: bool = True) -> Iterator[Fault]:
+        """Rules speak in the common names, and users in the checkpoint's."""
+        for fault in self._faults(values):
+            if naming := self._naming:
+                subject, effect, detail = map(naming.in_text, (fault.subject, fault.effect, fault.detail))
+                fault = replace(fault, subject=subject, effect=effect, detail=detail)
+            yield fault
+
+    def _faults(self, values: bool) -> Iterator[Fault]:
         source, contents, target = self._source, self._contents, self._target
         if not contents.tensors and contents.faults:
             self.not_checked.append("The tensors: none could be read")
@@ -125,6 +135,7 @@ class _Job:
         yield from self._read_config(model)
         quantization = read_quantization(source, model.config)
         yield from quantization.faults
+        model.unread_experts |= contents.sampled
         yield from gather(model, contents, quantization.known_format)
         yield from type_faults(model)
         if architecture := model.architecture:
@@ -147,11 +158,13 @@ class _Job:
         try:
             if self._source.size(CONFIG) is None:
                 raise InputError("it is missing, as when a job or a download did not finish")
-            model.config = read_json(self._source.location.folder / CONFIG)
+            whole = read_json(self._source.location.folder / CONFIG)
+            model.config, model.has_tower = text_config(whole), "vision_config" in whole
             if not isinstance(kind := model.config.get("model_type"), str):
                 raise InputError("'model_type' is missing")
-            if kind in FAMILIES:  # an MTP layer on disk may be quantized like any other
+            if kind in FAMILIES or FAMILY_KEY in model.config:  # an MTP layer on disk may be quantized like any other
                 model.architecture = replace(Architecture.from_config(model.config, CONFIG), open_mtp=True)
+                self._naming = model.architecture.family.naming
             else:
                 effect = "the family is not in mlaquant's table, so only files, formats and scales were checked"
                 fix = "rely on the engine's own checks for the rest"

@@ -25,6 +25,8 @@ class Contents:
     faults: list[Fault] = field(default_factory=list)
     all_ranks: bool = False
     """Whether they were gathered from every folder of a split."""
+    sampled: set[str] = field(default_factory=set)
+    """The prefixes of layers whose experts are known to be whole, and where one stands for all that are like it."""
 
 
 def read_contents(source: Folder) -> Contents:

@@ -6,7 +6,14 @@ from mlaquant.checkpoint.tensors import FLOATS, Stored
 from mlaquant.checkpoint.weights import expert_shape
 from mlaquant.deploy.check.findings import SERVING, Fault
 from mlaquant.deploy.check.modules import GLOBAL_SCALES, INPUT_SCALES, REQUANTIZE, Model, Module
-from mlaquant.deploy.check.shapes import Shapes, draft_shapes, layer_shapes, outer_shapes, routed_in_config
+from mlaquant.deploy.check.shapes import (
+    Shapes,
+    draft_shapes,
+    layer_shapes,
+    loose_tensors,
+    outer_shapes,
+    routed_in_config,
+)
 from mlaquant.engines import KTRANSFORMERS, SERVERS, VLLM
 from mlaquant.families import EXPERT_LINEARS, HEAD, Architecture, Role, layer_prefix, split_layer
 
@@ -25,7 +32,12 @@ def structure_faults(model: Model, architecture: Architecture) -> Iterator[Fault
     outer = held.pop(None, {})
     yield from _compare("", outer_shapes(model, architecture), outer)
     loose_drafts = [name for name in outer if architecture.mtp_prefix(name)]
-    yield from _unexpected({name: x for name, x in outer.items() if name != HEAD and name not in loose_drafts})
+    known = architecture.family.engine_code != "unknown"
+    if known:
+        yield from _unexpected({name: x for name, x in outer.items() if name != HEAD and name not in loose_drafts})
+    for tower in architecture.family.towers if model.has_tower else ():
+        if not any(name.startswith(f"{tower}.") for name in outer):
+            yield Fault("tensor-missing", f"{tower}.*", _UNSET, _RESTORE)
 
     total = architecture.layers + architecture.mtp_layers
     if total > len(held) + 1000:  # not worth a walk, which an absurd count would make endless
@@ -60,7 +72,7 @@ def _layer(model: Model, architecture: Architecture, layer: int, held: dict[str,
         yield Fault("layer-kind", f"{prefix}mlp", "the layer is built as the other kind", fix, SERVING, detail=detail)
         routed = has_experts
 
-    shapes = layer_shapes(model, architecture, routed)
+    shapes = layer_shapes(model, architecture, routed, layer)
     if layer >= architecture.layers:
         shapes |= draft_shapes(architecture)
     if routed:
@@ -71,7 +83,11 @@ def _layer(model: Model, architecture: Architecture, layer: int, held: dict[str,
         if not unread:
             yield from _experts(prefix, held, architecture, model.partial)
     yield from _compare(prefix, shapes, held)
-    if not unread:
+    for tensor in loose_tensors(model, architecture, layer):
+        owner, _, part = tensor.rpartition(".")
+        if not (module := model.modules.get(prefix + owner)) or part not in module.parts:
+            yield Fault("tensor-missing", prefix + tensor, _UNSET, _RESTORE)
+    if not unread and family.engine_code != "unknown":
         yield from _unexpected({name: x for name, x in held.items() if not name.startswith(_OPTIONAL)})
 
 
@@ -113,6 +129,8 @@ def _shape(module: Module, expected: tuple[int, ...]) -> Iterator[Fault]:
 
 
 def _router_bias(model: Model, architecture: Architecture, router: Module) -> Iterator[Fault]:
+    if "tid2eid" in router.parts or architecture.family.engine_code == "unknown":  # V4's first layers route by token
+        return
     if (bias := router.parts.get(_BIAS)) is None:
         usual = "noaux_tc" if architecture.family.routing["scoring_func"] == "sigmoid" else None
         if model.config.get("topk_method", usual) == "noaux_tc":
@@ -120,13 +138,15 @@ def _router_bias(model: Model, architecture: Architecture, router: Module) -> It
     elif bias.shape != (architecture.experts,):
         detail = f"{list(bias.shape)}, but the config says [{architecture.experts}]"
         yield Fault("tensor-shape", bias.name, "the load stops", "make the config agree", detail=detail)
-    elif bias.dtype != "F32":
+    elif bias.dtype != "F32" and model.config.get("model_type") != "kimi_linear":  # released in BF16
         effect = "if the source had it in F32, rounding has changed which experts are chosen"
         yield Fault("tensor-dtype", bias.name, effect, "copy it from the source", blocks=False, detail=bias.dtype)
 
 
 def _unexpected(left: dict[str, Module]) -> Iterator[Fault]:
     for module in left.values():
+        if module.role in (Role.FIXED, Role.RECURRENT, Role.VISION):
+            continue
         if not module.name.endswith("_norm") and not all(part.endswith("_scale") for part in module.parts):
             effect = "the config calls for no such module: engines skip it, or stop at its name"
             yield Fault("tensor-unexpected", module.name, effect, "drop it, or correct the config", blocks=False)

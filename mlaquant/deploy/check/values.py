@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mlaquant.checkpoint.layouts import Packed
+from mlaquant.checkpoint.layouts import EXPONENTS, Packed
 from mlaquant.checkpoint.tensors import FLOATS, Stored
 from mlaquant.deploy.check import reading
 from mlaquant.deploy.check.findings import ON_SGLANG, SERVING, Fault
 from mlaquant.deploy.check.modules import GLOBAL_SCALES, INPUT_SCALES, REQUANTIZE, Model, Module
 from mlaquant.deploy.check.sources import Folder
 from mlaquant.engines import SERVERS
-from mlaquant.families import Architecture, Role, layer_prefix
-from mlaquant.formats import fp8, nvfp4
+from mlaquant.families import Architecture, layer_prefix, split_layer
+from mlaquant.formats import fp8, mxfp4, nvfp4
 
 FOLDER_BYTES, HUB_BYTES = 256 * 2**20, 8 * 2**20
 """How much is read of the block scales, and again of the weights. On the Hub no weight is read."""
@@ -44,7 +44,9 @@ class Values:
             parts, weight = module.parts, module.weight
             singles = [parts[part] for part in (*GLOBAL_SCALES, *INPUT_SCALES, *_KV_SCALES) if part in parts]
             if isinstance(weight, Packed):
-                (singles if weight.scales.numel == 1 else blocks).append(weight.scales)
+                (singles if weight.scales.numel == 1 and weight.scales.dtype not in EXPONENTS else blocks).append(
+                    weight.scales
+                )
                 weights += [weight.codes] * (weight.format == "fp8")
                 if (stated := parts.get("weight_shape")) and stated.dtype in ("I32", "I64"):
                     shapes[stated.name] = (stated, weight.shape)
@@ -94,7 +96,11 @@ class Values:
                 isinstance(x.weight, Packed) and max(x.weight.shape) > fp8.BLOCK for x in group
             )
             for part in (*GLOBAL_SCALES, *INPUT_SCALES, *["weight_scale"] * latents) if len(group) > 1 else ():
-                found = {key: self._scalars[key] for x in group if (key := f"{x.name}.{part}") in self._scalars}
+                found = {
+                    key: self._scalars[key]
+                    for x in group
+                    if part in x.parts and (key := x.parts[part].name) in self._scalars
+                }
                 if len({value for value in found.values() if 0 < value < math.inf}) > 1:
                     detail = ", ".join(f"{key.split('.')[-2]} has {value:.9g}" for key, value in found.items())
                     effect = "engines merge these matrices and keep one of the scales, so the others compute wrongly"
@@ -104,12 +110,14 @@ class Values:
 
     def _kv_scales(self, architecture: Architecture) -> Iterator[Fault]:
         modules, is_mla = self._model.modules, architecture.family.is_mla
-        layers = {name.partition("self_attn.")[0] for name, x in modules.items() if x.role is Role.ATTENTION}
-        for layer in (x for x in range(len(layers)) if x < architecture.layers):
+        held = {split_layer(name)[0] for name in modules}
+        for layer in sorted(x for x in held if x is not None and x < architecture.layers):
+            if layer in architecture.recurrent_layers:
+                continue
             attention, found = f"{layer_prefix(layer)}self_attn", []
             for part in _KV_SCALES:
                 homes = [f"{attention}.{part[0]}_proj", *[attention] * (not is_mla)]
-                if names := [f"{home}.{part}" for home in homes if home in modules and part in modules[home].parts]:
+                if names := [modules[x].parts[part].name for x in homes if x in modules and part in modules[x].parts]:
                     found.append(self._scalars.get(names[0]))
                 else:
                     effect = "an FP8 KV cache is declared, but no scale has this name: 1 is used, which clips at 448"
@@ -158,6 +166,10 @@ def _is_finite(dtype: str, data: memoryview) -> bool:
 
 
 def _block_scales(tensor: Stored, data: memoryview) -> Iterator[Fault]:
+    if tensor.dtype in EXPONENTS:
+        if np.frombuffer(data, "u1").max() == mxfp4.NAN_BYTE:
+            yield Fault("scale-finite", tensor.name, _SPREADS, REQUANTIZE, detail="NaN")
+        return
     kind, limit = _NOT_FINITE[tensor.dtype]
     bits, sign = np.frombuffer(data, kind), 1 << 8 * np.dtype(kind).itemsize - 1
     if (top := int(bits.max())) >= limit:  # rare, so one pass clears most tensors

@@ -1,0 +1,244 @@
+"""The table of families. Names are the common ones, unless said otherwise."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Literal
+
+from mlaquant.errors import InputError
+from mlaquant.families.names import EMBEDDING, PROJECTIONS, Naming, under
+
+
+class Role(StrEnum):
+    EXPERT = "routed experts"
+    SHARED = "shared experts"
+    DENSE = "dense MLPs"
+    ATTENTION = "attention"
+    KV_B = "kv_b_proj"
+    HEAD = "output head"
+    ROUTER = "routers"
+    EMBEDDING = "embeddings"
+    NORM = "norms"
+    MTP = "MTP layers"
+    RECURRENT = "linear attention"
+    FIXED = "indexers, gates and other fixed parts"
+    VISION = "vision towers and projectors"
+    UNKNOWN = "unknown tensors"
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer of a decoder layer."""
+
+    role: Role
+    split: Literal["outputs", "inputs"] | None
+    """The side that tensor parallelism divides; None where every rank holds a copy."""
+    norm: str | None = None
+    """The norm whose output it reads."""
+    fused: tuple[str, ...] = ()
+    """What the engines call the one matrix that they merge this with its siblings into."""
+
+
+def _mlp(prefix: str, role: Role) -> dict[str, Linear]:
+    gate_up = Linear(role, "outputs", "post_attention_layernorm", ("gate_up_proj",))
+    return {
+        f"{prefix}gate_proj": gate_up,
+        f"{prefix}up_proj": gate_up,
+        f"{prefix}down_proj": Linear(role, "inputs"),
+    }
+
+
+EXPERT_LINEARS = _mlp("", Role.EXPERT)
+
+_MLPS = _mlp("mlp.", Role.DENSE) | _mlp("mlp.shared_experts.", Role.SHARED)
+_LATENTS = Linear(Role.ATTENTION, None, "input_layernorm", ("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"))
+_MLA = {
+    "self_attn.q_proj": Linear(Role.ATTENTION, "outputs", "input_layernorm"),
+    "self_attn.q_a_proj": _LATENTS,
+    "self_attn.kv_a_proj_with_mqa": _LATENTS,
+    "self_attn.q_b_proj": Linear(Role.ATTENTION, "outputs", "self_attn.q_a_layernorm"),
+    "self_attn.kv_b_proj": Linear(Role.KV_B, "outputs", "self_attn.kv_a_layernorm"),
+    "self_attn.o_proj": Linear(Role.ATTENTION, "inputs"),
+}
+_QKV = Linear(Role.ATTENTION, "outputs", "input_layernorm", ("qkv_proj",))
+_GQA = {
+    **{f"self_attn.{x}_proj": _QKV for x in "qkv"},
+    "self_attn.o_proj": Linear(Role.ATTENTION, "inputs"),
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    """Module names are relative to a decoder layer."""
+
+    title: str
+    linears: Mapping[str, Linear]
+    experts: str = "mlp.experts"
+    routers: tuple[str, ...] = ("mlp.gate",)
+    expert_count_keys: tuple[str, ...] = ("n_routed_experts", "num_experts", "num_local_experts")
+    expert_width_key: str = "moe_intermediate_size"
+    stacked: tuple[str, str] | None = None
+    """The 3-D gate/up and down tensors, where unquantized experts load under no other names."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Tensors that transformers' modules know by another name than the disk's."""
+    build_as: str | None = None
+    """The transformers model type to build, where the family's own needs remote code."""
+    residual_key: str | None = None
+    """The config key that multiplies the MLP's output before it joins the hidden state."""
+    movable_experts: bool = True
+    """Whether the engines' code for it can replicate experts and move them between ranks."""
+    routing: Mapping[str, Any] = field(default_factory=lambda: {"scoring_func": "sigmoid"})
+    """What the family's code assumes of routing keys that its config may lack."""
+    naming: Naming = field(default_factory=Naming)
+    fixed: tuple[str, ...] = ("self_attn.indexer",)
+    """Trees of modules that are known, and are never quantized."""
+    towers: tuple[str, ...] = ()
+    """The trees beside the decoder, as on disk. They are copied."""
+    joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Tensors of transformers' modules that are several on disk, in the order of their rows."""
+    expert_input_key: str = "hidden_size"
+    norm_offset: float = 0.0
+    """What a norm adds to its stored weight."""
+    sinks: bool = False
+    """Whether attention has a learned sink, which PyTorch's fused kernels lack."""
+    engine_code: Literal["deepseek", "kimi_linear", "deepseek_v4", "mimo", "qwen3_5", "unknown"] = "deepseek"
+    """The engines' classes that build it: those of DeepSeek V3 and its like, or its own."""
+    runs: bool = True
+    """Whether transformers can build it without the checkpoint's code."""
+
+    def require_runnable(self) -> None:
+        if not self.runs:
+            raise InputError(
+                f"{self.title} cannot be run here: transformers has no such model, and mlaquant never runs a "
+                "checkpoint's model code. So it has no calibration, 'validate' or 'generate'. These work: 'plan', "
+                "'quantize' without --calibration and --validate, 'check', 'split' and 'dequantize'."
+            )
+
+    @property
+    def is_mla(self) -> bool:
+        return any(linear.role is Role.KV_B for linear in self.linears.values())
+
+
+_SOFTMAX = {"scoring_func": "softmax"}
+_DEEPSEEK = Family("DeepSeek V3", _MLA | _MLPS)
+_NUMBERED = dict(zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True))
+_KIMI_WRAPPER, _KIMI_TOWERS = under("language_model.model.", "language_model.lm_head"), ("vision_tower", "mm_projector")
+
+_FORGET_GATE = ("f_a_proj", "f_b_proj", "dt_bias", "A_log")
+_KIMI_LINEAR = Family(
+    "Kimi Linear",
+    _MLA | _MLPS,
+    naming=Naming(
+        local={f"mlp.{x}": f"block_sparse_moe.{x}" for x in ("experts", "gate", "shared_experts")}
+        | {f"self_attn.forget_gate.{x}": f"self_attn.{x}" for x in _FORGET_GATE},
+        projections=_NUMBERED,
+    ),
+    joined={"self_attn.conv1d.weight": tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv")},
+    engine_code="kimi_linear",
+)
+_KIMI_K3 = replace(
+    _KIMI_LINEAR,
+    title="Kimi K3",
+    naming=replace(_KIMI_LINEAR.naming, outer=_KIMI_WRAPPER),
+    # The engines fuse its attention's output gate with different matrices, so no one grouping fits both.
+    fixed=(
+        "self_attn",
+        "self_attention_res_proj",
+        "mlp_res_proj",
+        "block_sparse_moe",
+        "language_model.model.output_attn_res_proj",
+    ),
+    towers=_KIMI_TOWERS,
+    expert_input_key="routed_expert_hidden_size",
+    runs=False,
+)
+
+_COMPRESSOR = {"kv_proj": "wkv", "gate_proj": "wgate", "kv_norm": "norm", "position_bias": "ape"}
+_V4_ATTENTION = {
+    **{"q_a_proj": "wq_a", "q_a_norm": "q_norm", "q_b_proj": "wq_b", "kv_proj": "wkv"},
+    **{"o_a_proj": "wo_a", "o_b_proj": "wo_b", "sinks": "attn_sink"},
+    **{f"compressor.{x}": f"compressor.{disk}" for x, disk in _COMPRESSOR.items()},
+    **{f"compressor.indexer.{x}": f"indexer.compressor.{disk}" for x, disk in _COMPRESSOR.items()},
+    "compressor.indexer.q_b_proj": "indexer.wq_b",
+    "compressor.indexer.scorer.weights_proj": "indexer.weights_proj",
+}
+_V4_LATENTS = Linear(Role.ATTENTION, None, "input_layernorm", ("fused_wqa_wkv", "wqkv_a"))
+_MIXERS = ("fn", "base", "scale")
+_V4 = Family(
+    "DeepSeek V4",
+    _mlp("mlp.shared_experts.", Role.SHARED)
+    | {
+        "self_attn.q_a_proj": _V4_LATENTS,
+        "self_attn.kv_proj": _V4_LATENTS,
+        "self_attn.q_b_proj": Linear(Role.ATTENTION, "outputs", "self_attn.q_a_norm"),
+        "self_attn.o_b_proj": Linear(Role.ATTENTION, "inputs"),
+    },
+    naming=Naming(
+        under("", "head") | {EMBEDDING: "embed"} | {f"model.hc_head.hc_{x}": f"hc_head_{x}" for x in _MIXERS},
+        {"self_attn": "attn", "mlp": "ffn", "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+        | {"mlp.gate.e_score_correction_bias": "ffn.gate.bias"}
+        | {f"self_attn.{x}": f"attn.{disk}" for x, disk in _V4_ATTENTION.items()}
+        | {f"mlp.shared_experts.{x}": f"ffn.shared_experts.{disk}" for x, disk in _NUMBERED.items()}
+        | {f"{side}_hc.{x}": f"hc_{side}_{x}" for side in ("attn", "ffn") for x in _MIXERS},
+        _NUMBERED,
+    ),
+    fixed=("self_attn", "attn_hc", "ffn_hc", "model.hc_head"),
+    routing={"scoring_func": "sqrtsoftplus"},
+    sinks=True,
+    engine_code="deepseek_v4",
+)
+
+_QKVZ = Linear(Role.RECURRENT, "outputs", "input_layernorm", ("in_proj_qkvz",))
+_QWEN35 = Family(
+    "Qwen3.5",
+    _GQA
+    | _mlp("mlp.shared_expert.", Role.SHARED)
+    | {"linear_attn.in_proj_qkv": _QKVZ, "linear_attn.in_proj_z": _QKVZ}
+    | {"linear_attn.out_proj": Linear(Role.RECURRENT, "inputs")},
+    stacked=("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+    build_as="qwen3_5_moe_text",
+    routing=_SOFTMAX | {"norm_topk_prob": True},
+    naming=Naming(under("model.language_model.")),
+    fixed=("mlp.shared_expert_gate",),
+    towers=("model.visual",),
+    norm_offset=1.0,
+    engine_code="qwen3_5",
+)
+
+FAMILIES = {
+    "deepseek_v2": replace(_DEEPSEEK, title="DeepSeek V2", routing=_SOFTMAX),
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": replace(_DEEPSEEK, title="DeepSeek V3.2"),
+    "kimi_k2": replace(_DEEPSEEK, title="Kimi K2", build_as="deepseek_v3"),
+    "deepseek_v4": _V4,
+    "kimi_k25": replace(
+        _DEEPSEEK, title="Kimi K2.5", build_as="deepseek_v3", naming=Naming(_KIMI_WRAPPER), towers=_KIMI_TOWERS
+    ),
+    "kimi_linear": _KIMI_LINEAR,
+    "kimi_k3": _KIMI_K3,
+    "glm_moe_dsa": replace(_DEEPSEEK, title="GLM-5"),
+    "mimo_v2_flash": Family(
+        "MiMo-V2-Flash",
+        _GQA | _mlp("mlp.", Role.DENSE),
+        renames={"self_attn.attention_sink_bias": "self_attn.sinks"},
+        sinks=True,
+        engine_code="mimo",
+    ),
+    "qwen3_5_moe": _QWEN35,
+    "qwen3_5_moe_text": _QWEN35,
+    "glm4_moe": Family("GLM-4.5 to 4.7", _GQA | _MLPS),
+    "glm4_moe_lite": replace(_DEEPSEEK, title="GLM-4.7-Flash"),
+    "qwen3_moe": Family("Qwen3-MoE", _GQA | _MLPS, routing=_SOFTMAX),
+    "granitemoe": Family(
+        "Granite MoE",
+        _GQA,
+        experts="block_sparse_moe.experts",
+        routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
+        expert_width_key="intermediate_size",
+        residual_key="residual_multiplier",
+        movable_experts=False,
+        routing=_SOFTMAX | {"norm_topk_prob": True},
+        stacked=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+        renames={"block_sparse_moe.router.layer.weight": "block_sparse_moe.router.weight"},
+    ),
+}
