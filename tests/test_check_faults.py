@@ -214,6 +214,7 @@ CASES = [
     ),
     Case("split-coverage", ".safetensors", "split", lose_an_expert_of_rank_1, also=("expert-missing",)),
     Case("split-coverage", "broken", "split", file("mlaquant-split.json", lambda _: b"{}")),
+    warning("family-class", "model_type", "modelopt", config(mlaquant_family={"attention": "mla"})),
     warning("family-unknown", "model_type", "modelopt", config(model_type="llama")),
     warning("format-unknown", "quantization_config", "int4", declare(quant_method="awq")),
     warning("format-unknown", "quantization_config", "int4", group(weights=lambda x: x | {"num_bits": 8})),
