@@ -109,12 +109,14 @@ def compare(source: Path, output: Path, ranks: int, repeats: int, deadline: floa
             break
 
     print(f"{ranks} ranks, {len(os.sched_getaffinity(0))} cores, medians of {len(walls['split'])} turns")
-    print("| Job | GB written | Seconds | CPU seconds | `split` over it |\n|---|---|---|---|---|")
+    print(
+        "| Job | GB written | Seconds | CPU seconds | `split` over it | over its fastest |\n|---|---|---|---|---|---|"
+    )
     wall = {job: statistics.median(walls[job]) for job in jobs}
     for job in jobs:
         seconds = f"{wall[job]:.2f} ({min(walls[job]):.2f} to {max(walls[job]):.2f})"
-        cpu, ratio = statistics.median(cpus[job]), wall["split"] / wall[job]
-        print(f"| {job} | {sizes[job] / 1e9:.2f} | {seconds} | {cpu:.2f} | {ratio:.2f} |")
+        cpu, ratio, at_worst = statistics.median(cpus[job]), wall["split"] / wall[job], wall["split"] / min(walls[job])
+        print(f"| {job} | {sizes[job] / 1e9:.2f} | {seconds} | {cpu:.2f} | {ratio:.2f} | {at_worst:.2f} |")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"Peak memory: {peak / 2**20:.0f} MiB, which is {(peak - before) / 2**20:.0f} MiB over that of the imports")
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +21,10 @@ from mlaquant.errors import InputError
 
 _BUFFER_BYTES = 2**20
 """Small enough to stay in a core's cache from the read, through the hash, to the write."""
-_WRITEBACK_BYTES = 8 * 2**20
+_WRITEBACK_BYTES = 2 * 2**20
 _FLUSHERS = 8
 _IOV_MAX = 1024
+_LINUX = sys.platform == "linux"
 _Piece = tuple[int, memoryview]
 """An offset in a file, and where the bytes from there go."""
 
@@ -73,23 +75,33 @@ def write_shard(path: Path, tensors: Mapping[str, Contents]) -> str:
     writer = ShardWriter(path, [Spec(name, x.dtype, x.shape) for name, x in tensors.items()])
     partial_of(path).unlink(missing_ok=True)  # it may be a link that a killed job left
     writer.create()
+    if _LINUX:
+        _reserve(partial_of(path))
     order = sorted(tensors, key=writer.offset)
     with partial_of(path).open("r+b") as target:
         position = handed_over = writer.offset(order[0]) if order else partial_of(path).stat().st_size
         digest = xxhash.xxh3_64(target.read(position))
-        for chunk in _chunks(part for name in order for part in tensors[name].parts):
+        for chunk in _chunks((part for name in order for part in tensors[name].parts), position):
             digest.update(chunk)
             position += target.write(chunk)
-            if position - handed_over >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            if _LINUX and position - handed_over >= _WRITEBACK_BYTES:
                 # Linux starts to write the dirty pages, and frees the written ones for the next chunks to use.
                 os.posix_fadvise(target.fileno(), 0, handed_over := position, os.POSIX_FADV_DONTNEED)
     publish(path)
     return digest.hexdigest()
 
 
-def _chunks(parts: Iterable[Stored]) -> Iterator[memoryview]:
-    """Their bytes, end to end. Each chunk overwrites the last."""
-    buffer, filled = memoryview(bytearray(_BUFFER_BYTES)), 0
+def _reserve(path: Path) -> None:
+    """Files that go to the disk side by side, a little at a time, would otherwise lie there in fragments."""
+    # O_APPEND makes glibc fail where the file system cannot do it, rather than write to every block.
+    with opened(path, os.O_WRONLY | os.O_APPEND) as file, suppress(OSError):
+        os.posix_fallocate(file, 0, path.stat().st_size)
+
+
+def _chunks(parts: Iterable[Stored], start: int) -> Iterator[memoryview]:
+    """Their bytes, to be written from `start` on in chunks that end with a page. Each overwrites the last."""
+    buffer = memoryview(bytearray(_BUFFER_BYTES))
+    first = filled = start % len(buffer)
     wanted = defaultdict[Path, list[_Piece]](list)
     with ExitStack() as stack:
         descriptor = cache(lambda path: stack.enter_context(opened(path, os.O_RDONLY)))
@@ -99,7 +111,7 @@ def _chunks(parts: Iterable[Stored]) -> Iterator[memoryview]:
                 path, pieces = wanted.popitem()
                 if not all(_fill(descriptor(path), *run) for run in _runs(pieces)):
                     raise InputError(f"{path} was cut short while it was being read.")
-            return buffer[:filled]
+            return buffer[first:filled]
 
         for part in parts:
             position, end = part.offset, part.offset + part.nbytes
@@ -108,7 +120,7 @@ def _chunks(parts: Iterable[Stored]) -> Iterator[memoryview]:
                 position, filled = position + len(view), filled + len(view)
                 if filled == len(buffer):
                     yield read()
-                    filled = 0
+                    first = filled = 0
         yield read()
 
 
