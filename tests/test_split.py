@@ -13,12 +13,15 @@ import torch
 import xxhash
 from safetensors.torch import load_file, save_file
 
-from mlaquant import InputError, merge, quantize, split
+from mlaquant import InputError, Recipe, merge, quantize, split
 from mlaquant.checkpoint import copying
 from mlaquant.checkpoint.split_reader import open_model
-from mlaquant.checkpoint.tensors import read_header
+from mlaquant.checkpoint.tensors import Stored, read_header
+from mlaquant.convert.stages import natural_order
 from mlaquant.deploy import rewriting, sorting
+from mlaquant.deploy.check.run import format_verdicts
 from mlaquant.deploy.coverage import split_problems
+from mlaquant.deploy.verdicts import verdicts_of
 from mlaquant.ranks import started
 from mlaquant.runtime.session import Options, load_session
 from tests.oracles import relative_error
@@ -217,6 +220,35 @@ def test_a_shard_has_its_tensors_and_its_checksum_however_the_reads_fall(tmp_pat
     with pytest.raises(InputError, match="cut short"):
         copying.write_shard(tmp_path / "other", stored)
     assert not (tmp_path / "other").exists()
+
+
+def test_shards_are_cut_in_the_natural_order_of_names():
+    rng = random.Random(0)
+    names = {"".join(rng.choices(["a", "b", "_", ".", ".", "2", "10"], k=rng.randint(1, 9))) for _ in range(2000)}
+    (shard,) = sorting.cut({name: Stored(name, "U8", (1,), Path(), 0) for name in names})
+    assert list(shard) == sorted(names, key=natural_order)
+
+
+def without_an_input_scale(tensors):
+    del tensors["model.layers.1.mlp.experts.5.up_proj.input_scale"]
+
+
+def with_a_long_input_scale(tensors):
+    tensors["model.layers.1.mlp.experts.7.down_proj.input_scale"] = torch.ones(2)
+
+
+def without_a_draft_expert(tensors):
+    del tensors["model.layers.2.mlp.experts.3.up_proj.weight"]
+
+
+@pytest.mark.parametrize("damage", [without_an_input_scale, with_a_long_input_scale, without_a_draft_expert])
+def test_one_odd_expert_changes_the_verdicts_as_it_does_for_check(made, out, damage):
+    target = Recipe(tp=2, ep=2, eplb=True)
+    with editing(shutil.copytree(made / "w4a4", out)) as tensors:
+        damage(tensors)
+    tensors = sorting.named_tensors(source := open_model(out))
+    got = verdicts_of(source, tensors, sorting.expert_places(tensors, source.architecture), target)
+    assert got == format_verdicts(str(out), target) != format_verdicts(str(made / "w4a4"), target)
 
 
 def test_every_file_is_on_the_disk_before_a_config_has_its_name(made, out, monkeypatch):

@@ -1,7 +1,8 @@
 """Sorting a checkpoint's tensors into shards by the ranks that need them. No tensor is in two shards."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import TypeVar
 
 from mlaquant.checkpoint.copying import Contents
@@ -9,10 +10,13 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.split_manifest import SplitManifest
 from mlaquant.checkpoint.split_reader import CODES, expert_of
 from mlaquant.checkpoint.tensors import Stored
+from mlaquant.checkpoint.weights import module_of
 from mlaquant.convert.stages import natural_order
+from mlaquant.families import Architecture
 
 SHARD_BYTES = 10**9
 """Small enough for several threads to share the work, and for a stopped job to lose little."""
+Places = Mapping[str, tuple[int, int] | None]
 _Tensor = TypeVar("_Tensor", bound=Contents)
 
 
@@ -24,8 +28,15 @@ def named_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     return tensors
 
 
+def expert_places(names: Iterable[str], architecture: Architecture) -> Places:
+    """`expert_of` each tensor, asked once for each module."""
+    modules = {name: module_of(name) for name in names}
+    places = {module: expert_of(name, architecture) for module, name in {y: x for x, y in modules.items()}.items()}
+    return {name: places[module] for name, module in modules.items()}
+
+
 def sort_tensors(
-    checkpoint: Checkpoint, tensors: Mapping[str, Stored], manifest: SplitManifest
+    checkpoint: Checkpoint, tensors: Mapping[str, Stored], manifest: SplitManifest, places: Places | None = None
 ) -> Iterator[tuple[str, list[int], dict[str, Stored]]]:
     """Each shard's name, its ranks and its tensors."""
     holders = defaultdict[tuple[int, int], set[int]](set)
@@ -34,8 +45,9 @@ def sort_tensors(
             for expert in experts:
                 holders[layer, expert].add(rank)
     kinds, everyone = defaultdict[tuple[str, tuple[int, ...]], dict[str, Stored]](dict), tuple(range(manifest.ranks))
+    places = places or expert_places(tensors, checkpoint.architecture)
     for name, tensor in tensors.items():
-        if (place := expert_of(name, checkpoint.architecture)) is None:
+        if (place := places[name]) is None:
             kinds["shared", everyone][name] = tensor
         elif name.rpartition(".")[2] not in CODES:
             kinds["scales", everyone][name] = tensor
@@ -51,7 +63,15 @@ def sort_tensors(
 
 def cut(tensors: Mapping[str, _Tensor]) -> list[dict[str, _Tensor]]:
     shards, room = list[dict[str, _Tensor]](), -1
-    for name in sorted(tensors, key=natural_order):
+    order = cache(natural_order)
+
+    def key(name: str) -> list[str]:
+        """`natural_order`, put together from a head and a tail that many names share."""
+        head = name.rsplit(".", 2)[0]
+        start, end = order(head), order(name[len(head) :])
+        return [*start[:-1], start[-1] + end[0], *end[1:]]
+
+    for name in sorted(tensors, key=key):
         if (size := sum(part.nbytes for part in tensors[name].parts)) > room:
             shards, room = [*shards, {}], SHARD_BYTES
         shards[-1][name], room = tensors[name], room - size

@@ -1,9 +1,11 @@
 """Splitting a checkpoint's experts among the ranks of an expert-parallel deployment."""
 
+import gc
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -16,12 +18,12 @@ from mlaquant.checkpoint.split_manifest import Shard, SplitManifest, rank_folder
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy import rewriting
 from mlaquant.deploy.balance import Loads, rank_loads
-from mlaquant.deploy.check.run import format_verdicts
 from mlaquant.deploy.folders import Folders
 from mlaquant.deploy.launch import Launch, Serving
 from mlaquant.deploy.loads import read_loads
 from mlaquant.deploy.placement import Layout
-from mlaquant.deploy.sorting import named_tensors, sort_tensors
+from mlaquant.deploy.sorting import expert_places, named_tensors, sort_tensors
+from mlaquant.deploy.verdicts import verdicts_of
 from mlaquant.errors import InputError
 from mlaquant.families import layer_prefix
 from mlaquant.progress import Progress
@@ -69,28 +71,32 @@ def split(
     check_destination(folder, location.folder)
     config, architecture = read_config(location)
     serving = Serving.of(layout, architecture, config, Recipe(engine=engine, tp=tp, ep=ep, eplb=eplb))
-    source = open_checkpoint(location)
-    loads = _find_loads(source, load, layout)
-    scaled = any(x.name.endswith(".input_scale") and ".experts." in x.name for x in source.activation_scales)
-    serving = replace(serving, scaled_inputs=scaled)
-    launched = Recipe(tp=serving.attention_ranks, ep=ranks, eplb=eplb or bool(redundant))
-    serving.require(launches := serving.launches(format_verdicts(str(location.folder), launched), loads is not None))
+    with nullcontext() if location.repo else _collector_paused():  # a download takes long, and leaves cycles
+        source = open_checkpoint(location)
+        loads = _find_loads(source, load, layout)
+        scaled = any(x.name.endswith(".input_scale") and ".experts." in x.name for x in source.activation_scales)
+        serving = replace(serving, scaled_inputs=scaled)
+        launched = Recipe(tp=serving.attention_ranks, ep=ranks, eplb=eplb or bool(redundant))
+        places = expert_places(tensors := named_tensors(source), architecture)
+        serving.require(launches := serving.launches(verdicts_of(source, tensors, places, launched), loads is not None))
 
-    tensors = named_tensors(source)
-    first = f"{architecture.family.experts}.0.up_proj.weight"
-    sparse = {layer for layer in range(architecture.layers) if layer_prefix(layer) + first in source.weights}
-    manifest = _plan(
-        source, tensors, layout, layout.place(architecture.experts, architecture.layers, sparse, serving.groups, loads)
-    )
-    sorted_out = list(sort_tensors(source, tensors, manifest))
-    manifest = replace(manifest, shards={name: Shard("", holders) for name, holders, _ in sorted_out})
-    shards = {f"{rank_folder(holders[0])}/{name}": held for name, holders, held in sorted_out}
-    folders = Folders(source, manifest, loads, {name: held for name, _, held in sorted_out})
+        first = f"{architecture.family.experts}.0.up_proj.weight"
+        sparse = {layer for layer in range(architecture.layers) if layer_prefix(layer) + first in source.weights}
+        manifest = _plan(
+            source,
+            tensors,
+            layout,
+            layout.place(architecture.experts, architecture.layers, sparse, serving.groups, loads),
+        )
+        sorted_out = list(sort_tensors(source, tensors, manifest, places))
+        manifest = replace(manifest, shards={name: Shard("", holders) for name, holders, _ in sorted_out})
+        shards = {f"{rank_folder(holders[0])}/{name}": held for name, holders, held in sorted_out}
+        folders = Folders(source, manifest, loads, {name: held for name, _, held in sorted_out})
 
-    settings = asdict(layout) | {"load": None if loads is None else files.digest_of(loads.tolist())}
-    record = Manifest(
-        "split", settings, SourceIdentity.of(source), folders.files(), rewriting.calibration_of(location.folder)
-    )
+        settings = asdict(layout) | {"load": None if loads is None else files.digest_of(loads.tolist())}
+        record = Manifest(
+            "split", settings, SourceIdentity.of(source), folders.files(), rewriting.calibration_of(location.folder)
+        )
     job = rewriting.Rewrite(record, location.folder, shards, folders.write, folders.copied_bytes)
     busy = rewriting.run(job, folder, overwrite, progress or Progress())
 
@@ -113,6 +119,18 @@ def split(
         engines=launches,
         nothing_to_do=not busy,
     )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan is many objects in no cycle. They would set off a walk over all of torch's, a third of the planning."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _find_loads(source: Checkpoint, load: str | os.PathLike[str] | None, layout: Layout) -> Loads | None:
