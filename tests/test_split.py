@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from mlaquant import InputError, Recipe, merge, quantize, split
 from mlaquant.checkpoint import copying
-from mlaquant.checkpoint.split_reader import open_model
+from mlaquant.checkpoint.split_reader import open_model, open_rank
 from mlaquant.checkpoint.tensors import Stored, read_header
 from mlaquant.convert.stages import natural_order
 from mlaquant.deploy import rewriting, sorting
@@ -25,6 +25,7 @@ from mlaquant.deploy.verdicts import verdicts_of
 from mlaquant.ranks import started
 from mlaquant.runtime.session import Options, load_session
 from tests.oracles import relative_error
+from tests.releases import make_release
 from tests.runtime_toys import CPU, PROMPTS, followed, random_prompts, session_of
 from tests.toys import INDEX, add_mtp_layer, editing, editing_json, files_of, json_of, same_bits, tensors_of
 
@@ -95,6 +96,22 @@ def test_stacked_experts_are_cut_and_joined_again(toy, out, tmp_path):
     assert {x.split(".")[5] for x in tensors_of(out / "rank-01") if ".experts." in x} == {"2", "3"}
     merge(out, tmp_path / "merged")
     assert_same_tensors(tmp_path / "merged", toy("granitemoe"))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "kimi_k25", "kimi_linear", "qwen3_5_moe"])
+def test_a_family_with_names_of_its_own_is_split_under_them(out, tmp_path, name):
+    make_release(whole := tmp_path / "whole", name)
+    engines = split(whole, out, ranks=2, tp=1).engines
+    source, held = open_model(whole), tensors_of(out / "rank-01")
+    half, experts = (
+        source.architecture.experts // 2,
+        re.compile(r".*layers\.1\.\w+\.experts\.(\d+)\.\w+\.weight(_packed)?"),
+    )
+    assert {int(match[1]) for x in held if (match := experts.fullmatch(x))} == set(range(half, 2 * half))
+    assert not list(split_problems(out)) and open_rank(out, 1).weights.keys() == source.weights.keys()
+    assert engines["vllm"].problems == format_verdicts(str(whole), Recipe(tp=1, ep=2))["vllm"].problems
+    merge(out, tmp_path / "merged")
+    assert_same_tensors(tmp_path / "merged", whole)
 
 
 def test_without_links_the_files_are_copied(made, out, monkeypatch):

@@ -17,7 +17,7 @@ CODES = ("weight", "weight_packed")
 
 def expert_of(name: str, architecture: Architecture) -> tuple[int, int] | None:
     """The layer and the routed expert that a tensor belongs to. An MTP layer's belong to none."""
-    module = name.rpartition(".")[0]
+    module = architecture.family.naming.common(name).rpartition(".")[0]
     if architecture.role(module) is not Role.EXPERT:
         return None
     return split_layer(module)[0] or 0, int(module.rsplit(".", 2)[1])

@@ -14,7 +14,7 @@ from mlaquant.checkpoint.files import KTRANSFORMERS_LOAD, SGLANG_MAP
 from mlaquant.deploy.placement import Layout
 from mlaquant.engines import KTRANSFORMERS, SERVERS, SGLANG, TRANSFORMERS, VLLM, Verdict
 from mlaquant.errors import InputError
-from mlaquant.families import Architecture
+from mlaquant.families import Architecture, text_config
 from mlaquant.recipe import Recipe
 
 MOUNT = "/model"
@@ -48,7 +48,8 @@ class Serving:
             raise InputError(f"--ep {target.ep} differs from --ranks {layout.ranks}. They are the same number.")
         if target.tp and (layout.ranks % target.tp or architecture.heads % target.tp):
             raise InputError(f"--tp {target.tp} must divide --ranks {layout.ranks} and the {architecture.heads} heads.")
-        groups = config.get("n_group")
+        text = text_config(config)
+        groups = text.get("n_group", text.get("num_expert_group"))
         serving = cls(
             layout,
             architecture,

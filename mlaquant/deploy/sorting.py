@@ -22,10 +22,7 @@ _Tensor = TypeVar("_Tensor", bound=Contents)
 
 def named_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     """Every tensor, with a stack of experts cut into its matrices."""
-    tensors = {x.name: x for x in checkpoint.activation_scales}
-    for name, weight in checkpoint.weights.items():
-        tensors |= {name: weight} if isinstance(weight, Stored) else {part.name: part for part in weight.parts}
-    return tensors
+    return checkpoint.tensors()
 
 
 def expert_places(names: Iterable[str], architecture: Architecture) -> Places:
