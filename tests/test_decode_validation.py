@@ -54,6 +54,7 @@ def use_sessions(monkeypatch, reference, checkpoint):
         yield (checkpoint, reference)[len(opened) % 2]
 
     monkeypatch.setattr(trials, "open_session", open_session)
+    monkeypatch.setenv("MLAQUANT_CACHE_GB", "0")  # the cache cannot tell one stand-in from another
     return opened
 
 

@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.files import MANIFEST, checksum, digest_of, read_json, write_json
+from mlaquant.checkpoint.card import CARD, side_checksum
+from mlaquant.checkpoint.files import MANIFEST, digest_of, read_json, write_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError, first_of
 from mlaquant.version import VERSION
@@ -38,7 +39,7 @@ class SourceIdentity:
             repo=location.repo,
             commit=location.commit,
             fingerprint=digest_of([checkpoint.config, layout]),
-            side_files={name: checksum(location.folder / name) for name in checkpoint.side_files()[0]},
+            side_files={name: side_checksum(location.folder, name) for name in checkpoint.side_files()[0]},
             modified=location.commit or digest_of([stat.st_mtime_ns for stat in stats]),
             touched=location.commit or digest_of([stat.st_ctime_ns for stat in stats]),
         )
@@ -87,7 +88,7 @@ class Manifest:
             return "its source had another config or other tensors"
         if changed := sorted({name for name, _ in was.side_files.items() ^ now.side_files.items()}):
             return f"the source's {first_of(changed)} has changed"
-        if self.files != fresh.files:
+        if [x for x in self.files if x != CARD] != [x for x in fresh.files if x != CARD]:
             return f"mlaquant {self.mlaquant} laid it out in other files"
         if not self.complete and was.modified != now.modified:
             return "the source's weights were modified after that job began"

@@ -10,14 +10,8 @@ from rich.filesize import decimal
 
 if TYPE_CHECKING:
     from mlaquant import DequantizeResult, Generation, QuantizeResult, RewriteReport, SplitResult, Validation
+    from mlaquant.evaluate.comparison import Comparison
     from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
-
-_VERDICTS = {
-    None: "The server agrees with our runtime, and the file with the reference.",
-    "file": "The file is at fault: it is far from the reference in our runtime too, and the server runs it as we do.",
-    "engine": "The engine is at fault, if it serves this very file: our runtime runs the file well, and it differs.",
-    "both": "The file is far from the reference in our runtime, and the server differs from our runtime as well.",
-}
 
 
 def _sizes(result: QuantizeResult | DequantizeResult) -> Iterator[str]:
@@ -90,21 +84,36 @@ def validation_summary(result: Validation) -> Iterator[str]:
         yield f"  Simulated   rounding of {' and '.join(result.simulated).replace('kv_cache', 'the KV cache')}"
     if result.lost_sinks is not None:
         yield f"  Sinks       lost for {result.lost_sinks:.1%} of first tokens (they form in layer {result.sink_layer})"
-    if result.max_kl is not None:
-        yield f"  Gate        --max-kl {result.max_kl:g}: {'passed' if result.kl <= result.max_kl else 'FAILED'}"
     if result.decode:
         yield from _decode_summary(result.decode)
     if result.tasks:
         yield from _tasks_summary(result.tasks)
     if result.endpoint:
         yield from _endpoint_summary(result.endpoint)
+    if result.gates:
+        yield "Gates"
+        yield from (f"  {'passed' if gate.passed else 'FAILED'}      {gate.sentence()}" for gate in result.gates)
+    if result.passed and any(gate.smoke_test for gate in result.gates):
+        yield "  A gate passed on the smoke-test text does not count towards a push."
+
+
+def comparison_summary(result: Comparison) -> Iterator[str]:
+    for candidate in result.checkpoints:
+        yield f"== {candidate.name}"
+        yield from validation_summary(candidate.validation) if candidate.validation else [str(candidate.error)]
+        yield ""
+    width = max(len("Checkpoint"), *(len(x.name) for x in result.checkpoints))
+    yield f"{'Checkpoint':{width}}  {'Size':>10}  {'KL':>8}  {'Top-1':>7}  Gates"
+    for x in result.checkpoints:
+        figures = f"{x.validation.kl:8.5f}  {x.validation.top1_agreement:7.2%}" if x.validation else " " * 17
+        verdict = "FAILED" if not x.passed else "passed" if x.gates else "none"
+        yield f"{x.name:{width}}  {decimal(x.bytes or 0, precision=2):>10}  {figures}  {verdict}"
 
 
 def failures(result: Validation) -> Iterator[str]:
-    if result.max_kl is not None and not result.kl <= result.max_kl:
-        yield f"KL {result.kl:.5g} is above --max-kl {result.max_kl:g}."
+    yield from (gate.sentence() for gate in result.gates if not gate.passed)
     if result.endpoint and result.endpoint.fault:
-        yield _VERDICTS[result.endpoint.fault]
+        yield result.endpoint.verdict
 
 
 def _decode_summary(report: DecodeReport) -> Iterator[str]:
@@ -153,7 +162,7 @@ def _endpoint_summary(report: EndpointReport) -> Iterator[str]:
             f"  {name:24}{x.distance:8.4f}  {x.prefill_distance:7.4f}  {decode:>6}  "
             f"{x.worst_prompt_distance:12.4f}  {x.top1_agreement:6.1%}"
         )
-    yield f"  {_VERDICTS[report.fault]}"
+    yield f"  {report.verdict}"
 
 
 def generation_summary(result: Generation) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The `validate` command."""
 
+import sys
 from typing import Any
 
 import click
@@ -7,17 +8,20 @@ import click
 import mlaquant
 from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
+from mlaquant.cli.gates import gate_flags, report_flags, take_gates
+from mlaquant.errors import CheckFailed
 
 
 @click.command()
-@click.argument("checkpoint", required=False)
+@click.argument("checkpoints", metavar="[CHECKPOINT]...", nargs=-1)
 @click.option("--reference", metavar="SOURCE", help="The model that it was made from.")
 @click.option("--text", multiple=True, metavar="DATA", help=common.TEXT)
 @click.option("--column", metavar="NAME", help=common.COLUMN)
 @common.count("--seed", "Shuffles the records, and chooses the tasks' problems. [default: 0]", least=0)
 @common.count("--samples", common.SAMPLES)
 @common.count("--seq-len", common.SEQ_LEN, least=2)
-@common.max_kl
+@gate_flags
+@report_flags
 @click.option("--decode", is_flag=True, help="Also measure KL step by step, through the cache.")
 @common.count("--decode-samples", "Prompts to cut from the windows. [default: 16]")
 @common.count("--decode-tokens", "Steps to decode from each. [default: 32]")
@@ -47,15 +51,34 @@ from mlaquant.cli.console import reporting
 @common.context_parallel
 @common.gpu_experts
 @common.count("--batch-size", "Prompts to decode together. [default: 32]")
+@click.option("--cache-dir", metavar="DIR", help="Keeps the reference's results. [default: ~/.cache/mlaquant]")
+@click.option("--no-cache", is_flag=True, help="Neither read nor keep the reference's results.")
 @common.trust
 @common.device
 @common.json_output
-def validate(as_json: bool, **options: Any) -> None:
-    """Measure what a checkpoint lost, from the files on disk.
+def validate(checkpoints: tuple[str, ...], cache_dir: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None:
+    """Measure what checkpoints lost, from the files on disk.
 
     CHECKPOINT and --reference are required, unless --load-logits takes their place.
     """
+    if no_cache and cache_dir:
+        raise click.UsageError("--cache-dir has no effect with --no-cache.")
+    gates = take_gates(flags)
+    options = common.given(flags) | {"gates": gates, "cache": cache_dir or not no_cache}
+    if len(checkpoints) < 2:
+        with reporting() as progress:
+            result = mlaquant.validate(*checkpoints, **options, progress=progress)
+        common.print_result(result, summaries.validation_summary(result), as_json)
+        common.apply_gate(result)
+        return
+    from mlaquant.evaluate.validate import validate_all
+
     with reporting() as progress:
-        result = mlaquant.validate(**common.given(options), progress=progress)
-    common.print_result(result, summaries.validation_summary(result), as_json)
-    common.apply_gate(result)
+        comparison = validate_all(checkpoints, options.pop("reference", None), **options, progress=progress)
+    common.print_result(comparison, summaries.comparison_summary(comparison), as_json)
+    for candidate in comparison.checkpoints:
+        for gate in candidate.gates:
+            if not gate.passed:
+                click.echo(f"Error: {candidate.name}: {gate.sentence()}", err=True)
+    if not comparison.passed:
+        sys.exit(CheckFailed.exit_code)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
+import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from mlaquant.checkpoint.files import require_room
 from mlaquant.errors import CheckFailed, InputError
+from mlaquant.evaluate.cache import Tape
 from mlaquant.evaluate.logits_file import TOP_TOKENS, Answer, Passage, Top
 from mlaquant.evaluate.reports import DecodeReport
 from mlaquant.formats.floats import all_finite
@@ -61,6 +64,19 @@ class Decoding:
             if not all_finite(logits):
                 raise InputError(f"The reference gives NaN or infinity at step {step} of prompt {prompt}.")
             self._spill.write(logits.cpu().numpy().tobytes())
+
+    def record_reference(self, tape: Tape) -> None:
+        size = self._spill.seek(0, os.SEEK_END)
+        tape.write(json.dumps([[asdict(x) for x in self._reference], self._reference_acceptance]).encode())
+        self._spill.seek(0)
+        for _ in self._prompts.ids:
+            tape.write(self._spill.read(size // len(self._prompts.ids)))
+
+    def replay_reference(self, tape: Tape) -> None:
+        answers, self._reference_acceptance = json.loads(tape.read())
+        self._reference = [Answer.from_dict(answer) for answer in answers]
+        for _ in self._prompts.ids:
+            self._spill.write(tape.read())
 
     def run_checkpoint(self, session: Session) -> None:
         self._checkpoint, self._acceptance = self._generate(session)

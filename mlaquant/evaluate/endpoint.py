@@ -32,10 +32,8 @@ class _Served:
     prefilled: bool
 
 
-def compare_server(
-    saved: SavedLogits, server: Server, max_kl: float | None, max_distance: float | None, progress: Progress
-) -> Validation:
-    """The saved result, with the comparison added."""
+def compare_server(saved: SavedLogits, server: Server, max_distance: float | None, progress: Progress) -> Validation:
+    """The saved result, which is judged already, with the comparison added."""
     progress.start(f"Asking {server.url} for {server.model}", len(saved.passages))
     served: list[list[_Served]] = []
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:  # together, so that the server forms ragged batches
@@ -49,8 +47,8 @@ def compare_server(
         for tops, steps in zip(runtime, served, strict=True)
     ]
     file, engine = _agreement(reference, ours, saved.spellings), _agreement(runtime, served, saved.spellings)
-    result, limit = saved.validation.gated(max_kl), MAX_DISTANCE if max_distance is None else max_distance
-    bad_file = _differs(file, MAX_FILE_DISTANCE) if max_kl is None else not result.passed
+    result, limit = saved.validation, MAX_DISTANCE if max_distance is None else max_distance
+    bad_file = _differs(file, MAX_FILE_DISTANCE) if result.max_kl is None else not result.kl <= result.max_kl
     report = EndpointReport(
         url=server.url,
         model=server.model,
@@ -61,7 +59,7 @@ def compare_server(
         max_distance=limit,
         fault=_fault(bad_file, _differs(engine, limit)),
     )
-    return replace(result, endpoint=report, passed=report.fault is None)
+    return replace(result, endpoint=report, passed=result.passed and report.fault is None)
 
 
 def _follow(server: Server, spellings: Spellings, passage: Passage) -> list[_Served]:

@@ -1,5 +1,6 @@
 """Holding a result against gates, and against an earlier result."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,7 @@ from mlaquant.errors import InputError, did_you_mean
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.reports import GateResult
 from mlaquant.gates import DEFAULT_REGRESSION, EVERY_TASK, Gates, flag_of
+from mlaquant.progress import log
 
 _ROUNDING = 1e-12
 """So that a drop from 0.9 to 0.85 is within 0.05."""
@@ -61,6 +63,10 @@ def judge(result: Validation, gates: Gates, baseline: Validation | None = None) 
                 verdicts.append(_held(result, _Figure(gate, f"Score on {name}", None, True, name), gate, limit))
     if baseline:
         verdicts += _against(result, baseline, gates)
+        if missing := [was.name for was, now in _paired(result, baseline) if not now]:
+            warning = f"Only the baseline has these, on the same problems or prompts: {', '.join(missing)}"
+            log.warning("%s", warning)
+            result = replace(result, warnings=[*result.warnings, warning])
     return replace(result, max_kl=gates.max_kl, gates=verdicts, passed=all(gate.passed for gate in verdicts))
 
 
@@ -88,17 +94,17 @@ def _held(result: Validation, figure: _Figure, gate: str, limit: float, note: st
 
 
 def _against(result: Validation, baseline: Validation, gates: Gates) -> Iterator[GateResult]:
+    known = result.text_digest and baseline.text_digest
+    if not known and not math.isclose(result.reference_perplexity, baseline.reference_perplexity, rel_tol=1e-3):
+        note = "The baseline was measured on another text or reference: the reference's perplexity differs."
+        yield GateResult.failure("baseline", "Same text as the baseline", note)
+        return
     tolerance = DEFAULT_REGRESSION if gates.max_regression is None else gates.max_regression
     for was, now in _paired(result, baseline):
         if now and was.value is not None:
             limit = max(0, was.value * (1 + tolerance if now.at_most else 1 - tolerance))
             gate = _held(result, now, "baseline", limit)
-            yield replace(gate, note=f"the baseline's {gate.shown(was.value)}, and {100 * tolerance:g}% of it")
-
-
-def unmatched(result: Validation, baseline: Validation) -> list[str]:
-    """The baseline's figures that this run did not measure, or measured on other problems or prompts."""
-    return [was.name for was, now in _paired(result, baseline) if not now]
+            yield replace(gate, note=f"{100 * tolerance:g}% worse than the baseline's {gate.shown(was.value)}")
 
 
 def _paired(result: Validation, baseline: Validation) -> Iterator[tuple[_Figure, _Figure | None]]:

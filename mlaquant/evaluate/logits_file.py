@@ -3,6 +3,7 @@
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from mlaquant.checkpoint.files import digest_of, read_json, write_json
 from mlaquant.errors import InputError, explained
@@ -27,6 +28,10 @@ class Answer:
     """The model's own greedy answer."""
     top: list[Top]
     """Its predictions along the reference's answer, so that both models' have the same tokens behind them."""
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Answer":
+        return cls(data["tokens"], [Top(**top) for top in data["top"]])
 
 
 @dataclass(frozen=True)
@@ -63,13 +68,7 @@ class SavedLogits:
         if data.pop("digest", None) != digest_of(data):
             raise InputError(f"{path} has changed since it was written. Write it again with --save-logits.")
         passages = [
-            Passage(
-                passage["prompt"],
-                *(
-                    Answer(answer["tokens"], [Top(**top) for top in answer["top"]])
-                    for answer in (passage["reference"], passage["checkpoint"])
-                ),
-            )
+            Passage(passage["prompt"], Answer.from_dict(passage["reference"]), Answer.from_dict(passage["checkpoint"]))
             for passage in data["passages"]
         ]
         spellings = {int(token): text for token, text in data["spellings"].items()}

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlaquant.evaluate.reports import DecodeReport, EndpointReport, GateResult, TaskReport
+from mlaquant.evaluate.reports import DecodeReport, Details, EndpointReport, GateResult, TaskReport
 
 
 @dataclass(frozen=True)
 class LayerReport:
     layer: int
     relative_error: float
-    """The root mean square over tokens of |h - h_ref| / |h_ref|, after this layer."""
+    """The root mean square, over a sample of the tokens, of |h - h_ref| / |h_ref|, after this layer."""
     router_agreement: float | None
     """The share of the reference's chosen experts that the checkpoint chose too; None in a dense layer."""
 
@@ -55,6 +55,8 @@ class Validation:
     gates: list[GateResult] = field(default_factory=list)
     text_digest: str | None = None
     """A hash of the tokens. Results with the same one can be compared."""
+    details: Details | None = None
+    """Measured only for a report."""
 
     def gated(self, max_kl: float | None) -> "Validation":
         """With `max_kl` as its only gate."""
@@ -75,7 +77,7 @@ class Validation:
     def for_storing(self) -> "Validation":
         """Without what tells of a server or quotes the user's data."""
         tasks = [replace(x, flips=[]) for x in self.tasks]
-        return replace(self, passed=all(gate.passed for gate in self.gates), tasks=tasks, endpoint=None)
+        return replace(self, passed=all(gate.passed for gate in self.gates), tasks=tasks, endpoint=None, details=None)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Validation":
@@ -96,7 +98,7 @@ class Tally:
     def __init__(self) -> None:
         self._kl: list[Tensor] = []
         self._sums: dict[str, float] = defaultdict(float)
-        self._squared_error: dict[int, float] = defaultdict(float)
+        self._squared_error: dict[int, list[Tensor]] = defaultdict(list)
         self._shared_routes: dict[int, float] = defaultdict(float)
         self.sink_layer: int | None = None
         self.lost_sinks: float | None = None
@@ -104,7 +106,7 @@ class Tally:
     def add_hidden(self, layer: int, reference: Tensor, hidden: Tensor) -> None:
         # Token by token: over the whole tensor, a few tokens with huge activations would be all that counts.
         error = (hidden - reference).norm(dim=-1) / reference.norm(dim=-1).clamp_min(1e-30)
-        self._squared_error[layer] += float(error.double().square().sum())
+        self._squared_error[layer].append(error.double().square().flatten().cpu())
 
     def add_routes(self, layer: int, reference: Tensor, routes: Tensor) -> None:
         shared = (reference[:, :, None] == routes[:, None, :]).sum()
@@ -118,8 +120,12 @@ class Tally:
             self._sums[name] -= float(log_probs.gather(1, next_ids[:, None]).double().sum())
         self._kl.append((expected.exp() * (expected - got)).sum(-1).double().cpu())
 
+    def token_kl(self, seq_len: int) -> Tensor:
+        """[windows, seq_len]"""
+        return torch.cat(self._kl).view(-1, seq_len)
+
     def result(self, seq_len: int, smoke_test: bool, warnings: list[str]) -> Validation:
-        kl = torch.cat(self._kl).view(-1, seq_len)
+        kl = self.token_kl(seq_len)
         windows, tokens = kl.mean(1), kl.numel()
 
         def perplexity(name: str) -> float:
@@ -138,10 +144,10 @@ class Tally:
             layers=[
                 LayerReport(
                     layer,
-                    math.sqrt(error / tokens),
+                    math.sqrt(torch.cat(errors).mean()),
                     self._shared_routes[layer] / tokens if layer in self._shared_routes else None,
                 )
-                for layer, error in self._squared_error.items()
+                for layer, errors in self._squared_error.items()
             ],
             samples=len(kl),
             seq_len=seq_len,

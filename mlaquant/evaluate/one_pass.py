@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -12,7 +13,9 @@ from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.errors import InputError, first_of
 from mlaquant.evaluate import sinks
+from mlaquant.evaluate.cache import Cache
 from mlaquant.evaluate.compare import compare
+from mlaquant.evaluate.details import Inspector
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.progress import Progress, log
 from mlaquant.stream.model import StreamedModel
@@ -21,22 +24,31 @@ from mlaquant.stream.text import Windows
 
 
 def one_pass(
-    checkpoint: Checkpoint, reference: Checkpoint, windows: Windows, device: torch.device, progress: Progress
+    checkpoint: Checkpoint,
+    reference: Checkpoint,
+    windows: Windows,
+    device: torch.device,
+    progress: Progress,
+    cache: Cache,
+    tokenizer: Any = None,
 ) -> Validation:
-    _require_same_model(checkpoint, reference)
+    """With a tokenizer to spell the passages, it measures a report's `details` too."""
+    require_same_model(checkpoint, reference)
     original, model = StreamedModel(reference, device), StreamedModel(checkpoint, device)
     warnings = model.rounding.caveats + _caveats(checkpoint, reference, windows)
     for warning in warnings:
         log.warning("%s", warning)
-    tally = compare(original, model, windows.ids, progress)
+    inspector = None if tokenizer is None else Inspector(original, model, windows.ids, tokenizer)
+    tally = compare(original, model, windows, progress, cache, inspector)
     if tally.sink_layer is not None and tally.lost_sinks:
         warnings.append(sinks.advice(tally.lost_sinks, tally.sink_layer))
         log.warning("%s", warnings[-1])
     result = tally.result(windows.ids.shape[1], windows.smoke_test, warnings)
-    return replace(result, simulated=model.rounding.simulated, text_digest=windows.digest)
+    details = inspector.result(tally.token_kl(result.seq_len)) if inspector else None
+    return replace(result, simulated=model.rounding.simulated, text_digest=windows.digest, details=details)
 
 
-def _require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:
+def require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:
     def sizes(model: Checkpoint) -> dict[str, object]:
         numbers = {key: getattr(model.architecture, key) for key in ("layers", "hidden", "heads", "experts")}
         return numbers | {"vocab_size": model.config.get("vocab_size")}

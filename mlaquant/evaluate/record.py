@@ -12,6 +12,7 @@ from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
 from mlaquant.checkpoint.output import locked
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError, explained
+from mlaquant.evaluate.card import update_card
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.reports import GateResult
 from mlaquant.progress import log
@@ -32,6 +33,8 @@ class Evidence:
     """Those behind `status`; empty if it is `stale` or `none`."""
     validations: list[Validation]
     """Measured on these very files and not on the smoke-test text, the newest last."""
+    files: str = ""
+    """The hash of the config and shards; empty if nothing is recorded."""
 
     @property
     def passed(self) -> bool:
@@ -63,17 +66,17 @@ def recorded_evidence(checkpoint: Checkpoint) -> Evidence:
         ]
         verdicts = _verdicts(manifest)
         runs = [[GateResult(**gate) for gate in x["gates"]] for x in verdicts if x["files"] == files]
-    validations = [result for result in results if not result.smoke_test]
+    status, gates = _standing(runs) if runs or not verdicts else ("stale", [])
+    return Evidence(status, gates, [result for result in results if not result.smoke_test], files)
+
+
+def _standing(runs: list[list[GateResult]]) -> tuple[Status, list[GateResult]]:
     for gates in reversed(runs):
         if not all(gate.passed for gate in gates):
-            return Evidence("failed", gates, validations)
+            return "failed", gates
         if not any(gate.smoke_test for gate in gates):
-            return Evidence("passed", gates, validations)
-    return (
-        Evidence("smoke_test", runs[-1], validations)
-        if runs
-        else Evidence("stale" if verdicts else "none", [], validations)
-    )
+            return "passed", gates
+    return ("smoke_test", runs[-1]) if runs else ("none", [])
 
 
 def files_digest(checkpoint: Checkpoint) -> str:
@@ -112,6 +115,7 @@ class Record:
         if not checkpoint.location.repo and Manifest.load(self._folder):
             with explained(f"reading {self._folder}"):
                 source = SourceIdentity.of(reference)
+                self._fingerprint = source.fingerprint
                 self._key = {
                     "files": files_digest(checkpoint),
                     "reference": digest_of([source.fingerprint, source.touched]),
@@ -129,9 +133,9 @@ class Record:
         """Add the result, and drop those that were measured on other files. Earlier decoding and tasks are kept."""
         self._update(result, result.gates)
 
-    def save_failure(self, gate: GateResult) -> None:
+    def save_failure(self, message: str) -> None:
         """For a checkpoint that could not be measured to the end."""
-        self._update(None, [gate])
+        self._update(None, [GateResult.not_finite(message)])
 
     def _update(self, result: Validation | None, gates: list[GateResult]) -> None:
         if not self._key:
@@ -146,6 +150,7 @@ class Record:
                     manifest.validations = self._with_result(manifest.validations, result)
                 if asdict(manifest) != before:
                     manifest.save(self._folder)
+                update_card(self._folder, manifest, self._key["files"])
         except (OSError, InputError) as error:
             log.warning("The result is not recorded in %s: %s", self._folder, error)
 
@@ -162,4 +167,5 @@ class Record:
             tasks = {task.name: task for task in earlier.tasks + result.tasks}
             result = replace(result, decode=result.decode or earlier.decode, tasks=list(tasks.values()))
         kept = [x for x in entries if x["measured_on"]["files"] == self._key["files"] and x["measured_on"] != self._key]
-        return [*kept, {"measured_on": self._key, "result": asdict(result.for_storing())}]
+        entry = {"measured_on": self._key, "reference_fingerprint": self._fingerprint}
+        return [*kept, entry | {"result": asdict(result.for_storing())}]

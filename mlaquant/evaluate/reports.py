@@ -5,6 +5,13 @@ from typing import Literal
 
 from mlaquant.gates import flag_of
 
+_VERDICTS = {
+    None: "The server agrees with our runtime, and the file with the reference.",
+    "file": "The file is at fault: it is far from the reference in our runtime too, and the server runs it as we do.",
+    "engine": "The engine is at fault, if it serves this very file: our runtime runs the file well, and it differs.",
+    "both": "The file is far from the reference in our runtime, and the server differs from our runtime as well.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeReport:
@@ -59,6 +66,10 @@ class TaskReport:
     flips: list[Flip] = field(default_factory=list)
     """The first few. They quote the user's data, so they are never stored."""
 
+    @property
+    def points(self) -> str:
+        return f"{100 * self.difference:+.1f} ({100 * self.difference_low:+.1f} to {100 * self.difference_high:+.1f})"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Agreement:
@@ -85,18 +96,22 @@ class EndpointReport:
     max_distance: float
     fault: Literal["file", "engine", "both"] | None
 
+    @property
+    def verdict(self) -> str:
+        return _VERDICTS[self.fault]
+
 
 @dataclass(frozen=True, kw_only=True)
 class GateResult:
     """One figure, held against one limit."""
 
     gate: str
-    """The field of `Gates` that set the limit, or `finite` for a checkpoint that gave NaN or infinity."""
+    """The field of `Gates` that set the limit, `endpoint`, or `finite` for a checkpoint that gave NaN."""
     figure: str
     """What was measured, in words."""
     value: float | None
     """None if it could not be measured; `note` then says why."""
-    limit: float
+    limit: float | None
     at_most: bool
     """Whether the limit is an upper one."""
     share: bool = False
@@ -106,17 +121,80 @@ class GateResult:
     """Whether the figure comes from the built-in text. Task scores never do."""
     note: str = ""
 
+    @classmethod
+    def failure(cls, gate: str, figure: str, note: str) -> "GateResult":
+        """Of a gate that has no figure to hold against a limit."""
+        return cls(
+            gate=gate, figure=figure, value=None, limit=None, at_most=True, passed=False, smoke_test=False, note=note
+        )
+
+    @classmethod
+    def not_finite(cls, message: str) -> "GateResult":
+        return cls.failure("finite", "Finite outputs", message)
+
     def shown(self, number: float | None) -> str:
         return "none" if number is None else f"{100 * number:.4g}%" if self.share else f"{number:.5g}"
 
     @property
     def bound(self) -> str:
+        if self.limit is None:
+            return "none"
         return f"{'at most' if self.at_most else 'at least'} {self.shown(self.limit)}"
 
     def sentence(self) -> str:
-        if self.value is None:
+        if self.value is None or self.gate == "endpoint":
             return self.note
         side = "within" if self.passed else "above" if self.at_most else "below"
         limit = self.shown(self.limit)
         source = f"{limit} ({self.note})" if self.note else f"{flag_of(self.gate)} {limit}"
         return f"{self.figure} {self.shown(self.value)} is {side} {source}."
+
+
+@dataclass(frozen=True)
+class Guess:
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A token of the text, and what both models expected in its place."""
+
+    text: str
+    kl: float
+    reference: list[Guess]
+    checkpoint: list[Guess]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excerpt:
+    window: int
+    start: int
+    """The position of its first piece."""
+    kl: float
+    lead: str
+    """Some of the text before it."""
+    pieces: list[Piece]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsReport:
+    layer: int
+    load: list[int]
+    """How many tokens chose each expert, in the reference."""
+    error: list[float | None]
+    """Of each expert's output, relative to the reference's on the same inputs. None if it is not finite."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Details:
+    """Measured only for a report. It quotes the user's text, so it is never recorded."""
+
+    kl_by_position: list[float]
+    kl_by_window: list[float]
+    kl_by_layer: list[float]
+    """Between the predictions that the heads make from the states after each layer."""
+    layer_tokens: int
+    """The size of the sample behind `kl_by_layer`."""
+    experts: list[ExpertsReport]
+    excerpts: list[Excerpt]

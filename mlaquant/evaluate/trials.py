@@ -1,14 +1,17 @@
 """Everything that runs through the decode runtime: all the reference's work, then all the checkpoint's."""
 
+import json
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.location import locate
+from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.errors import explained
 from mlaquant.evaluate import decode, tasks
+from mlaquant.evaluate.cache import Cache
 from mlaquant.evaluate.logits_file import Passage, SavedLogits
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.prompting import Prompter
@@ -56,11 +59,15 @@ class Trials:
             self.prompts = decode.cut_prompts(windows.ids, context, wanted.decode_samples, wanted.decode_tokens)
             decode.require_spill_room(self.prompts, configs[0].vocab_size)
 
-    def run(self, result: Validation, progress: Progress) -> SavedLogits:
+    @property
+    def task_names(self) -> list[str]:
+        return [task.name for task in self._tasks]
+
+    def run(self, result: Validation, progress: Progress, cache: Cache) -> SavedLogits:
         """Add to the one-pass result."""
         with explained("keeping the reference's logits"), tempfile.TemporaryFile() as spill:
             steps = decode.Decoding(self.prompts, spill) if self.prompts else None
-            expected = self._run_model(self._reference, "reference", steps.run_reference if steps else None, progress)
+            expected = self._run_reference(steps, progress, cache)
             got = self._run_model(self._checkpoint, "checkpoint", steps.run_checkpoint if steps else None, progress)
         report = steps.report() if steps else None
         scores = [tasks.score(*parts) for parts in zip(self._tasks, expected, got, strict=True)]
@@ -70,6 +77,26 @@ class Trials:
         result = replace(result, decode=report, tasks=scores, warnings=result.warnings + warnings)
         passages = steps.passages() if steps else []
         return SavedLogits(result, passages, self._spellings(passages))
+
+    def _run_reference(
+        self, steps: decode.Decoding | None, progress: Progress, cache: Cache
+    ) -> list[list[tasks.Reply]]:
+        models, options = [self._reference], self._options
+        if options.draft and not options.drafts_by_mtp:
+            models.append(open_checkpoint(locate(options.draft)))
+        asked = [[x.prompts, x.limits, [(p.kind.cue, p.kind.max_tokens) for p in x.problems]] for x in self._tasks]
+        with cache.tape(
+            models, self._device, ["trials", asdict(options), self.prompts and vars(self.prompts), asked]
+        ) as tape:
+            if tape.replaying:
+                if steps:
+                    steps.replay_reference(tape)
+                return [[(text, whole) for text, whole in task] for task in json.loads(tape.read())]
+            replies = self._run_model(self._reference, "reference", steps.run_reference if steps else None, progress)
+            if steps:
+                steps.record_reference(tape)
+            tape.write(json.dumps(replies).encode())
+            return replies
 
     def _run_model(
         self, model: Checkpoint, role: str, run_steps: Callable[[Session], None] | None, progress: Progress

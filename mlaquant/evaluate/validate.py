@@ -1,9 +1,11 @@
-"""Measuring what a checkpoint lost, from the files on disk."""
+"""Measuring what checkpoints lost, from the files on disk."""
 
-import os
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,18 +13,30 @@ from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.split_reader import is_split_root, open_model
 from mlaquant.devices import resolve_device
-from mlaquant.errors import InputError
+from mlaquant.errors import CheckFailed, InputError
+from mlaquant.evaluate.baseline import Baselines
+from mlaquant.evaluate.cache import Cache
+from mlaquant.evaluate.comparison import Candidate, Comparison, names_of, recipe_of
+from mlaquant.evaluate.judging import judge, require_tasks
 from mlaquant.evaluate.logits_file import SavedLogits, check_destination
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.one_pass import one_pass
+from mlaquant.evaluate.one_pass import one_pass, require_same_model
 from mlaquant.evaluate.record import Record
+from mlaquant.evaluate.report.files import Outputs
+from mlaquant.evaluate.request import PROBLEMS, RUNTIME, STEPS, File, Request
+from mlaquant.gates import Gates
 from mlaquant.progress import Progress
 from mlaquant.stream.text import Source, Windows, load_windows
+from mlaquant.stream.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from mlaquant.evaluate.server import Server
+    from mlaquant.evaluate.trials import Trials
 
 
 def validate(
-    checkpoint: str | os.PathLike[str] | None = None,
-    reference: str | os.PathLike[str] | None = None,
+    checkpoint: File | None = None,
+    reference: File | None = None,
     *,
     text: Source | Sequence[Source] | None = None,
     column: str | None = None,
@@ -30,22 +44,27 @@ def validate(
     samples: int | None = None,
     seq_len: int | None = None,
     max_kl: float | None = None,
+    gates: Gates | Mapping[str, Any] | None = None,
     decode: bool = False,
     decode_samples: int | None = None,
     decode_tokens: int | None = None,
     tasks: bool | Source | Sequence[Source] = False,
     task_samples: int | None = None,
     task_max_tokens: int | None = None,
-    save_logits: str | os.PathLike[str] | None = None,
-    load_logits: str | os.PathLike[str] | None = None,
+    save_logits: File | None = None,
+    load_logits: File | None = None,
     endpoint: str | None = None,
     endpoint_model: str | None = None,
     max_distance: float | None = None,
-    draft: str | os.PathLike[str] | None = None,
+    draft: File | None = None,
     draft_tokens: int | None = None,
     context_parallel: int | None = None,
     gpu_experts: int | None = None,
     batch_size: int | None = None,
+    report: File | None = None,
+    junit: File | None = None,
+    summary: File | None = None,
+    cache: bool | File = True,
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: Progress | None = None,
@@ -53,65 +72,107 @@ def validate(
     """Compare a checkpoint with the model that it was made from. A failed gate sets `passed` to False.
 
     `tasks=True` means the built-in tasks. `load_logits` takes the place of both models, for an `endpoint`.
+    `cache` is a folder for the reference's results, True for the usual one, or False.
     """
-    progress = progress or Progress()
-    decode = decode or any(x is not None for x in (draft, save_logits, endpoint))
-    steps = _given(decode_samples=decode_samples, decode_tokens=decode_tokens)
-    problems = _given(task_samples=task_samples, task_max_tokens=task_max_tokens)
-    sizes = _given(draft_tokens=draft_tokens, context_parallel=context_parallel, batch_size=batch_size)
-    options = sizes | _given(draft=None if draft is None else os.fspath(draft), gpu_experts=gpu_experts)
-    _check_numbers(steps | problems | sizes, max_kl, max_distance)
-    _refuse(steps, not decode, "needs --decode")
-    _refuse(problems, not tasks, "needs --tasks")
-    _refuse(options, not decode and not tasks, "needs --decode or --tasks")
-    serving = _given(load_logits=load_logits, endpoint_model=endpoint_model, max_distance=max_distance)
-    _refuse(serving, endpoint is None, "needs --endpoint")
+    options = {name: value for name, value in locals().items() if name not in ("checkpoint", "reference")}
+    (only,) = validate_all([] if checkpoint is None else [checkpoint], reference, **options).checkpoints
+    if not only.validation:
+        raise CheckFailed(only.error)
+    return only.validation
 
-    if load_logits is not None and endpoint is not None:
-        if checkpoint is not None or reference is not None:
+
+def validate_all(
+    checkpoints: Sequence[File], reference: File | None, *, progress: Progress | None = None, **options: Any
+) -> Comparison:
+    """`validate` for several checkpoints, with its options. One that gives NaN fails, and the others go on."""
+    request, progress = Request.of(**options), progress or Progress()
+    if request.load_logits is not None:
+        if checkpoints or reference is not None:
             raise InputError("--load-logits takes the place of CHECKPOINT and --reference. Leave them out.")
-        unused = _given(text=text, column=column, samples=samples, seq_len=seq_len, save_logits=save_logits)
-        unused |= steps | options | _given(tasks=tasks or None, seed=seed or None)
-        _refuse(unused, True, "has no effect with --load-logits, which loads no model")
-        return _compare_saved(Path(load_logits).expanduser(), endpoint, endpoint_model, max_kl, max_distance, progress)
-    if checkpoint is None or reference is None:
+        request.check_without_models()
+    elif isinstance(checkpoints, str) or not checkpoints or reference is None:
         raise InputError("Give CHECKPOINT and --reference SOURCE, the model that it was made from.")
+    if len(checkpoints) > 1:
+        request.refuse(("endpoint", "save_logits"), "takes one checkpoint at a time")
+    outputs = Outputs.of(request)
+    baselines = Baselines.load(Path(request.gates.baseline).expanduser()) if request.gates.baseline else None
+    if reference is None:
+        comparison = _compare_saved(request, baselines, progress)
+    else:
+        comparison = _Run(request, checkpoints, reference, baselines).measure(progress)
+    outputs.write(comparison)
+    return comparison
 
-    if destination := None if save_logits is None else Path(save_logits).expanduser():
-        check_destination(destination)
-    server = None
-    if endpoint is not None:
-        from mlaquant.evaluate.endpoint import compare_server
-        from mlaquant.evaluate.server import Server
 
-        server = Server(endpoint, endpoint_model)
-    where = resolve_device(device)
-    for name in (checkpoint, reference):  # a mistake in either must not wait for the other's download
-        if not is_split_root(name):
-            locate(name)
-    quantized, original = open_model(checkpoint), open_model(reference)
-    windows = load_windows(original, text, samples, seq_len, trust_remote_code, column=column, seed=seed)
-    if not decode and not tasks:
-        return measure(quantized, original, windows, max_kl, where, progress)
+@dataclass(frozen=True)
+class _Subject:
+    name: str
+    checkpoint: Checkpoint
+    baseline: Validation | None
+    trials: Trials | None
 
-    from mlaquant.evaluate.trials import Trials, Wanted  # these bring in the runtime's kernels
-    from mlaquant.runtime.session import Options
 
-    wanted = Wanted(decode=decode, tasks=tasks, seed=seed, **steps, **problems)
-    trials = Trials(quantized, original, windows, wanted, Options(**options), where, trust_remote_code)
-    if server and trials.prompts:
-        server.require_context(max(map(len, trials.prompts.ids)) + trials.prompts.steps)
-    record = Record(quantized, original, windows)
-    saved = trials.run(one_pass(quantized, original, windows, where, progress).gated(max_kl), progress)
-    record.save(saved.validation)
-    if destination:
-        saved.save(destination)
-    return compare_server(saved, server, max_kl, max_distance, progress) if server else saved.validation
+class _Run:
+    """Making one checks every checkpoint, file and gate, and runs no model."""
+
+    def __init__(self, request: Request, names: Sequence[File], reference: File, baselines: Baselines | None) -> None:
+        self._request, self._cache, self._device = request, Cache.of(request.cache), resolve_device(request.device)
+        self._logits = None if request.save_logits is None else Path(request.save_logits).expanduser()
+        if self._logits:
+            check_destination(self._logits)
+        self._server = None if request.endpoint is None else _server(request)
+        for name in (*names, reference):  # a mistake in one must not wait for another's download
+            if not is_split_root(name):
+                locate(name)
+        checkpoints, self._reference = [open_model(name) for name in names], open_model(reference)
+        text = request.text, request.samples, request.seq_len, request.trust_remote_code
+        self._windows = load_windows(self._reference, *text, column=request.column, seed=request.seed)
+        self._tokenizer = load_tokenizer(self._reference, request.trust_remote_code) if request.report else None
+        self._subjects, (count, length) = [], self._windows.ids.shape
+        for name, checkpoint in zip(names_of(checkpoints), checkpoints, strict=True):
+            require_same_model(checkpoint, self._reference)
+            baseline = baselines.choose(name, self._windows.digest, (count, length)) if baselines else None
+            trials = self._trials(checkpoint) if request.decode or request.tasks else None
+            self._subjects.append(_Subject(name, checkpoint, baseline, trials))
+
+    def measure(self, progress: Progress) -> Comparison:
+        return Comparison.of(self._reference, [self._candidate(subject, progress) for subject in self._subjects])
+
+    def _trials(self, checkpoint: Checkpoint) -> Trials:
+        from mlaquant.evaluate.trials import Trials, Wanted  # these bring in the runtime's kernels
+        from mlaquant.runtime.session import Options
+
+        request = self._request
+        wanted = Wanted(
+            decode=request.decode, tasks=request.tasks, seed=request.seed, **request.given(*STEPS, *PROBLEMS)
+        )
+        options, trust = Options(**request.given(*RUNTIME)), request.trust_remote_code
+        trials = Trials(checkpoint, self._reference, self._windows, wanted, options, self._device, trust)
+        require_tasks(request.gates, trials.task_names)
+        if self._server and trials.prompts:
+            self._server.require_context(max(map(len, trials.prompts.ids)) + trials.prompts.steps)
+        return trials
+
+    def _candidate(self, subject: _Subject, progress: Progress) -> Candidate:
+        checkpoint, reference, windows = subject.checkpoint, self._reference, self._windows
+        candidate = Candidate(name=subject.name, bytes=checkpoint.nbytes, recipe=recipe_of(checkpoint))
+        record = Record(checkpoint, reference, windows)
+        try:
+            result = one_pass(checkpoint, reference, windows, self._device, progress, self._cache, self._tokenizer)
+            saved = subject.trials.run(result, progress, self._cache) if subject.trials else SavedLogits(result, [], {})
+        except CheckFailed as error:
+            record.save_failure(str(error))
+            return replace(candidate, error=str(error))
+        saved = replace(saved, validation=judge(saved.validation, self._request.gates, subject.baseline))
+        record.save(saved.validation)
+        if self._logits:
+            saved.save(self._logits)
+        result = _with_server(saved, self._server, self._request, progress) if self._server else saved.validation
+        return replace(candidate, validation=result)
 
 
 def check_gate(max_kl: float | None) -> None:
-    if max_kl is not None and not 0 <= max_kl < float("inf"):
-        raise InputError(f"--max-kl must be a finite number, 0 or more, not {max_kl}.")
+    Gates(max_kl=max_kl)
 
 
 def measure(
@@ -126,34 +187,36 @@ def measure(
 ) -> Validation:
     """Validate on given windows. With `reuse`, a result recorded for the same files and tokens will do."""
     record = Record(checkpoint, reference, windows)
-    recorded = record.find() if reuse else None
-    result = (recorded or one_pass(checkpoint, reference, windows, device, progress)).gated(max_kl)
+    result = record.find() if reuse else None
+    try:
+        result = judge(
+            result or one_pass(checkpoint, reference, windows, device, progress, Cache.of()), Gates(max_kl=max_kl)
+        )
+    except CheckFailed as error:
+        record.save_failure(str(error))
+        raise
     record.save(result)
     return result
 
 
-def _compare_saved(
-    path: Path, url: str, model: str | None, max_kl: float | None, max_distance: float | None, progress: Progress
-) -> Validation:
-    from mlaquant.evaluate.endpoint import compare_server
+def _compare_saved(request: Request, baselines: Baselines | None, progress: Progress) -> Comparison:
+    saved, server = SavedLogits.load(Path(request.load_logits or "").expanduser()), _server(request)
+    server.require_context(max(len(x.prompt) + len(x.reference.tokens) for x in saved.passages))
+    result = saved.validation
+    baseline = (
+        baselines.choose(server.model, result.text_digest, (result.samples, result.seq_len)) if baselines else None
+    )
+    result = _with_server(replace(saved, validation=judge(result, request.gates, baseline)), server, request, progress)
+    return Comparison.of(None, [Candidate(name=server.model, validation=result)])
+
+
+def _server(request: Request) -> Server:
     from mlaquant.evaluate.server import Server
 
-    saved, server = SavedLogits.load(path), Server(url, model)
-    server.require_context(max(len(x.prompt) + len(x.reference.tokens) for x in saved.passages))
-    return compare_server(saved, server, max_kl, max_distance, progress)
+    return Server(request.endpoint or "", request.endpoint_model)
 
 
-def _given(**settings: Any) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
+def _with_server(saved: SavedLogits, server: Server, request: Request, progress: Progress) -> Validation:
+    from mlaquant.evaluate.endpoint import compare_server
 
-
-def _check_numbers(counts: dict[str, int], max_kl: float | None, max_distance: float | None) -> None:
-    check_gate(max_kl)
-    _refuse({name: count for name, count in counts.items() if count < 1}, True, "must be at least 1")
-    if max_distance is not None and not 0 <= max_distance <= 1:
-        raise InputError(f"--max-distance must be from 0 to 1, not {max_distance}.")
-
-
-def _refuse(settings: dict[str, Any], condition: bool, reason: str) -> None:
-    if settings and condition:
-        raise InputError(f"--{next(iter(settings)).replace('_', '-')} {reason}.")
+    return compare_server(saved, server, request.max_distance, progress)
