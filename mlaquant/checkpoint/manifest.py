@@ -30,7 +30,7 @@ class SourceIdentity:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "SourceIdentity":
         location = checkpoint.location
-        stats = [(location.folder / shard).stat() for shard in checkpoint.shards]
+        stats = [] if location.commit else [(location.folder / shard).stat() for shard in checkpoint.shards]
         layout = {
             name: [(part.dtype, part.shape, part.offset) for part in weight.parts]
             for name, weight in checkpoint.weights.items()

@@ -34,7 +34,7 @@ def compare(
     inspector: Inspector | None = None,
 ) -> Tally:
     architecture, (count, length) = reference.checkpoint.architecture, windows.ids.shape
-    share = max(LEAST_SAMPLE, SAMPLE_VALUES // (architecture.layers * architecture.hidden)) / windows.ids.numel()
+    share = max(LEAST_SAMPLE, SAMPLE_VALUES // (architecture.layers * reference.state.width)) / windows.ids.numel()
     inputs = ["one pass", windows.digest, count, length, PASS_TOKENS, share, reference.rounding.simulated]
     tally, openings = Tally(), [sinks.first_tokens(windows.ids).to(reference.device)]
     with cache.tape([reference.checkpoint], reference.device, inputs) as tape:
@@ -57,7 +57,7 @@ def _compare_pass(
     inspector: Inspector | None,
     progress: Progress,
 ) -> None:
-    ids, layers = batches[-1], reference.checkpoint.architecture.layers
+    ids, layers, values = batches[-1], reference.checkpoint.architecture.layers, reference.state.values
     # `got` holds the states of the openings, for as long as they are followed, and then of the windows.
     original, got = ReferencePass(reference, tape, batches, sample), embed(model, batches)
     for layer in range(layers):
@@ -67,13 +67,13 @@ def _compare_pass(
                 got, routes = model.run_layer(layer, *got)
             _require_finite(got[-1], f"layer {layer}")
             sampled = got[-1].flatten(0, 1)[sample]
-            tally.add_hidden(layer, expected.sample, sampled)
+            tally.add_hidden(layer, values(expected.sample), values(sampled))
             if expected.routes is not None and routes is not None:
                 tally.add_routes(layer, expected.routes, routes)
             if inspector:
                 inspector.add_layer(layer, expected, sampled, ids.numel())
             if expected.sinks is not None:
-                tally.sink_layer, tally.lost_sinks = layer, sinks.lost_share(expected.sinks, got[0])
+                tally.sink_layer, tally.lost_sinks = layer, sinks.lost_share(expected.sinks, values(got[0]))
             if tally.sink_layer is not None or layer >= layers // 2:
                 got = got[-1:]
         progress.advance(len(ids), f"layer {layer} comparison")

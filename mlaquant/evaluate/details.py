@@ -26,7 +26,7 @@ class Inspector:
     def __init__(self, reference: StreamedModel, model: StreamedModel, windows: Tensor, tokenizer: Any) -> None:
         self._models, self._windows, self._tokenizer = (reference, model), windows, tokenizer
         architecture = reference.checkpoint.architecture
-        tokens = min(MOST_LENS, max(LEAST_LENS, LENS_VALUES // (architecture.layers * architecture.hidden)))
+        tokens = min(MOST_LENS, max(LEAST_LENS, LENS_VALUES // (architecture.layers * reference.state.width)))
         self._experts, self._lens_share = architecture.experts, tokens / windows.numel()
         self._waiting: dict[int, Tensor] = {}
         self._layer_kl: dict[int, list[Tensor]] = defaultdict(list)

@@ -34,7 +34,8 @@ def one_pass(
 ) -> Validation:
     """With a tokenizer to spell the passages, it measures a report's `details` too."""
     require_same_model(checkpoint, reference)
-    original, model = StreamedModel(reference, device), StreamedModel(checkpoint, device)
+    original = StreamedModel(reference, device, as_reference=reference.location.folder != checkpoint.location.folder)
+    model = StreamedModel(checkpoint, device)
     warnings = model.rounding.caveats + _caveats(checkpoint, reference, windows)
     for warning in warnings:
         log.warning("%s", warning)
@@ -51,7 +52,7 @@ def one_pass(
 def require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:
     def sizes(model: Checkpoint) -> dict[str, object]:
         numbers = {key: getattr(model.architecture, key) for key in ("layers", "hidden", "heads", "experts")}
-        return numbers | {"vocab_size": model.config.get("vocab_size")}
+        return numbers | {"vocab_size": model.text_config.get("vocab_size")}
 
     for key, expected in sizes(reference).items():
         if (got := sizes(checkpoint)[key]) != expected:

@@ -133,9 +133,9 @@ class Record:
         """Add the result, and drop those that were measured on other files. Earlier decoding and tasks are kept."""
         self._update(result, result.gates)
 
-    def save_failure(self, message: str) -> None:
-        """For a checkpoint that could not be measured to the end."""
-        self._update(None, [GateResult.not_finite(message)])
+    def save_verdict(self, gates: list[GateResult]) -> None:
+        """For a result that is recorded already, or a checkpoint that could not be measured to the end."""
+        self._update(None, gates)
 
     def _update(self, result: Validation | None, gates: list[GateResult]) -> None:
         if not self._key:

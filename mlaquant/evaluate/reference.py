@@ -19,7 +19,7 @@ class LayerTrace:
     """What the comparison needs of one of the reference's layers."""
 
     sample: Tensor
-    """[tokens, hidden]: the states of the sampled tokens."""
+    """[tokens, width]: the rows of the sampled tokens."""
     routes: Tensor | None = None
     sinks: Tensor | None = None
     """The states of the openings, in the layer that turns them into attention sinks."""
@@ -36,7 +36,7 @@ class ReferencePass:
         return LayerTrace(**self._through_tape(lambda: self._run(index, follow_openings)))
 
     def last_states(self, window: int) -> Tensor:
-        """[1, length, hidden]"""
+        """[1, length, width]"""
         return self._through_tape(lambda: {"states": self._states[-1][window : window + 1]})["states"]
 
     def _run(self, index: int, follow_openings: bool) -> dict[str, Tensor]:
@@ -45,8 +45,8 @@ class ReferencePass:
         trace = {"sample": self._states[-1].flatten(0, 1)[self._sample]}
         if routes is not None:
             trace["routes"] = routes.to(torch.int16)
-        if follow_openings and sinks.formed(*self._states):
-            trace["sinks"] = self._states[0]
+        if follow_openings and sinks.formed(*map(self._model.state.values, self._states)):
+            trace["sinks"] = self._model.state.values(self._states[0])
         return trace
 
     def _through_tape(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mlaquant.checkpoint.location import locate
-from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.split_reader import is_split_root, open_model
 from mlaquant.devices import resolve_device
 from mlaquant.errors import CheckFailed, InputError
@@ -23,7 +23,9 @@ from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.one_pass import one_pass, require_same_model
 from mlaquant.evaluate.record import Record
 from mlaquant.evaluate.report.files import Outputs
+from mlaquant.evaluate.reports import GateResult
 from mlaquant.evaluate.request import PROBLEMS, RUNTIME, STEPS, File, Request
+from mlaquant.families import FAMILY_KEY
 from mlaquant.gates import Gates
 from mlaquant.progress import Progress
 from mlaquant.stream.text import Source, Windows, load_windows
@@ -121,10 +123,7 @@ class _Run:
         if self._logits:
             check_destination(self._logits)
         self._server = None if request.endpoint is None else _server(request)
-        for name in (*names, reference):  # a mistake in one must not wait for another's download
-            if not is_split_root(name):
-                locate(name)
-        checkpoints, self._reference = [open_model(name) for name in names], open_model(reference)
+        checkpoints, self._reference = _open(names, reference)
         text = request.text, request.samples, request.seq_len, request.trust_remote_code
         self._windows = load_windows(self._reference, *text, column=request.column, seed=request.seed)
         self._tokenizer = load_tokenizer(self._reference, request.trust_remote_code) if request.report else None
@@ -161,7 +160,7 @@ class _Run:
             result = one_pass(checkpoint, reference, windows, self._device, progress, self._cache, self._tokenizer)
             saved = subject.trials.run(result, progress, self._cache) if subject.trials else SavedLogits(result, [], {})
         except CheckFailed as error:
-            record.save_failure(str(error))
+            record.save_verdict([GateResult.not_finite(str(error))])
             return replace(candidate, error=str(error))
         saved = replace(saved, validation=judge(saved.validation, self._request.gates, subject.baseline))
         record.save(saved.validation)
@@ -169,6 +168,17 @@ class _Run:
             saved.save(self._logits)
         result = _with_server(saved, self._server, self._request, progress) if self._server else saved.validation
         return replace(candidate, validation=result)
+
+
+def _open(names: Sequence[File], reference: File) -> tuple[list[Checkpoint], Checkpoint]:
+    """A mistake in one must not wait for another's download."""
+    for name in names:
+        if not is_split_root(name):
+            read_config(locate(name))[1].family.require_runnable()
+    location = None if is_split_root(reference) else locate(reference)
+    checkpoints = [open_model(name) for name in names]
+    described = checkpoints[0].config.get(FAMILY_KEY)
+    return checkpoints, open_checkpoint(location, described) if location else open_model(reference)
 
 
 def check_gate(max_kl: float | None) -> None:
@@ -187,15 +197,17 @@ def measure(
 ) -> Validation:
     """Validate on given windows. With `reuse`, a result recorded for the same files and tokens will do."""
     record = Record(checkpoint, reference, windows)
-    result = record.find() if reuse else None
+    recorded = record.find() if reuse else None
     try:
-        result = judge(
-            result or one_pass(checkpoint, reference, windows, device, progress, Cache.of()), Gates(max_kl=max_kl)
-        )
+        result = recorded or one_pass(checkpoint, reference, windows, device, progress, Cache.of())
     except CheckFailed as error:
-        record.save_failure(str(error))
+        record.save_verdict([GateResult.not_finite(str(error))])
         raise
-    record.save(result)
+    result = judge(result, Gates(max_kl=max_kl))
+    if result == recorded:
+        record.save_verdict(result.gates)
+    else:
+        record.save(result)
     return result
 
 
