@@ -120,7 +120,7 @@ def test_broken_json(source, refused, name, content):
 
 def test_a_quantized_source(source, tmp_path, refused):
     quantize(source, tmp_path / "packed")
-    assert "Choose a --format" in refused(tmp_path / "packed")
+    assert "--format nvfp4a16 or nvfp4 copies" in refused(tmp_path / "packed")
 
 
 def test_a_bf16_copy_that_kept_its_fp8_config(source, out):

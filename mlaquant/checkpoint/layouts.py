@@ -116,16 +116,20 @@ class Packed:
         """The loaded scales as float32 numbers, whether they are stored as such or as exponents."""
         return mxfp4.powers(scales) if self.scales.dtype in EXPONENTS else scales.float()
 
+    def fp8_scales(self, load: Callable[[Stored], Tensor]) -> Tensor:
+        """float32: one, one for each row, or one for each block of columns in each row or block of rows."""
+        return self.factors(load(self.scales)).view(fp8.scale_grid(self.shape, self.scales.numel) or ())
+
     def require_shape(self, stated: Tensor) -> None:
         if (declared := tuple(stated.tolist())) != self.shape:
             raise InputError(f"{self.codes.name} is not 4-bit: its 'weight_shape' is {list(declared)}.")
 
     def decode(self, load: Callable[[Stored], Tensor]) -> Tensor:
         """The float32 matrix."""
+        if self.format == "fp8":
+            return fp8.decode(load(self.codes), self.fp8_scales(load))
         codes, scales = load(self.codes), load(self.scales)
         others = {part: load(stored) for part, stored in self.others.items()}
-        if self.format == "fp8":
-            return fp8.decode(codes, self.factors(scales).view(fp8.scale_grid(self.shape, scales.numel()) or ()))
         if self.format == "mxfp4":
             return mxfp4.decode(codes, scales)
         if self.format == "int4":

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from mlaquant.checkpoint.by_heads import by_heads
 from mlaquant.checkpoint.layouts import ACTIVATION_SCALES, PARTS, Packed, recognise
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.errors import InputError, first_of
@@ -32,11 +33,12 @@ def gather_weights(tensors: Mapping[str, Stored], architecture: Architecture) ->
                     raise InputError(f"{tensor.name} is stored twice, under two names.")
             elif modules[module].setdefault(part, tensor) is not tensor:
                 raise InputError(f"{name} is stored twice: alone, and in a stack of experts or under another name.")
+    special = by_heads(modules, size) if (size := architecture.key_head_size) else {}
     for module, parts in modules.items():
         if parts.keys() == {"scale"}:  # a parameter of that name, and no matrix's scale
             weights[f"{module}.scale"] = parts["scale"]
         else:
-            weights[f"{module}.weight"] = recognise(module, parts)
+            weights[f"{module}.weight"] = special.get(module) or recognise(module, parts)
     _check_whole(weights, architecture)
     return weights, activation_scales
 

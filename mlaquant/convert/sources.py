@@ -36,7 +36,7 @@ def require_format(name: str, recipe: Recipe, four_bits: str | None, group: int 
         option = f" --group-size {group}" if group in INT4_GROUPS[1:] else ""
         raise InputError(
             f"{name} is quantized already, to {four_bits.upper()}, so rounding it again saves nothing by itself. "
-            f"Choose a --format: {_WAYS_OUT[four_bits].format(group=option)}."
+            f"Choose one: {_WAYS_OUT[four_bits].format(group=option)}."
         )
 
 

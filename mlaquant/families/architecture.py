@@ -91,6 +91,8 @@ class Architecture:
     """How many copies of the hidden state pass from layer to layer."""
     shared_indices: int = 0
     """The positions that a sparse layer picks for each token, if later layers reuse its choice."""
+    key_head_size: int | None = None
+    """Set where FP8 blocks may start anew at each head of the keys."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], origin: str) -> "Architecture":
@@ -116,6 +118,7 @@ class Architecture:
             recurrent_layers=_recurrent_layers(config, layers, origin),
             streams=size("hc_mult") if family.engine_code == "deepseek_v4" else 1,
             shared_indices=size("index_topk") if _shares_indices(config) else 0,
+            key_head_size=size("head_dim") if family.engine_code == "mimo" else None,
         )
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from mlaquant.checkpoint.files import CONFIG
 from mlaquant.checkpoint.reader import Checkpoint
@@ -41,6 +41,12 @@ def build_config(checkpoint: Checkpoint, draft_layers: int = 0) -> PreTrainedCon
     model_type = family.build_as or checkpoint.config["model_type"]
     if model_type == "deepseek_v3" and fields.get("index_topk"):  # engines go by this field, whatever the name
         model_type = "deepseek_v32"
+    if model_type not in CONFIG_MAPPING:
+        raise InputError(
+            f"{checkpoint.location.name} cannot be run: transformers has no model of the type {model_type!r}, and "
+            "mlaquant never runs a checkpoint's model code. Name one that computes the same as 'build_as' in the "
+            "recipe's 'family', or do without calibration, 'validate' and 'generate'."
+        )
     dense = fields.get("first_k_dense_replace")
     with config_errors(checkpoint):
         fields |= _mimo_fields(fields) if family.engine_code == "mimo" else {}

@@ -43,7 +43,7 @@ class State:
     def carried(self, rows: Tensor) -> Tensor:
         """int64 [..., numbers]"""
         digits = rows.detach()[..., self.streams * self.hidden :].long().unflatten(-1, (self.numbers, self.digits))
-        return (digits << self._shifts(rows)).sum(-1)
+        return torch.sum(digits << self._shifts(rows), -1)
 
     def rows(self, values: Tensor, carried: Tensor | None = None) -> Tensor:
         """From the streams side by side. Numbers that are not given are 0."""

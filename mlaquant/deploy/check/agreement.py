@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
 
+from mlaquant.checkpoint.by_heads import ByHeads
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.metadata import sglang_naming
 from mlaquant.deploy.check.configs import Quantization
@@ -150,7 +151,7 @@ def _fits(encoding: Encoding, module: Module) -> bool:
         fits = group == encoding.group
     else:
         counts = {"tensor": 1, "channel": rows, "block": prod(-(-size // BLOCK) for size in weight.shape)}
-        fits = weight.scales.numel == counts[encoding.group]
+        fits = weight.scales.numel == counts[encoding.group] or isinstance(weight, ByHeads)
     return fits and encoding.zero_points == ("weight_zero_point" in module.parts)
 
 

@@ -24,7 +24,7 @@ _NVFP4_ROWS = 256
 def choose(model: Model, source: Folder, count: int, not_checked: list[str]) -> list[Packed]:
     """modelopt has no decoder for compressed-tensors' INT4 packing or for these layouts of MXFP4."""
     weights = (module.weight for module in model.modules.values())
-    packed = [weight for weight in weights if isinstance(weight, Packed) and weight.format in ("nvfp4", "fp8")]
+    packed = [weight for weight in weights if type(weight) is Packed and weight.format in ("nvfp4", "fp8")]
     if not packed or not count:
         return []
     if source.location.repo:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from mlaquant.checkpoint.by_heads import by_heads
 from mlaquant.checkpoint.layouts import PARTS, Packed, recognise
 from mlaquant.checkpoint.split_reader import CODES
 from mlaquant.checkpoint.tensors import FLOATS, Stored
@@ -73,7 +74,8 @@ class Model:
 def gather(model: Model, contents: Contents, known_format: bool) -> Iterator[Fault]:
     """Fill in the model's modules."""
     architecture, modules = model.architecture, model.modules
-    common = (architecture.family.naming if architecture else Naming()).common
+    naming = architecture.family.naming if architecture else Naming()
+    common, either_name = naming.common, model.config.get("model_type") == "qwen3_5_moe_text"
 
     def module_for(tensor_name: str) -> Module:
         if (name := module_of(tensor_name)) not in modules:
@@ -82,6 +84,9 @@ def gather(model: Model, contents: Contents, known_format: bool) -> Iterator[Fau
 
     for stored in contents.tensors.values():
         pieces = [(name := common(stored.name), stored)]
+        if not either_name and (expected := naming.on_disk(name)) != stored.name:
+            effect, fix = "the engines' classes expect the release's names", "quantize it, which writes those"
+            yield Fault("tensor-unexpected", expected, effect, fix, blocks=False, detail="stored under another name")
         if architecture and len(stored.shape) == 3:
             try:
                 pieces = list(unstack(stored, architecture)) if stored.dtype in FLOATS else pieces
@@ -99,11 +104,16 @@ def gather(model: Model, contents: Contents, known_format: bool) -> Iterator[Fau
         stacks = ("experts.gate_up_proj", "experts.down_proj", *(architecture.family.stacked or ()))
         model.unread_experts |= {_layer_of(common(name)) for name in contents.lost if name.endswith(stacks)}
 
+    size = architecture and architecture.key_head_size
+    special = by_heads({name: module.parts for name, module in modules.items()}, size) if size else {}
     for name, module in modules.items():
         parts = {part: tensor for part, tensor in module.parts.items() if part in PARTS}
         module.has_weight = name in unreadable or any(part in parts for part in (*CODES, "qweight"))
         plain = parts.keys() == {"weight"} and parts["weight"].dtype in FLOATS
         if name in unreadable or not module.has_weight or not (plain or known_format):
+            continue
+        if name in special:
+            module.weight = special[name]
             continue
         with suppress(InputError):
             module.weight = recognise(name, parts) if plain or all(x.numel for x in parts.values()) else None

@@ -30,9 +30,14 @@ class RewriteReport:
     """What is different when the result is served."""
 
 
-def check_rewrite(config: Config, to: str, origin: str) -> None:
+def check_rewrite(config: Config, to: str, origin: str, moves_tensors: bool = True) -> None:
     """Raise InputError, naming `origin`, unless the rewrite is sound for this config."""
     _rewritten(config, to, origin)
+    if not moves_tensors and find_rewrite(config, to, origin).wrapper:
+        raise InputError(
+            f"--rename-to changes only the config, but as {to.lower()}, {origin} needs other tensor names and loses "
+            "its vision tower. Run 'mlaquant rename' on the output."
+        )
 
 
 def rewritten_configs(configs: Mapping[str, Config], to: str, tensors: Iterable[str] = ()) -> dict[str, Config]:
