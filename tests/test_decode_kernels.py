@@ -69,6 +69,21 @@ def test_products_agree_with_float64(number_format, tokens):
         close(hidden, 1 + 0.5 * (x @ weight.T + matrix.bias))
 
 
+@pytest.mark.parametrize(("number_format", "tokens"), [("nvfp4", 1), ("int4", 1), ("nvfp4", 9), ("plain", 9)])
+def test_long_rows_are_summed_whole_and_alike_each_time(number_format, tokens):
+    matrix, inputs = random_matrix(number_format, 1, 16, 2080), torch.randn(tokens, 2080, dtype=DTYPE)
+    first, second = (FAST.linear(inputs, matrix, wide=True) for _ in range(2))
+    close(first, inputs.double() @ in_float64(matrix).to(DEVICE).T)
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_int4_may_have_groups_of_one_word(tokens):
+    matrix, inputs = random_matrix("int4", 1, 8, 96), torch.randn(tokens, 40, dtype=DTYPE)
+    matrix = Matrix("int4", matrix.data[..., :5].contiguous(), torch.rand(1, 8, 5).bfloat16(), 8)
+    close(FAST.linear(inputs, matrix), inputs.double() @ in_float64(matrix).to(DEVICE).T)
+
+
 @pytest.mark.parametrize("size", [1e-12, 1e8])
 def test_packed_products_keep_tiny_and_huge_inputs(size):
     matrix, inputs = random_matrix("nvfp4", 1, 20, 288), size * torch.randn(2, 288)

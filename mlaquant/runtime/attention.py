@@ -111,11 +111,9 @@ class LatentAttention(Attention):
         source = source if query_rank else hidden
         queries = kernels.linear(source, *self._queries).unflatten(1, (self._plan.heads, -1))
         parts = Heads(queries[..., plain:]), Heads(keys[:, None]), Heads(latent[:, None], self._latent_norm)
-        turned, absorbed = (
-            self._store(parts, step, stores[0]),
-            kernels.linear_by_head(queries[..., :plain], self._absorb),
-        )
         if self._indexer:
             reach = yield from self._indexer((hidden, self._norm), (source, self._queries.norm), step, stores[1])
+        turned = self._store(parts, step, stores[0])
+        absorbed = kernels.linear_by_head(queries[..., :plain], self._absorb)
         attended = yield from self._attend(turned, absorbed, step, stores[0], reach)
         return kernels.linear_by_head(attended, self._expand)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaquant.kernels.decode.bits import widen
-from mlaquant.kernels.decode.launch import launch, take_turn
+from mlaquant.kernels.decode.launch import is_roomy, launch, take_turn
 from mlaquant.kernels.decode.operands import Attended, Reach, Store
 
 _NEVER = tl.constexpr(float("-inf"))
@@ -32,7 +32,6 @@ def _attend(
     run: tl.constexpr, block_heads: tl.constexpr, block: tl.constexpr, overlap: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes `block_heads` query heads of `run` tokens, against one split of one cached head."""
-    take_turn(overlap)
     sharing: tl.constexpr = heads // cached_heads
     line, cached_head = tl.arange(0, run * block_heads), tl.program_id(1) % cached_heads
     token = tl.program_id(0) * run + line // block_heads
@@ -42,6 +41,7 @@ def _attend(
     length, table = tl.max(own), table + tl.load(rows + tl.program_id(0) * run) * table_stride
     share = tl.cdiv(length, tl.num_programs(2) * block) * block
     start, stop = tl.program_id(2) * share, tl.minimum(tl.program_id(2) * share + share, length)
+    take_turn(overlap)
 
     of_key, of_value = tl.arange(0, key_room)[None, :], tl.arange(0, value_room)[None, :]
     in_value = real[:, None] & (of_value < value_width)
@@ -54,7 +54,10 @@ def _attend(
     total = tl.zeros((run * block_heads, value_room), tl.float32)
     for first in range(start, stop, block):
         key = first + tl.arange(0, block)
-        slot = tl.load(table + key // page, mask=key < stop, other=0).to(tl.int64) * page + key % page
+        if page % block == 0:
+            slot = tl.load(table + first // page).to(tl.int64) * page + first % page + tl.arange(0, block)
+        else:
+            slot = tl.load(table + key // page, mask=key < stop, other=0).to(tl.int64) * page + key % page
         places = entries + (slot * cached_heads + cached_head) * (value_width + key_width)
         keys = _cached(places + value_width, key < stop, key_width, key_room, asking)
         values = _cached(places, key < stop, value_width, value_room, asking)
@@ -76,17 +79,18 @@ def _attend(
 def attend(queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float) -> Attended:
     (tokens, heads, key_width), cached_heads = queries.shape, store.entries.shape[1]
     sharing = heads // cached_heads
-    block_heads = 16 if reach.run == 1 else min(4, triton.next_power_of_2(sharing))
+    block_heads = 16 if reach.run == 1 else min(4 if is_roomy(queries.device) else 2, triton.next_power_of_2(sharing))
     grid = tokens // reach.run, cached_heads * triton.cdiv(sharing, block_heads)
     most = min(_MOST_SPLITS, _PROGRAMS // max(1, grid[0] * grid[1]), reach.table.shape[1] * reach.page // _KEYS)
     splits = max(1, triton.next_power_of_2(most + 1) // 2)
     log_sums = queries.new_empty(splits, tokens, heads, dtype=torch.float32)
     results = (log_sums if splits > 1 else queries).new_empty(splits, tokens, heads, store.value_width)
+    stages = 5 if reach.run == 1 and splits < _MOST_SPLITS // 2 else 2  # 5 hold two blocks, behind their pages' numbers
     launch(
         _attend, (*grid, splits), results, log_sums, queries, absorbed, store.entries, reach.table, reach.rows,
         reach.lengths, reach.table.stride(0), scale, store.key_scale, store.value_scale, heads, cached_heads,
         key_width, store.value_width, _room(key_width), _room(store.value_width), reach.page, reach.run, block_heads,
-        _KEYS, num_warps=8 if reach.run * block_heads * store.value_width > 2**14 else 4, num_stages=2,
+        _KEYS, num_warps=8 if reach.run * block_heads * store.value_width > 2**14 else 4, num_stages=stages,
     )  # fmt: skip
     return merge(Attended(results, log_sums), queries.dtype) if splits > 1 else Attended(results[0], log_sums[0])
 
@@ -114,8 +118,9 @@ def merge(parts: Attended, dtype: torch.dtype) -> Attended:
     count, tokens, heads, width = parts.values.shape
     merged = Attended(parts.values.new_empty(tokens, heads, width, dtype=dtype), torch.empty_like(parts.log_sums[0]))
     room = max(4, triton.next_power_of_2(count))
-    block = min(_room(width), max(64, 2048 // room))
-    launch(_merge, (tokens * heads, triton.cdiv(width, block)), *merged, *parts, count, width, room, block)
+    block, warps = (_room(width), 4) if room == 4 else (max(16, 512 // room), 1)  # no sum crosses warps
+    grid = tokens * heads, triton.cdiv(width, block)
+    launch(_merge, grid, *merged, *parts, count, width, room, block, num_warps=warps)
     return merged
 
 

@@ -1,4 +1,4 @@
-"""FP4, FP8 and INT4 in Triton, by integer operations, so that cards without those types run them too.
+"""FP8 in Triton, by integer operations, so that cards without that type run it too.
 
 A small float whose bits are moved to the low end of float32's exponent reads as its value times a power of two,
 subnormals included.
@@ -9,21 +9,9 @@ import triton.language as tl
 
 from mlaquant.formats import fp8
 
-FP4_UNIT, FP8_UNIT = tl.constexpr(2.0**-126), tl.constexpr(2.0**-120)
-_FP4_BITS, _FP8_BITS = tl.constexpr(0x81C00000 - 2**32), tl.constexpr(0x87F00000 - 2**32)
+FP8_UNIT = tl.constexpr(2.0**-120)
+_FP8_BITS = tl.constexpr(0x87F00000 - 2**32)
 _FP8_LARGEST = tl.constexpr(fp8.LARGEST)
-
-
-@triton.jit
-def unpack(words: tl.tensor, places: tl.tensor, format: tl.constexpr) -> tl.tensor:
-    """The float32 codes at some places in int32 words. FP4's are in `FP4_UNIT`, and FP8's in `FP8_UNIT`."""
-    if format == "nvfp4":
-        values = (((words << (28 - 4 * places)) >> 6) & _FP4_BITS).to(tl.float32, bitcast=True)
-    elif format == "fp8":
-        values = (((words << (24 - 8 * places)) >> 4) & _FP8_BITS).to(tl.float32, bitcast=True)
-    else:
-        values = ((words >> (4 * places)) & 15 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
-    return values
 
 
 @triton.jit

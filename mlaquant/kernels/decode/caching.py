@@ -48,11 +48,11 @@ def _store(
     half: tl.constexpr, interleaved: tl.constexpr, overlap: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one head of one token: the queries' come first, then the keys', then the values'."""
-    take_turn(overlap)
     token, job = tl.program_id(0), tl.program_id(1)
     angles += tl.maximum(tl.load(positions + token), 0) * 2 * half
     slot, head = tl.load(slots + token), (job - heads) % cached_heads
     entry = entries + (slot.to(tl.int64) * cached_heads + head) * (value_width + key_width)
+    take_turn(overlap)
     if job < heads:
         _move_head(
             turned + (token * heads + job) * key_width, queries + token * query_stride + job * query_head_stride,

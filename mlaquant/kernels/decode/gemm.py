@@ -1,80 +1,84 @@
 """Products for many tokens, on tensor cores. Weights are unpacked a tile at a time, and never leave the chip."""
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaquant.kernels.decode.bits import FP4_UNIT, FP8_UNIT, unpack, widen_scale
+from mlaquant.kernels.decode import tiles
 from mlaquant.kernels.decode.launch import launch, take_turn
 from mlaquant.kernels.decode.operands import PER_WORD, Matrix
 
-_PROGRAMS = 128
-"""Tiles shrink until there are this many."""
-_FP4_LIFT = tl.constexpr(2.0**118)
-"""The most that leaves E4M3's largest scale finite. The rest of `FP4_UNIT` is undone at the end."""
+_OWN = tl.constexpr(4)
+"""Words of a row, which a thread reads at once."""
+_PROGRAMS = 256
+"""Sums are split into up to this many."""
+_LEAST_SPLIT = 512
+"""Columns. Below this, and with fewer than four parts, gathering costs more than it saves."""
 
 
 @triton.jit
-def _woven(
-    codes: tl.tensor, steps: tl.tensor, place: tl.constexpr, stride: tl.constexpr, unit: tl.constexpr,
-    format: tl.constexpr, like: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Every `stride`th weight of each word, from `place` on. Joining keeps a word's weights in one thread."""
-    if stride == unit:
-        values = unpack(codes, place, format)
-        values = ((values * (1 / FP8_UNIT) if format == "fp8" else values) * steps).to(like.dtype)
-    else:
-        values = tl.join(
-            _woven(codes, steps, place, 2 * stride, unit, format, like),
-            _woven(codes, steps, place + stride, 2 * stride, unit, format, like),
-        )
-    return values
+def _load(places: tl.tensor, index: tl.tensor, count: tl.constexpr, even: tl.constexpr) -> tl.tensor:
+    return tl.load(places) if even else tl.load(places, mask=index < count, other=0)
 
 
 @triton.jit
-def _tile(
-    data: tl.tensor, scales: tl.tensor, rows: tl.tensor, start: tl.tensor, like: tl.tensor, columns: tl.constexpr,
-    format: tl.constexpr, group: tl.constexpr, unit: tl.constexpr, block: tl.constexpr, depth: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[block, depth]. NVFP4's values are exact in BF16, since the global scale is left for the end."""
-    if format == "plain":
-        column = start + tl.arange(0, depth)[None, :]
-        values = tl.load(data + rows[:, None] * columns + column, mask=column < columns, other=0.0).to(like.dtype)
-    else:
-        groups: tl.constexpr = (columns + group - 1) // group
-        span: tl.constexpr = min(depth, group & -group)  # the columns of a tile that surely share a scale
-        word = tl.multiple_of(start // unit, depth // unit) + tl.arange(0, depth // unit)[None, :]
-        codes = tl.load(data + rows[:, None] * (columns // unit) + word, mask=word < columns // unit, other=0)
-        which = (tl.multiple_of(start // span, depth // span) + tl.arange(0, depth // span)[None, :]) // (group // span)
-        steps = widen_scale(tl.load(scales + rows[:, None] * groups + which, mask=which < groups, other=0))
-        if format == "nvfp4":
-            steps = tl.interleave(steps * _FP4_LIFT, steps * _FP4_LIFT)
-        else:
-            steps = tl.reshape(tl.broadcast_to(steps[:, :, None], (block, depth // span, span // unit)), codes.shape)
-        values = tl.reshape(_woven(codes, steps, 0, 1, unit, format, like), (block, depth))
-    return values
+def _fetch(
+    data: tl.tensor, scales: tl.tensor, rows: tl.tensor, tile: tl.tensor, columns: tl.constexpr, group: tl.constexpr,
+    unit: tl.constexpr, width: tl.constexpr, even: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """`width` words for each of `rows` [M, 1], and their scales. `even` promises that they lie inside the matrix."""
+    groups: tl.constexpr = (columns + group - 1) // group
+    span: tl.constexpr = min(width * unit, group & -group)  # the columns of a tile that surely share a scale
+    word = tile * width + tl.arange(0, width)[None, :]
+    which = (tile * (width * unit // span) + tl.arange(0, width * unit // span)[None, :]) // (group // span)
+    codes = _load(data + (rows * (columns // unit) + word), word, columns // unit, even)
+    return codes, _load(scales + (rows * groups + which), which, groups, even)
+
+
+@triton.jit
+def _gather_splits(
+    total: tl.tensor, partial: tl.tensor, arrivals: tl.tensor, tile: tl.tensor, split: tl.tensor, splits: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The whole sum, and whether this program has it. The last to arrive adds the parts, always in the same order."""
+    places = tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, total.shape[1])
+    partial += tile * splits * total.numel + places
+    tl.store(partial + split * total.numel, total)
+    tl.debug_barrier()
+    last = tl.atomic_add(arrivals + tile, 1) == splits - 1
+    if last:
+        tl.store(arrivals + tile, 0)
+        total = tl.zeros_like(total)
+        for other in tl.static_range(splits):
+            total += tl.load(partial + other * total.numel, cache_modifier=".cg")
+    return total, last
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
     results: tl.tensor, inputs: tl.tensor, data: tl.tensor, scales: tl.tensor, global_scales: tl.tensor,
-    bias: tl.tensor, members: tl.tensor, tokens: int, token_stride: int, slot_stride: int, factor: float,
-    slots: tl.constexpr, height: tl.constexpr, columns: tl.constexpr, format: tl.constexpr, group: tl.constexpr,
-    unit: tl.constexpr, block: tl.constexpr, breadth: tl.constexpr, depth: tl.constexpr,
-    gated: tl.constexpr, adds: tl.constexpr, overlap: tl.constexpr,
+    bias: tl.tensor, members: tl.tensor, partial: tl.tensor, arrivals: tl.tensor, tokens: int, token_stride: int,
+    slot_stride: int, factor: float, slots: tl.constexpr, height: tl.constexpr, columns: tl.constexpr,
+    format: tl.constexpr, group: tl.constexpr, unit: tl.constexpr, block: tl.constexpr, breadth: tl.constexpr,
+    depth: tl.constexpr, splits: tl.constexpr, gated: tl.constexpr, adds: tl.constexpr, native: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes `block` rows of one matrix, for `breadth` of its slots at a time."""
+    """A program takes one split of `block` rows of one matrix, for `breadth` of its slots at a time."""
     take_turn(overlap)
     index = tl.num_programs(2) - 1 - tl.program_id(2)  # a shared expert is the last, and has the most to do
-    row = tl.program_id(0) * block + tl.arange(0, block)
+    top, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    row = top * block + tl.arange(0, block)
     rows = tl.minimum(row, height - 1)
     width: tl.constexpr = height // 2 if gated else height
     if gated:
-        rows, row = rows // 2 + rows % 2 * width, tl.program_id(0) * (block // 2) + tl.arange(0, block // 2)
+        rows, row = rows // 2 + rows % 2 * width, top * (block // 2) + tl.arange(0, block // 2)
     data += index.to(tl.int64) * height * (columns // unit)
     if scales is not None:
         scales += index.to(tl.int64) * height * ((columns + group - 1) // group)
     count = tokens if members is None else tl.load(members + index * (tokens + 1))
+    share: tl.constexpr = (columns + splits * depth - 1) // (splits * depth) * depth
 
     first = tl.program_id(1) * breadth
     while first < count:
@@ -83,24 +87,46 @@ def _gemm(
         slot = kept * slots + index if members is None else tl.load(members + index * (tokens + 1) + 1 + kept)
         source = inputs + slot // slots * token_stride + slot % slots * slot_stride
         total = tl.zeros((block, breadth), tl.float32)
-        for start in range(0, columns, depth):
-            column = tl.multiple_of(start, depth) + tl.arange(0, depth)[:, None]
-            x = tl.load(source[None, :] + column, mask=column < columns, other=0.0)
-            total = tl.dot(_tile(data, scales, rows, start, x, columns, format, group, unit, block, depth), x, total)
+        for done in range(0, share, depth):
+            start = tl.multiple_of(split * share + done, depth)
+            column = start + tl.arange(0, depth)[None, :]
+            x = tl.load(source[:, None] + column, mask=(column < columns) & (turn < count)[:, None], other=0.0)
+            if format == "plain":
+                tile = tl.load(data + rows[:, None] * columns + column, mask=column < columns, other=0.0).to(x.dtype)
+            else:
+                codes, steps = _fetch(
+                    data, scales, rows[:, None], start // depth, columns, group, unit, depth // unit,
+                    columns == splits * share,
+                )  # fmt: skip
+                tile = tiles.unpack(codes, steps, format, unit, _OWN, x.dtype, native)
+                x = tiles.shuffle(x, unit, _OWN)
+            total = tl.dot(tile, tl.trans(x), total)
 
-        if global_scales is not None:
-            total *= tl.load(global_scales + index) / (FP4_UNIT * _FP4_LIFT)
-        if bias is not None:
-            total += tl.load(bias + rows)[:, None]
-        result = tl.trans(total)
-        if gated:
-            gate, up = tl.split(tl.reshape(result, (breadth, block // 2, 2)))
-            result = gate * tl.sigmoid(gate) * up
-        target, inside = results + slot[:, None].to(tl.int64) * width + row, (turn < count)[:, None] & (row < width)
-        if adds:
-            result = tl.load(target, mask=inside) + factor * result
-        tl.store(target, result.to(results.dtype.element_ty), mask=inside)
+        whole = True
+        if splits > 1:
+            place = (index * tl.num_programs(1) + tl.program_id(1)) * (tl.num_programs(0) // splits) + top
+            total, whole = _gather_splits(total, partial, arrivals, place, split, splits)
+        if whole:
+            if global_scales is not None:
+                total *= tl.load(global_scales + index) / tiles.FP4_UNIT
+            if bias is not None:
+                total += tl.load(bias + rows)[:, None]
+            result = tl.trans(total)
+            if gated:
+                gate, up = tl.split(tl.reshape(result, (breadth, block // 2, 2)))
+                result = gate * tl.sigmoid(gate) * up
+            target = results + slot[:, None].to(tl.int64) * width + row
+            inside = (turn < count)[:, None] & (row < width)
+            if adds:
+                result = tl.load(target, mask=inside) + factor * result
+            tl.store(target, result.to(results.dtype.element_ty), mask=inside)
         first += tl.num_programs(1) * breadth
+
+
+@cache
+def _arrivals(device: torch.device) -> Tensor:
+    """A counter for each tile, which every kernel leaves at 0."""
+    return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
 
 
 def gemm(
@@ -112,15 +138,21 @@ def gemm(
     With `factor`, the product is added to `results`.
     """
     (tokens, slots, columns), (count, height, _) = inputs.shape, matrix.shape
-    usual = tokens * slots // count
-    breadth = next((x for x in (16, 32, 64) if usual <= x), 128)
+    usual, unit = tokens * slots // count, PER_WORD[matrix.format]
+    breadth = next((x for x in (16, 32, 64) if usual <= x), 64 if unit == 8 else 128)
+    if usual > 64:
+        block, depth, warps, stages = (128, 128, 4, 3) if unit == 8 else (128, 64, 8, 3)
+    else:
+        block = 32 if unit == 1 and count * height < 32 * _PROGRAMS else 64
+        depth, warps, stages = 128, 4, 3 if breadth == 64 else 4
     turns = triton.cdiv(tokens if members is None else min(tokens, 2 * usual + 1), breadth)
-    large = breadth == 128
-    block = next((x for x in (128, 64, 32) if count * turns * height >= _PROGRAMS * x and (x < 128 or large)), 16)
-    depth = min(256, 8192 // max(block, breadth), max(64, triton.next_power_of_2(columns)))
+    jobs = triton.cdiv(height, block) * turns * count
+    most = min(_PROGRAMS // max(1, jobs), columns // _LEAST_SPLIT) if members is None else 1
+    splits = next(x for x in (8, 4, 1) if x <= max(1, most))
+    partial = results.new_empty(jobs, splits, block, breadth, dtype=torch.float32) if splits > 1 else None
     launch(
-        _gemm, (triton.cdiv(height, block), turns, count), results, inputs, matrix.data, matrix.scales,
-        matrix.global_scales, matrix.bias, members, tokens, *inputs.stride()[:2], factor or 0.0, slots, height,
-        columns, matrix.format, matrix.group, PER_WORD[matrix.format], block, breadth, depth, gated,
-        factor is not None, num_warps=8 if block == 128 else 4, num_stages=3,
+        _gemm, (triton.cdiv(height, block) * splits, turns, count), results, inputs, matrix.data, matrix.scales,
+        matrix.global_scales, matrix.bias, members, partial, _arrivals(results.device), tokens, *inputs.stride()[:2],
+        factor or 0.0, slots, height, columns, matrix.format, matrix.group, unit, block, breadth, depth, splits, gated,
+        factor is not None, tiles.is_native(results.device), num_warps=warps, num_stages=stages,
     )  # fmt: skip

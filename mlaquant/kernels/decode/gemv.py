@@ -1,47 +1,62 @@
-"""Products for a few tokens, without tensor cores. A program fetches all its weights before it reads an input."""
+"""Products for a few tokens. A program fetches all its weights before it reads an input."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaquant.kernels.decode.bits import FP4_UNIT, FP8_UNIT, unpack, widen_scale
+from mlaquant.kernels.decode import tiles
 from mlaquant.kernels.decode.launch import launch, take_turn
 from mlaquant.kernels.decode.operands import PER_WORD, Matrix, Norm
 
-_BOOST = tl.constexpr(2.0**96)
-"""Inputs are raised by this, so that their products with unpacked floats do not underflow."""
+_SLICES = tl.constexpr(16)
 _WARPS = 1024
 """Enough to keep a large card busy."""
 _REGISTERS = 64
-"""For the weights and scales of one thread."""
+"""For the weights of one thread."""
 
 
 @triton.jit
-def _load(places: tl.tensor, lane: tl.tensor, end: tl.constexpr, units: tl.constexpr) -> tl.tensor:
-    return tl.load(places) if end <= units else tl.load(places, mask=lane < units, other=0)
+def _row(local: tl.tensor, height: tl.constexpr, gated: tl.constexpr) -> tl.tensor:
+    """Gated, each gate's row is followed by its partner's."""
+    return local // 2 + local % 2 * (height // 2) if gated else local
+
+
+@triton.jit
+def _load(places: tl.tensor, column: tl.tensor, end: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+    return tl.load(places + column) if end <= columns else tl.load(places + column, mask=column < columns, other=0)
+
+
+@triton.jit
+def _by_slice(loaded: tl.tensor, warps: tl.constexpr) -> tl.tensor:
+    """[4, lines] to [rows * slices, 4]. Lines are loaded in the order in which this moves nothing between threads."""
+    parts = tl.reshape(loaded, (4, loaded.shape[1] // (_SLICES * warps), 2, warps, 8))
+    return tl.reshape(tl.permute(parts, 1, 3, 2, 4, 0), (loaded.shape[1], 4))
 
 
 @triton.jit
 def _fetch(
-    data: tl.tensor, scales: tl.tensor, first: tl.tensor, rows: tl.tensor, start: tl.constexpr, columns: tl.constexpr,
-    format: tl.constexpr, group: tl.constexpr, unit: tl.constexpr, lanes: tl.constexpr,
+    data: tl.tensor, scales: tl.tensor, first: tl.tensor, chunk: tl.constexpr, height: tl.constexpr,
+    columns: tl.constexpr, group: tl.constexpr, unit: tl.constexpr, lanes: tl.constexpr, block: tl.constexpr,
+    gated: tl.constexpr, warps: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """[lanes, rows, …]. Each thread takes `unit` weights of every row: one word, or one wide load of floats.
-
-    With lanes first and no wider loads of words, Triton lays weights and inputs out alike, and moves neither.
-    """
-    units: tl.constexpr = columns // unit
-    lane = (start + tl.arange(0, lanes))[:, None, None]
-    if format == "plain":
-        places = data + first * columns + lane * unit + rows * columns + tl.arange(0, unit)[None, None, :]
-        codes = _load(places, lane, start + lanes, units)
+    """One chunk of `block` rows, from the row `first` of the stack on."""
+    if scales is None:
+        column = (chunk * lanes + tl.arange(0, lanes))[:, None, None] * unit + tl.arange(0, unit)
+        rows = _row(tl.arange(0, block), height, gated)[None, :, None]
+        codes = _load(data + first * columns + rows * columns, column, (chunk + 1) * lanes * unit, columns)
         steps = codes
     else:
         groups: tl.constexpr = (columns + group - 1) // group
-        codes = _load(
-            data + first * units + tl.max_contiguous(lane + rows * units, [1, 1, 1]), lane, start + lanes, units
-        )
-        steps = _load(scales + first * groups + lane // (group // unit) + rows * groups, lane, start + lanes, units)
+        line = tl.arange(0, block * _SLICES)
+        rows = _row(line // (_SLICES * warps) * warps + line // 8 % warps, height, gated)
+        lane = chunk * lanes + (line // (8 * warps) % 2 * 8 + line % 8) * 4 + tl.arange(0, 4)[:, None]
+        place = tl.max_contiguous(rows * (columns // unit) + lane, [1, 1])
+        inside = lane < columns // unit if (chunk + 1) * lanes * unit > columns else None
+        codes = tl.load(data + first * (columns // unit) + place, inside, None if inside is None else 0)
+        place = tl.max_contiguous(rows * groups + lane // (group // unit), [1, 1])
+        steps = tl.load(scales + first * groups + place, inside, None if inside is None else 0)
+        codes, steps = _by_slice(codes, warps), _by_slice(steps, warps)
     return codes, steps
 
 
@@ -51,68 +66,88 @@ def _gemv(
     global_scales: tl.tensor, bias: tl.tensor, experts: tl.tensor, weights: tl.tensor,
     token_stride: int, slot_stride: int, epsilon: float, factor: float,
     slots: tl.constexpr, summed: tl.constexpr, height: tl.constexpr, columns: tl.constexpr, format: tl.constexpr,
-    group: tl.constexpr, unit: tl.constexpr, lanes: tl.constexpr, block: tl.constexpr,
-    gated: tl.constexpr, adds: tl.constexpr, overlap: tl.constexpr,
+    group: tl.constexpr, unit: tl.constexpr, lanes: tl.constexpr, block: tl.constexpr, gated: tl.constexpr,
+    adds: tl.constexpr, warps: tl.constexpr, dtype: tl.constexpr, native: tl.constexpr, overlap: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes `block` rows for one slot, or for all `summed` slots of a token."""
-    units: tl.constexpr = columns // unit
-    chunks: tl.constexpr = (units + lanes - 1) // lanes
-    width: tl.constexpr = height // 2 if gated else height
+    """A program takes `block` rows for one slot, or for all `summed` slots of a token, in chunks of `lanes` units.
+
+    Plain weights need no tensor cores. Packed ones would cost more to multiply and sum than to read, so a chunk of a
+    row is cut into slices, every slice meets every slice of the input, and the products of equal slices are kept.
+    """
+    chunks: tl.constexpr = (columns // unit + lanes - 1) // lanes
     outputs: tl.constexpr = block // 2 if gated else block
     jobs = tl.num_programs(0) // (height // block)
-    job, top, rows = tl.program_id(0) % jobs, tl.program_id(0) // jobs * outputs, tl.arange(0, block)
-    if gated:
-        rows = rows // 2 + rows % 2 * width
+    job, top = tl.program_id(0) % jobs, tl.program_id(0) // jobs * outputs
+    early: tl.constexpr = experts is None or weights is not None  # routes are two kernels old when slots are summed
 
-    if experts is not None:
+    if not early:
         take_turn(overlap)
-    indices, fetched = (), ()
+    shares, fetched = (), ()
     for part in tl.static_range(summed):
         index = job % slots if experts is None else tl.load(experts + job * summed + part)
-        indices += (index,)
+        share = 1.0 if weights is None else tl.load(weights + job * summed + part)
+        if global_scales is not None:
+            share *= tl.load(global_scales + tl.maximum(index, 0)) / tiles.FP4_UNIT
+        shares += ((index >= 0, share),)
         first = tl.maximum(index, 0).to(tl.int64) * height + top
         for chunk in tl.static_range(chunks):
-            fetched += (
-                _fetch(data, scales, first, rows[None, :, None], chunk * lanes, columns, format, group, unit, lanes),
-            )
-    if experts is None:
+            fetched += (_fetch(data, scales, first, chunk, height, columns, group, unit, lanes, block, gated, warps),)
+    if scales is None:
+        column = tl.arange(0, lanes)[:, None, None] * unit + tl.arange(0, unit)
+        total = tl.zeros((lanes, block, 1), tl.float32)
+    else:
+        column = tl.arange(0, _SLICES)[:, None] * (4 * unit) + tl.arange(0, 4 * unit)
+        total = tl.zeros((block * _SLICES, _SLICES), tl.float32)
+    gains = ()
+    for chunk in tl.static_range(0 if gain is None else chunks):
+        gains += (_load(gain, chunk * lanes * unit + column, (chunk + 1) * lanes * unit, columns),)
+    if early:
         take_turn(overlap)
 
-    tiny: tl.constexpr = FP4_UNIT if format == "nvfp4" else FP8_UNIT if format == "fp8" else 1.0
-    place = tl.arange(0, unit)[None, None, :]
-    total, squares = tl.zeros((lanes, block, 1), tl.float32), tl.zeros((lanes, 1, 1), tl.float32)
+    read = ()
     for part in tl.static_range(summed):
-        slot = job * summed + part
-        share = 1.0 if weights is None else tl.load(weights + slot)
-        if global_scales is not None:
-            share *= tl.load(global_scales + tl.maximum(indices[part], 0))
-        source, subtotal = inputs + slot // slots * token_stride + slot % slots * slot_stride, tl.zeros_like(total)
+        source = inputs + (job * summed + part) // slots * token_stride + (job * summed + part) % slots * slot_stride
         for chunk in tl.static_range(chunks):
-            lane = chunk * lanes + tl.arange(0, lanes)[:, None, None]
-            x = _load(source + lane * unit + place, lane, (chunk + 1) * lanes, units).to(tl.float32)
-            if gain is not None:
-                squares += tl.sum(x * x, 2, keep_dims=True)
-                x *= _load(gain + lane * unit + place, lane, (chunk + 1) * lanes, units).to(tl.float32)
-            codes, steps = fetched[part * chunks + chunk]
-            if format == "plain":
-                subtotal += tl.sum(codes.to(tl.float32) * x, 2, keep_dims=True)
-            else:
-                x = x * _BOOST if tiny != 1 else x
-                subtotal += tl.sum(unpack(codes, place, format) * x, 2, keep_dims=True) * widen_scale(steps)
-        total += tl.where(indices[part] >= 0, subtotal * (share / (tiny * _BOOST) if tiny != 1 else share), 0)
+            read += (_load(source, chunk * lanes * unit + column, (chunk + 1) * lanes * unit, columns),)
+    target = results + job * (height // block * outputs) + top + tl.arange(0, outputs)
+    before = tl.load(target) if adds else 0
 
-    result = tl.sum(tl.sum(total, 2), 0)
+    squares = tl.zeros(column.shape, tl.float32)
+    for part in tl.static_range(summed):
+        subtotal = tl.zeros_like(total)
+        for chunk in tl.static_range(chunks):
+            x = read[part * chunks + chunk]
+            if gain is not None:
+                x = x.to(tl.float32)
+                squares += x * x
+                x *= gains[chunk].to(tl.float32)
+            codes, steps = fetched[part * chunks + chunk]
+            if scales is None:
+                subtotal += tl.sum(codes.to(tl.float32) * x.to(tl.float32), 2, keep_dims=True)
+            else:
+                words = tl.interleave(codes.to(tl.int32), (codes >> 32).to(tl.int32))
+                tile = tiles.unpack(words, steps, format, unit // 2, 2, dtype, native)
+                subtotal = tl.dot(tile, tl.trans(tiles.shuffle(x.to(dtype), unit // 2, 2)), subtotal)
+        total += tl.where(shares[part][0], subtotal * shares[part][1], 0)
+
+    if scales is None:
+        result = tl.sum(tl.sum(total, 2), 0)
+    else:
+        equal = tl.arange(0, block * _SLICES)[:, None] % _SLICES == tl.arange(0, _SLICES)
+        result = tl.sum(tl.reshape(tl.where(equal, total, 0), (block, _SLICES * _SLICES)), 1)
     if gain is not None:
-        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / columns + epsilon)
+        result *= tl.rsqrt(tl.sum(squares) / columns + epsilon)
     if bias is not None:
-        result += tl.load(bias + top + rows)
+        result += tl.load(bias + top + _row(tl.arange(0, block), height, gated))
     if gated:
         gate, up = tl.split(tl.reshape(result, (outputs, 2)))
         result = gate * tl.sigmoid(gate) * up
-    target = results + job * width + top + tl.arange(0, outputs)
-    if adds:
-        result = tl.load(target) + factor * result
-    tl.store(target, result.to(results.dtype.element_ty))
+    tl.store(target, (before + factor * result if adds else result).to(results.dtype.element_ty))
+
+
+def takes(matrix: Matrix) -> bool:
+    """A thread reads two words under one scale."""
+    return matrix.scales is None or matrix.group % 16 == 0
 
 
 def gemv(
@@ -124,19 +159,22 @@ def gemv(
     With `weights`, a token's slots are summed. With `factor`, the product is added to `results`.
     """
     (tokens, slots, columns), height = inputs.shape, matrix.shape[1]
-    summed, plain = 1 if weights is None else slots, matrix.format == "plain"
-    unit = min(8, columns & -columns) if plain else PER_WORD[matrix.format]
-    units, jobs = columns // unit, tokens * slots // summed
-    lanes = next((x for x in (128, 64) if units % x == 0 or units > 8 * x), 32)
-    registers = summed * triton.cdiv(units, lanes) * (unit * matrix.data.itemsize // 4 if plain else 2)
-    plenty = (
-        slots // summed * height * lanes // 32 // _WARPS if not results.is_cpu else 16
-    )  # the interpreter is slow by the program
-    most = min(16, _REGISTERS // max(1, registers), plenty)
-    block = min(max(2, triton.next_power_of_2(most + 1) // 2), height & -height)
+    summed, data = 1 if weights is None else slots, matrix.data
+    if matrix.format == "plain":
+        unit = min(8, columns & -columns)
+        lanes = next((x for x in (128, 64) if columns // unit % x == 0 or columns // unit > 8 * x), 32)
+        registers = summed * triton.cdiv(columns // unit, lanes) * unit * matrix.data.itemsize // 4
+        warps, plenty = lanes // 32, slots // summed * height * lanes // 32 // _WARPS
+        most = min(16, _REGISTERS // max(1, registers), 16 if results.is_cpu else plenty)  # interpreting is slow
+        block = max(2, triton.next_power_of_2(most + 1) // 2)
+    else:
+        data, unit, lanes, warps = data.view(torch.int64), 2 * PER_WORD[matrix.format], 4 * _SLICES.value, 4
+        block = 4 if summed * columns > 4 * lanes * unit else 8
+    block = min(block, height & -height)
     launch(
-        _gemv, (jobs * height // block,), results, inputs, norm and norm.gain, matrix.data, matrix.scales,
+        _gemv, (tokens * slots // summed * height // block,), results, inputs, norm and norm.gain, data, matrix.scales,
         matrix.global_scales, matrix.bias, experts, weights, *inputs.stride()[:2], norm.epsilon if norm else 0.0,
-        factor or 0.0, slots, summed, height, columns, matrix.format, matrix.group, unit, lanes, block,
-        gated, factor is not None, num_warps=lanes // 32,
+        factor or 0.0, slots, summed, height, columns, matrix.format, matrix.group, unit, lanes, block, gated,
+        factor is not None, min(warps, block), tl.float32 if results.is_cpu else tl.bfloat16,
+        tiles.is_native(results.device), num_warps=warps,
     )  # fmt: skip

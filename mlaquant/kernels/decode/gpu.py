@@ -5,13 +5,17 @@ from torch import Tensor
 
 from mlaquant.kernels.decode import attention, caching, routing
 from mlaquant.kernels.decode.gemm import gemm
-from mlaquant.kernels.decode.gemv import gemv
+from mlaquant.kernels.decode.gemv import gemv, takes
 from mlaquant.kernels.decode.inputs import prepare
 from mlaquant.kernels.decode.operands import Attended, Heads, Matrix, Norm, Reach, Rotary, Routes, Routing, Store
 from mlaquant.kernels.decode.twin import Kernels
 
 FEW_TOKENS = 4
 """Up to this many, each token reads the weights for itself."""
+
+
+def _few(inputs: Tensor, matrix: Matrix) -> bool:
+    return len(inputs) <= FEW_TOKENS and takes(matrix)
 
 
 class TritonKernels(Kernels):
@@ -31,7 +35,7 @@ class TritonKernels(Kernels):
 
     def linear_by_head(self, inputs: Tensor, matrix: Matrix) -> Tensor:
         results = inputs.new_empty(len(inputs), *matrix.shape[:2])
-        (gemv if len(inputs) <= FEW_TOKENS else gemm)(results, inputs, matrix)
+        (gemv if _few(inputs, matrix) else gemm)(results, inputs, matrix)
         return results
 
     def route(self, logits: Tensor, bias: Tensor | None, rule: Routing, positions: Tensor, shared: bool) -> Routes:
@@ -42,9 +46,10 @@ class TritonKernels(Kernels):
         factor: float,
     ) -> None:  # fmt: skip
         (tokens, slots), (count, height, width) = routes.experts.shape, down.shape
-        inputs, norm = self._ready(inputs, gate_up, norm)
+        few = _few(inputs, gate_up) and _few(inputs, down)
+        inputs, norm = self._ready(inputs, gate_up, norm, few)
         inputs, inner = inputs[:, None].expand(-1, slots, -1), inputs.new_empty(tokens, slots, width, dtype=self.dtype)
-        if tokens <= FEW_TOKENS:
+        if few:
             gemv(inner, inputs, gate_up, norm, experts=routes.experts, gated=True)
             inner = prepare(inner, None, down.inputs, self.dtype)
             gemv(hidden, inner, down, experts=routes.experts, weights=routes.weights, factor=factor)
@@ -71,14 +76,15 @@ class TritonKernels(Kernels):
     def _multiply(
         self, results: Tensor, inputs: Tensor, matrix: Matrix, norm: Norm | None, gated: bool, factor: float | None
     ) -> None:
-        inputs, norm = self._ready(inputs, matrix, norm)
-        if len(inputs) <= FEW_TOKENS:
+        few = _few(inputs, matrix)
+        inputs, norm = self._ready(inputs, matrix, norm, few)
+        if few:
             gemv(results, inputs[:, None], matrix, norm, gated=gated, factor=factor)
         else:
             gemm(results, inputs[:, None], matrix, gated=gated, factor=factor)
 
-    def _ready(self, inputs: Tensor, matrix: Matrix, norm: Norm | None) -> tuple[Tensor, Norm | None]:
+    def _ready(self, inputs: Tensor, matrix: Matrix, norm: Norm | None, few: bool) -> tuple[Tensor, Norm | None]:
         """The inputs, and the norm if the product is to apply it."""
-        if len(inputs) <= FEW_TOKENS and not matrix.inputs:
+        if few and not matrix.inputs:
             return inputs, norm
         return prepare(inputs, norm, matrix.inputs, self.dtype), None

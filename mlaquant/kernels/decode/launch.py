@@ -16,6 +16,12 @@ def overlaps(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 9
 
 
+@cache
+def is_roomy(device: torch.device) -> bool:
+    """Whether a program may have well over 100 kB of shared memory, as on data-centre cards."""
+    return device.type != "cuda" or torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor > 2**17
+
+
 def launch(kernel: Any, grid: tuple[int, ...], result: Tensor, *arguments: Any, **options: Any) -> None:
     """Every kernel takes its result first and a constant `overlap`, and calls `take_turn`."""
     if result.numel():
@@ -26,7 +32,10 @@ def launch(kernel: Any, grid: tuple[int, ...], result: Tensor, *arguments: Any, 
 
 @triton.jit
 def take_turn(overlap: tl.constexpr) -> None:
-    """Wait for the kernels before. Until then, a program may read weights and nothing else."""
+    """Wait for the kernels before. Until then, a program may only read, and only what is two kernels old.
+
+    The next kernel starts once all programs of this one have stopped waiting, so no more than two ever overlap.
+    """
     if overlap:
         gdc_wait()
         gdc_launch_dependents()

@@ -19,17 +19,18 @@ def _route(
     renormalize: tl.constexpr, slots: tl.constexpr, group_room: tl.constexpr, member_room: tl.constexpr,
     slot_room: tl.constexpr, overlap: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(overlap)
     token, group, member = tl.program_id(0), tl.arange(0, group_room), tl.arange(0, member_room)[None, :]
     expert, real = group[:, None] * (count // groups) + member, (group[:, None] < groups) & (member < count // groups)
     live = tl.load(positions + token) >= 0
+    offsets = 0 if bias is None else tl.load(bias + expert, mask=real, other=0)
+    take_turn(overlap)
     scores = tl.load(logits + token * count + expert, mask=real, other=_NEVER)
     if sigmoid:
         scores = tl.sigmoid(scores)
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-    ranked = tl.where(real, scores if bias is None else scores + tl.load(bias + expert, mask=real, other=0), _NEVER)
+    ranked = tl.where(real, scores + offsets, _NEVER)
     ranked = tl.where(ranked == ranked, ranked, _NEVER)  # NaN too must lead to experts that exist
     if groups > 1:
         merits, best = tl.max(ranked, 1, return_indices=True)
