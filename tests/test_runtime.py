@@ -13,6 +13,7 @@ from mlaquant.kernels.decode.twin import Kernels
 from mlaquant.runtime import decoder
 from mlaquant.runtime.batching import Session
 from mlaquant.runtime.cache import Piece
+from mlaquant.runtime.sampling import Sampling
 from mlaquant.stream.model import StreamedModel
 from tests.oracles import relative_error, whole_model
 from tests.runtime_toys import (
@@ -168,6 +169,17 @@ def test_the_busiest_experts_stay_on_the_device(toy, out, data, monkeypatch):
     assert busiest != 0
     gate = tensors_of(out)[f"model.layers.1.mlp.experts.{busiest}.gate_proj.weight"]
     assert len(stacks[0]) == 1 and torch.equal(stacks[0][0, :128].view(torch.uint8), gate)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_running_ahead_changes_no_answer(toy, temperature):
+    prompts, sampling = random_prompts(5, 9, 63, 7, 4), Sampling(temperature)
+    answers = []
+    for ahead in (False, True):
+        session = session_of(case(toy()).folder, batch_size=3)
+        session.decoder.runs_ahead = ahead
+        answers.append(session.generate(prompts, 6, finished=lambda i, x: len(x) == 2 + i * 2, sampling=sampling))
+    assert answers[0] == answers[1] and list(map(len, answers[1])) == [2, 4, 6, 6, 6]
 
 
 def test_any_proposer_can_be_verified(toy):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import islice
+from itertools import compress, islice
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from mlaquant.errors import InputError
 from mlaquant.runtime.cache import Piece
 from mlaquant.runtime.decoder import Decoder
 from mlaquant.runtime.drafts import Proposer, Text
-from mlaquant.runtime.sampling import Sampling
+from mlaquant.runtime.sampling import Choice, Sampling
 
 GREEDY = Sampling()
 
@@ -70,6 +70,8 @@ class Session:
                     for text, token in zip(texts, self._prefill(texts, sampling), strict=True)
                     if extend(text, token)
                 ]
+            elif self.decoder.runs_ahead and not self._proposer:
+                active = self._run_ahead(active, limits, sampling, extend)
             else:
                 active = self._verify(active, limits, sampling, extend)
         return answers
@@ -108,6 +110,25 @@ class Session:
         for text, own in zip(texts, states, strict=True):
             text.states = [own] * keep
         return sampling.choose(logits, [(text.index, len(text.tokens)) for text in texts])
+
+    def _run_ahead(
+        self, texts: Sequence[Text], limits: Sequence[int], sampling: Sampling, extend: Callable[[Text, int], bool]
+    ) -> list[Text]:
+        """Steps until a text ends, each begun while the one before it runs. It gives the texts that go on."""
+
+        def begin(last: Choice | None) -> Choice:
+            lengths = [len(x.tokens) + (last is not None) for x in texts]
+            pieces = [Piece(x.row, length - 1, x.tokens[-1:]) for x, length in zip(texts, lengths, strict=True)]
+            logits = self.decoder.step(pieces, ids=last.tokens if last else None).logits
+            return sampling.begin(logits, [(x.index, length) for x, length in zip(texts, lengths, strict=True)])
+
+        goes_on = [True] * len(texts)
+        running: Choice | None = begin(None)
+        while running:
+            room = all(goes_on) and all(len(x.tokens) + 1 < limits[x.index] for x in texts)
+            done, running = running, begin(running) if room else None
+            goes_on = [on and extend(x, token) for on, x, token in zip(goes_on, texts, done.read(), strict=True)]
+        return list(compress(texts, goes_on))
 
     def _verify(
         self, texts: Sequence[Text], limits: Sequence[int], sampling: Sampling, extend: Callable[[Text, int], bool]

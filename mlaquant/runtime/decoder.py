@@ -46,6 +46,8 @@ class Decoder:
         self.model, self._ranks, self._sharing = model, ranks, ranks if sharded else ALONE
         self.kernels = _choose_kernels(model)
         self.use_graphs = use_graphs and model.device.type == "cuda"
+        self.runs_ahead = model.device.type == "cuda" and ranks.size == 1
+        """Whether it pays to begin a step before the host has read the tokens of the last."""
         self.buffers: dict[int, _Buffers] = {}
         self.recordings: dict[int, graphs.Recording[Output]] = {}
         self.stores: list[list[Store]] = []
@@ -72,10 +74,13 @@ class Decoder:
         return self._ranks.collect(self._pages.release(row, length))
 
     @torch.no_grad()
-    def step(self, pieces: Sequence[Piece], states: Tensor | None = None, last_only: bool = False) -> Output:
+    def step(
+        self, pieces: Sequence[Piece], states: Tensor | None = None, last_only: bool = False, ids: Tensor | None = None
+    ) -> Output:
         """The final state of every token, and the logits of every token or of each piece's last.
 
-        An MTP layer needs `states`: the main model's, before each token.
+        An MTP layer needs `states`: the main model's, before each token. A lone rank may be given `ids`, which replace
+        the pieces' tokens, so that the host need not know them yet.
         """
         self._tell("step", pieces, None, last_only)
         sizes = [len(piece.tokens) for piece in pieces]
@@ -90,6 +95,8 @@ class Decoder:
             )
         assert self._pages
         self._pages.lay_out(pieces, places, buffers.fields)
+        if ids is not None:
+            buffers.fields[IDS, real] = ids
         if buffers.states is not None and states is not None:
             buffers.states[real] = states
 

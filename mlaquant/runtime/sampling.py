@@ -9,6 +9,23 @@ import torch
 from torch import Tensor
 
 from mlaquant.errors import CheckFailed, InputError
+from mlaquant.runtime.cache import upload
+
+
+class Choice:
+    """Tokens that the device may still be working on. Reading them waits for no later work."""
+
+    def __init__(self, tokens: Tensor, tops: Tensor) -> None:
+        self.tokens, self._copies = tokens, [x.to("cpu", non_blocking=True) for x in (tokens, tops)]
+        self._copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
+
+    def read(self) -> list[int]:
+        if self._copied:
+            self._copied.synchronize()
+        tokens, tops = (x.tolist() for x in self._copies)
+        if not all(map(math.isfinite, tops)):
+            raise CheckFailed("The model gives NaN or infinity. 'mlaquant validate' names the layer where that starts.")
+        return tokens
 
 
 @dataclass(frozen=True)
@@ -29,20 +46,21 @@ class Sampling:
             raise InputError("--top-k must be at least 1, and --seed at least 0.")
 
     def choose(self, logits: Tensor, places: Sequence[tuple[int, int]]) -> list[int]:
+        return self.begin(logits, places).read()
+
+    def begin(self, logits: Tensor, places: Sequence[tuple[int, int]]) -> Choice:
         """Each draw depends only on the seed and its place, a text's index and a position.
 
         Batching and drafts therefore leave a sampled answer as it is.
         """
         tops, tokens = logits.max(1)
         if self.temperature:
-            draws = logits.new_tensor([np.random.default_rng([self.seed, *place]).random() for place in places])
+            numbers = [np.random.default_rng([self.seed, *place]).random() for place in places]
+            upload(draws := torch.empty_like(tops), np.array(numbers, np.float32))
             ranked, order = ((logits - tops[:, None]) / max(self.temperature, 1e-30)).sort(descending=True)
             chances = ranked[:, : self.top_k].softmax(1)
-            chances[chances.cumsum(1) - chances >= self.top_p] = 0
+            chances.masked_fill_(chances.cumsum(1) - chances >= self.top_p, 0)
             # Summed in the vocabulary's order, so that rounding noise, which reorders near ties, moves few draws.
             summed = torch.zeros_like(logits).scatter_(1, order[:, : self.top_k], chances).cumsum(1)
             tokens = (summed < (1 - draws[:, None]).clamp_min(1e-30) * summed[:, -1:]).sum(1)
-        chosen: list[int] = torch.where(tops.abs() < math.inf, tokens, -1).tolist()
-        if -1 in chosen:
-            raise CheckFailed("The model gives NaN or infinity. 'mlaquant validate' names the layer where that starts.")
-        return chosen
+        return Choice(tokens, tops)
