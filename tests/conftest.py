@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import random
@@ -9,8 +10,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+os.environ["MLAQUANT_CACHE_GB"] = "0"  # no test writes to the user's cache
 
 from mlaquant.cli.main import main
+from tests.releases import make_release
 from tests.toys import make_toy
 
 WORDS = ["river", "stone", "é", "42", "bridge\n", "(x)", "and", "水"]
@@ -28,6 +31,12 @@ def toy(tmp_path_factory):
         return made[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """As `toy`, in the names and types of a release."""
+    return functools.cache(lambda name, **options: make_release(tmp_path_factory.mktemp(name), name, **options))
 
 
 @pytest.fixture
