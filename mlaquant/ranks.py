@@ -6,20 +6,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlaquant.errors import ResourceError
+from mlaquant.errors import MlaquantError, ResourceError
 
-_PATIENCE = timedelta(days=7)
+T = TypeVar("T")
+PATIENCE = timedelta(days=7)
 """A rank may wait hours for another's work. One that dies closes its sockets, which is noticed at once."""
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -32,48 +33,81 @@ class Ranks:
     size: int = 1
     on_gpus: bool = False
     """Whether each rank has a GPU of its own, and tensors go by NCCL. Otherwise they go through the host."""
+    group: dist.ProcessGroup | None = None
+    cause: Callable[[], MlaquantError | None] = field(default=lambda: None, compare=False)
+    """Why another rank has stopped, if it said so."""
+
+    def share(self, count: int, rank: int | None = None) -> range:
+        """A rank's run of so many things. The default is this rank's."""
+        rank = self.rank if rank is None else rank
+        return range(count * rank // self.size, count * (rank + 1) // self.size)
 
     def gather(self, results: Tensor, own: Tensor) -> None:
         """Fill `results` [ranks, …] with every rank's tensor."""
         sent = own.contiguous() if self.on_gpus else own.cpu().contiguous()
         received = results if self.on_gpus else torch.empty_like(results, device="cpu")
-        with _alive():
-            dist.all_gather(list(received), sent)
+        with self._alive():
+            dist.all_gather(list(received), sent, self.group)
         results.copy_(received)
 
     def add(self, values: Tensor) -> None:
         """Replace every rank's tensor by the sum of all."""
+        if self.size > 1:
+            summed = values if self.on_gpus else values.cpu()
+            with self._alive():
+                dist.all_reduce(summed, group=self.group)
+            values.copy_(summed)
+
+    def add_at(self, rank: int, values: Tensor) -> None:
+        """Replace one rank's tensor by the sum of all. The others' are spoilt."""
         summed = values if self.on_gpus else values.cpu()
-        with _alive():
-            dist.all_reduce(summed)
-        values.copy_(summed)
+        with self._alive():
+            dist.reduce(summed, rank, group=self.group)
+        if rank == self.rank:
+            values.copy_(summed)
+
+    def copy_from(self, rank: int, values: Tensor) -> None:
+        """Replace every rank's tensor by that of one."""
+        moved = values if self.on_gpus else values.cpu()
+        with self._alive():
+            dist.broadcast(moved.view(torch.uint8), rank, self.group)
+        if rank != self.rank:
+            values.copy_(moved)
+
+    def exchange(self, message: T) -> list[T]:
+        """Every rank's message. No rank goes on before all have called this."""
+        messages = [message] * self.size
+        if self.size > 1:
+            with self._alive():
+                dist.all_gather_object(messages, message, self.group)
+        return messages
 
     def collect(self, number: int) -> list[int]:
         if self.size == 1:
             return [number]
         numbers = torch.empty(self.size, 1, dtype=torch.int64)
-        with _alive():
-            dist.all_gather(list(numbers), torch.tensor([number]))
+        with self._alive():
+            dist.all_gather(list(numbers), torch.tensor([number]), self.group)
         return numbers.flatten().tolist()
 
     def announce(self, message: Any = None) -> Any:
         """Rank 0's message, on every rank."""
         box = [message]
         if self.size > 1:
-            with _alive():
-                dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
+            with self._alive():
+                dist.broadcast_object_list(box, 0, self.group, device=torch.device("cpu"))
         return box[0]
+
+    @contextmanager
+    def _alive(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            unknown = ResourceError(f"Another rank has stopped; it may have run out of memory. {error}")
+            raise self.cause() or unknown from error
 
 
 ALONE = Ranks()
-
-
-@contextmanager
-def _alive() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise ResourceError(f"Another rank has stopped; it may have run out of memory. {error}") from error
 
 
 def launched_ranks() -> int:
@@ -85,12 +119,17 @@ def launched_rank() -> int:
     return int(os.environ["RANK"]) if launched_ranks() > 1 else 0
 
 
-def join_launched(device: torch.device) -> tuple[Ranks, torch.device]:
+def local_ranks() -> int:
+    """How many of torchrun's ranks run on this machine."""
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if launched_ranks() > 1 else 1
+
+
+def join_launched(device: torch.device, patience: timedelta = PATIENCE) -> tuple[Ranks, torch.device]:
     """Join torchrun's group, which lasts as long as the process."""
-    ranks = Ranks(launched_rank(), launched_ranks(), _each_has_a_gpu(device, int(os.environ["LOCAL_WORLD_SIZE"])))
+    ranks = Ranks(launched_rank(), launched_ranks(), _each_has_a_gpu(device, local_ranks()))
     device = device_of(ranks, device, int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
-        _join(ranks, device, None)
+        _join(ranks, device, None, patience)
         atexit.register(dist.destroy_process_group)
     return ranks, device
 
@@ -138,7 +177,7 @@ def _each_has_a_gpu(first: torch.device, count: int) -> bool:
     return first.type == "cuda" and first.index + count <= torch.cuda.device_count()
 
 
-def _join(ranks: Ranks, device: torch.device, folder: Path | None) -> None:
+def _join(ranks: Ranks, device: torch.device, folder: Path | None, patience: timedelta = PATIENCE) -> None:
     """Ranks that meet in a folder listen on loopback alone."""
     if ranks.on_gpus:
         torch.cuda.set_device(device)
@@ -147,7 +186,7 @@ def _join(ranks: Ranks, device: torch.device, folder: Path | None) -> None:
     try:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if ranks.on_gpus else "gloo", (folder / "store").as_uri() if folder else None,
-            _PATIENCE, ranks.size, ranks.rank, device_id=device if ranks.on_gpus else None,
+            patience, ranks.size, ranks.rank, device_id=device if ranks.on_gpus else None,
         )  # fmt: skip
     finally:
         for name, value in before.items():

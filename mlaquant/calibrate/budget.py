@@ -1,7 +1,7 @@
 """How much of a layer to take at once, and whether activations stay on the device, under a memory limit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ _LIBRARY_BYTES = {"cpu": 2**28, "cuda": 2**29}
 """Compiled kernels and the libraries' workspaces."""
 
 _FEWEST_EXPERT_TOKENS = 256
+_IN_LAYER = frozenset({"routed", "shared", "sums"})
 
 Shape = tuple[int, int]
 
@@ -59,15 +60,35 @@ class Sizes:
     """The most outputs of a layer's matrices outside them."""
     solved: Sequence[Sequence[Shape]] = ()
     """For each layer, the fused groups outside its routed experts that get a solver."""
+    width: int | None = None
+    """Of the state that layers hand on, if that is not the hidden size."""
+
+    @classmethod
+    def of(cls, source: Checkpoint, solved: Sequence[Sequence[Shape]]) -> "Sizes":
+        vocabulary = source.weights[f"{EMBEDDING}.weight"].shape[0]
+        return cls(source.architecture, vocabulary, *_outside_experts(source), solved)
 
 
-def row_bytes(guided: bool) -> dict[str, int]:
-    """For each token and channel, in the order of their claim to the device.
+def row_bytes(sizes: Sizes, tokens: int, guided: bool, ranks: int = 1) -> dict[str, int]:
+    """What each rank holds of the activations, in the order of their claim to the device.
 
-    Every chunk of experts goes through their inputs, the gradient and a float32 sum. The hidden state, which comes
-    with a spare copy, is read once a layer.
+    Every chunk of experts goes through their inputs, their gradient and a float32 sum, for all ranks' tokens.
+    The hidden state, which comes with a spare copy, is read once a layer.
     """
-    return {"routed": 2} | ({"slope": 2} if guided else {}) | {"sums": 4, "hidden": 4}
+    hidden = sizes.architecture.hidden
+    whole, own = tokens * hidden, -(-tokens // ranks) * (sizes.width or hidden)
+    if not guided:
+        return {"routed": 2 * whole, "sums": 4 * whole, "hidden": 4 * own}
+    if own == whole:  # the experts take the layer's own gradient
+        return {"routed": 2 * whole, "slope": 2 * own, "sums": 4 * whole, "hidden": 4 * own}
+    return {"routed": 2 * whole, "shared": 2 * whole, "sums": 4 * whole, "slope": 2 * own, "hidden": 4 * own}
+
+
+def work_bytes(sizes: Sizes, tokens: int, guided: bool, on_device: Container[str], ranks: int = 1) -> int:
+    """The most that a rank has in the work folder: saved activations, and those that the device has no room for."""
+    rows = row_bytes(sizes, tokens, guided, ranks)
+    copies = 3 + sizes.architecture.layers * guided
+    return copies * rows["hidden"] // 2 + sum(size for name, size in rows.items() if name not in on_device)
 
 
 class Footprint:
@@ -75,7 +96,7 @@ class Footprint:
     neither do the sums of a run.
     """
 
-    def __init__(self, sizes: Sizes, tokens: int, length: int, guided: bool, device: str) -> None:
+    def __init__(self, sizes: Sizes, tokens: int, length: int, guided: bool, device: str, ranks: int = 1) -> None:
         """`device` is `cpu` or `cuda`."""
         architecture, on_gpu = sizes.architecture, device == "cuda"
         hidden, width, number = architecture.hidden, architecture.expert_width, 2 if on_gpu else 4
@@ -83,8 +104,12 @@ class Footprint:
         batch, slab = min(batch, max(length, 2**14 if on_gpu else 2**11), tokens), min(slab, tokens)
         per_expert = min(slab, 2**15 if on_gpu else 2**11)
         logits = max(1, min(tokens, 2 ** (27 if on_gpu else 24) // sizes.vocabulary))
-        self._batches, self._device, self._experts = (batch, slab, per_expert, logits), device, architecture.experts
-        self._rows = {name: size * tokens * hidden for name, size in row_bytes(guided).items()}
+        self._batches, self._device, self._experts = (
+            (batch, slab, per_expert, logits),
+            device,
+            -(-architecture.experts // ranks),
+        )
+        self._rows = row_bytes(sizes, tokens, guided, ranks)
 
         scores = 3 * architecture.heads * length if architecture.family.is_mla and not on_gpu else 0
         running = number * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * hidden)
@@ -122,16 +147,12 @@ class Footprint:
 
     def _peak(self, kept: frozenset[str], chunk: int) -> int:
         experts = self._layer + max(self._running + chunk * self._gathering, chunk * self._solving)
-        in_layer = sum(self._rows[name] for name in kept & {"routed", "sums"}) + max(self._outside, experts)
-        return self._fixed + sum(self._rows[name] for name in kept - {"routed", "sums"}) + max(in_layer, self._head)
+        in_layer = sum(self._rows[name] for name in kept & _IN_LAYER) + max(self._outside, experts)
+        return self._fixed + sum(self._rows[name] for name in kept - _IN_LAYER) + max(in_layer, self._head)
 
 
-def make_budget(
-    source: Checkpoint, solved: Sequence[Sequence[Shape]], tokens: int, length: int, guided: bool, memory: Memory
-) -> Budget:
-    vocabulary = source.weights[f"{EMBEDDING}.weight"].shape[0]
-    sizes = Sizes(source.architecture, vocabulary, *_outside_experts(source), solved)
-    footprint = Footprint(sizes, tokens, length, guided, memory.device.type)
+def make_budget(sizes: Sizes, tokens: int, length: int, guided: bool, memory: Memory, ranks: int = 1) -> Budget:
+    footprint = Footprint(sizes, tokens, length, guided, memory.device.type, ranks)
     return footprint.budget(memory.room(footprint.least, "to calibrate this model"))
 
 

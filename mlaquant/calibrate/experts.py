@@ -13,7 +13,8 @@ from torch.nn.functional import linear
 from mlaquant.calibrate.budget import Budget
 from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.rows import FileRows, Rows
-from mlaquant.calibrate.tokens import Span, Tokens
+from mlaquant.calibrate.team import Team
+from mlaquant.calibrate.tokens import Span
 from mlaquant.devices import release_host_memory
 from mlaquant.errors import is_out_of_memory
 from mlaquant.formats.packing import Quantized
@@ -36,16 +37,21 @@ class Routed(NamedTuple):
 
 
 class RoutedExperts:
-    def __init__(self, layer: HeldLayer, routed: Routed, tokens: Tokens, budget: Budget, findings: Findings | None):
+    """This rank's experts, on all ranks' tokens. It sends nothing, so each rank's chunks may have their own size."""
+
+    def __init__(self, layer: HeldLayer, routed: Routed, team: Team, budget: Budget, findings: Findings | None):
         assert layer.experts
         self._layer, self._experts, self._routed, self._findings = layer, layer.experts, routed, findings
         self._architecture, self._budget = layer.architecture, budget
         self._solving = bool(findings and f"{self._experts.name}.0.gate_proj" in findings.groups)
-        self._tokens, self._mine = tokens, range(self._architecture.experts)
+        self._tokens, self._mine = team.tokens.whole, team.ranks.share(self._architecture.experts)
         if findings:
-            counts = routed.routes[: tokens.real].flatten().bincount(minlength=self._architecture.experts).tolist()
+            counts = (
+                routed.routes[: self._tokens.real].flatten().bincount(minlength=self._architecture.experts).tolist()
+            )
             findings.expert_tokens = counts
             if self._solving:
+                counts = counts[self._mine.start : self._mine.stop]
                 findings.fallbacks[COLD_EXPERTS] += counts.count(0)
                 findings.fallbacks[RARE_EXPERTS] += sum(0 < count < self._architecture.hidden for count in counts)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.formats.packing import Quantized
+from mlaquant.ranks import Ranks
 from mlaquant.scheme import Scheme
 
 Group = Mapping[str, Stored]
@@ -26,6 +27,15 @@ class Findings:
     """The largest magnitude at each `Architecture.input_place`, and in the KV cache: `….self_attn.k` and `.v`."""
     expert_tokens: list[int] | None = None
     fallbacks: Counter[str] = field(default_factory=Counter)
+
+    def combine(self, ranks: Ranks) -> None:
+        """Take in the other ranks' ranges and fallbacks."""
+        reports = ranks.exchange(({name: x.cpu() for name, x in self.ranges.items()}, self.fallbacks))
+        self.ranges, self.fallbacks = {}, Counter()
+        for ranges, fallbacks in reports:
+            self.fallbacks += fallbacks
+            for name, largest in ranges.items():
+                self.widen(name, largest)
 
     def widen(self, name: str, values: Tensor) -> None:
         largest = torch.linalg.vector_norm(values.detach(), torch.inf)

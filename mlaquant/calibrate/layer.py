@@ -15,7 +15,8 @@ from mlaquant.calibrate.budget import Budget
 from mlaquant.calibrate.experts import Routed, RoutedExperts
 from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.rows import Rows, WorkFolder
-from mlaquant.calibrate.tokens import Span, Tokens
+from mlaquant.calibrate.team import Team
+from mlaquant.calibrate.tokens import Span
 from mlaquant.errors import InputError
 from mlaquant.quant.calibrated import LinearStatistics, router_probe
 from mlaquant.stream.attention import watching_cache
@@ -29,9 +30,9 @@ class _Routed(Exception):
 class LayerPass:
     """With `findings`, the pass also gathers statistics, solves the layer's matrices and delivers them."""
 
-    def __init__(self, layer: HeldLayer, tokens: Tokens, work: WorkFolder, budget: Budget, findings: Findings | None):
-        self._layer, self._tokens, self._work, self._budget, self._findings = layer, tokens, work, budget, findings
-        self._spans = list(tokens.spans(budget.batch_tokens))
+    def __init__(self, layer: HeldLayer, team: Team, work: WorkFolder, budget: Budget, findings: Findings | None):
+        self._layer, self._team, self._work, self._budget, self._findings = layer, team, work, budget, findings
+        self._spans, self._placed = list(team.tokens.spans(budget.batch_tokens)), team.tokens.placed
         self._linears = {name: x for name, x in layer.modules.items() if isinstance(x, nn.Linear)}
         self._groups = {k: x for k, x in findings.groups.items() if k in self._linears} if findings else {}
         self._seen: dict[str, tuple[Tensor, Tensor]] = {}
@@ -41,33 +42,40 @@ class LayerPass:
         """Turn the layer's inputs into its outputs, in place."""
         statistics = self._statistics(guided=False)
         if self._layer.experts:
-            inputs, sums = self._work.scratch("routed", "BF16"), self._work.scratch("sums", "F32")
+            inputs, sums = self._for_experts("routed", "BF16"), self._for_experts("sums", "F32")
         for span in self._spans:
             with self._watching(span):
                 stand_in = partial(self._record, inputs, span, False) if self._layer.experts else None
                 result = self._layer(self._windows(hidden, span), stand_in).flatten(0, 1)
-            (sums if self._layer.experts else hidden)[span.rows] = self._finite(result)
+            if self._layer.experts:
+                sums[self._placed(span)] = self._finite(result)
+            else:
+                hidden[span.rows] = self._finite(result)
             for name, gathered in statistics.items():
                 gathered.add(self._seen[name][0].flatten(0, -2))
             self._seen.clear()
         self._solve(statistics)
         if self._layer.experts:
-            self._experts(inputs).run(sums)
+            self._run_experts(inputs, sums)
             for span in self._spans:
-                hidden[span.rows] = self._finite(sums[span.rows])
+                hidden[span.rows] = self._finite(sums[self._placed(span)])
 
     def backward(self, hidden: Rows, gradient: Rows, generator: torch.Generator) -> None:
         """Turn the gradient of the layer's outputs into that of its inputs, in place."""
         if self._layer.experts:
-            inputs, of_inputs = self._work.scratch("routed", "BF16"), self._work.scratch("sums", "F32")
+            inputs, of_inputs = self._for_experts("routed", "BF16"), self._for_experts("sums", "F32")
+            of_experts = self._for_experts("shared", "BF16") if self._team.ranks.size > 1 else gradient
             for span in self._spans:
                 try:
                     self._layer(self._windows(hidden, span), partial(self._record, inputs, span, True))
                 except _Routed:
-                    of_inputs[span.rows] = torch.zeros_like(inputs[span.rows])
-            of_weights = self._experts(inputs).run(of_inputs, gradient)
+                    of_inputs[self._placed(span)] = torch.zeros_like(inputs[self._placed(span)])
+                if of_experts is not gradient:
+                    of_experts[self._placed(span)] = gradient[span.rows]
+            of_weights = self._run_experts(inputs, of_inputs, of_experts)
+            self._team.ranks.add(of_weights)
             of_weights = router_probe(of_weights, generator) * self._layer.residual_multiplier
-            del inputs
+            del inputs, of_experts
 
         statistics = self._statistics(guided=True)
         members = [module for group in self._groups.values() for module in group]
@@ -81,7 +89,7 @@ class LayerPass:
             windows = self._windows(hidden, span).detach().requires_grad_()
             with torch.enable_grad(), self._watching(span):
                 ends.append(self._layer(windows, stand_in))
-            known = [of_inputs[span.rows], of_weights[span.rows]] if self._layer.experts else []
+            known = [of_inputs[self._placed(span)], of_weights[self._placed(span)]] if self._layer.experts else []
             given = [x.view_as(end).to(end.dtype) for x, end in zip([*known, gradient[span.rows]], ends, strict=True)]
             wanted = [windows, *(self._seen[name][1] for name in members)]
             below, *found = torch.autograd.grad(ends, wanted, given, materialize_grads=True)
@@ -99,7 +107,7 @@ class LayerPass:
         return rows.to(self._layer.dtype).view(-1, span.length, rows.shape[1])
 
     def _record(self, inputs: Rows, span: Span, stop: bool, states: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
-        inputs[span.rows] = states
+        inputs[self._placed(span)] = states
         self._routing.append((routes, weights.float() * self._layer.residual_multiplier))
         if self._findings and self._layer.experts and span.real:
             self._findings.widen(f"{self._layer.experts.name}.gate_up_proj", states)
@@ -107,9 +115,19 @@ class LayerPass:
             raise _Routed
         return torch.zeros_like(states)
 
-    def _experts(self, inputs: Rows) -> RoutedExperts:
-        routed = Routed(inputs, *map(torch.cat, zip(*self._routing, strict=True)))
-        return RoutedExperts(self._layer, routed, self._tokens, self._budget, self._findings)
+    def _for_experts(self, name: str, dtype: str) -> Rows:
+        return self._work.scratch(name, dtype, (len(self._team.tokens.whole), self._layer.architecture.hidden))
+
+    def _run_experts(self, inputs: Rows, sums: Rows, gradient: Rows | None = None) -> Tensor:
+        """As `RoutedExperts.run`, with all ranks' experts in this rank's rows of `sums`."""
+        routes, weights = (self._team.joined(torch.cat(parts)) for parts in zip(*self._routing, strict=True))
+        for rows in [inputs] if gradient is None else [inputs, gradient]:
+            self._team.spread(rows)
+        self._team.clear_others(sums)
+        experts = RoutedExperts(self._layer, Routed(inputs, routes, weights), self._team, self._budget, self._findings)
+        of_weights = experts.run(sums, gradient)
+        self._team.total(sums)
+        return of_weights
 
     @contextmanager
     def _watching(self, span: Span) -> Iterator[None]:
@@ -138,8 +156,14 @@ class LayerPass:
         }
 
     def _solve(self, statistics: dict[str, LinearStatistics]) -> None:
+        """Every rank's tokens count, and the ranks take the groups in turn."""
+        ranks = self._team.ranks
+        for gathered in statistics.values():
+            gathered.combine(ranks)
         while self._findings and statistics:
             name, gathered = statistics.popitem()
+            if len(statistics) % ranks.size != ranks.rank:
+                continue
             weight = self._layer.stack([list(self._groups[name])])
             self._findings.deliver([name], gathered.solve(weight, self._findings.scheme, self._findings.fallbacks))
 

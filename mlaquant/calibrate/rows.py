@@ -45,7 +45,7 @@ class WorkFolder:
     def __init__(
         self, folder: Path, job: str, shape: tuple[int, int], on_device: Container[str], device: torch.device
     ) -> None:
-        self._root, self._folder, self._shape = folder, folder / job, shape
+        self._root, self._folder, self.shape = folder, folder / job, shape
         self._lane, self._spare_lane = Lane(device), Lane(device)
         self._on_device, self._resident, self._verified = on_device, "hidden" in on_device, set[Path]()
         self._mover, self._sealer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -54,11 +54,11 @@ class WorkFolder:
         self._spare_holds: str | None = None
 
     def open(self) -> int:
-        """Drop what other jobs left, and give the bytes that this one has saved."""
+        """Drop what other jobs left, and give the bytes that this one has saved. A job's name may end in `/rank`."""
         self._folder.mkdir(parents=True, exist_ok=True)
         for other in self._root.iterdir():
-            if other != self._folder and other.is_dir():
-                shutil.rmtree(other)
+            if not self._folder.is_relative_to(other) and other.is_dir():
+                shutil.rmtree(other, ignore_errors=True)  # another rank may be at it too
         for path in self._folder.glob(f"*{PARTIAL}"):
             path.unlink()
         return sum(path.stat().st_size for path in self._folder.iterdir())
@@ -67,11 +67,11 @@ class WorkFolder:
         self._mover.shutdown()
         self._sealer.shutdown()
 
-    def scratch(self, name: str, dtype: str) -> Rows:
-        """Rows of undefined content."""
+    def scratch(self, name: str, dtype: str, shape: tuple[int, int] | None = None) -> Rows:
+        """Rows of undefined content, by default in the shape of the saved ones."""
         if name in self._on_device:
-            return torch.empty(self._shape, dtype=DTYPES[dtype], device=self._lane.device)
-        return FileRows(self._create(name, dtype), self._lane)
+            return torch.empty(shape or self.shape, dtype=DTYPES[dtype], device=self._lane.device)
+        return FileRows(self._create(name, dtype, shape), self._lane)
 
     def save(self, name: str, rows: Rows, keep: int | None = None) -> None:
         """Names are `kind-number`. With `keep`, only so many of the kind stay, the newest."""
@@ -105,7 +105,7 @@ class WorkFolder:
 
     @cached_property
     def _spare(self) -> Tensor:
-        return torch.empty(self._shape, dtype=torch.bfloat16, device=self._lane.device)
+        return torch.empty(self.shape, dtype=torch.bfloat16, device=self._lane.device)
 
     def _move(self, name: str, source: Rows, target: Rows) -> None:
         def move() -> None:
@@ -136,17 +136,17 @@ class WorkFolder:
         for path in self._folder.glob(f"{name}.*"):
             if path in self._verified or path.suffix == f".{checksum(path)}":
                 self._verified.add(path)
-                return Stored(name, "BF16", self._shape, path, 0)
+                return Stored(name, "BF16", self.shape, path, 0)
             path.unlink()
         return None
 
     def _copy(self, source: Rows, target: Rows) -> None:
-        count, step = self._shape[0], max(1, _COPY_BYTES // (2 * self._shape[1]))
+        count, step = self.shape[0], max(1, _COPY_BYTES // (2 * self.shape[1]))
         for rows in (slice(start, min(start + step, count)) for start in range(0, count, step)):
             target[rows] = source[rows]
 
-    def _create(self, name: str, dtype: str) -> Stored:
-        stored = Stored(name, dtype, self._shape, self._folder / f"{name}{PARTIAL}", 0)
+    def _create(self, name: str, dtype: str, shape: tuple[int, int] | None = None) -> Stored:
+        stored = Stored(name, dtype, shape or self.shape, self._folder / f"{name}{PARTIAL}", 0)
         stored.path.touch()
         os.truncate(stored.path, stored.nbytes)
         return stored

@@ -3,13 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
 from mlaquant.checkpoint.files import CONFIG, MANIFEST, require_room
+from mlaquant.checkpoint.tensors import Stored, read_header
 from mlaquant.errors import InputError, MlaquantError, ResourceError
 from mlaquant.progress import log
 
@@ -28,27 +29,53 @@ class Location:
     def commit(self) -> str | None:
         return self.folder.name if self.repo else None  # the Hub cache names a snapshot by its commit
 
+    def shard_names(self) -> list[str]:
+        """What the engines' glob finds."""
+        return sorted(path.name for path in self.folder.glob("*.safetensors"))
+
+    def shard_size(self, name: str) -> int | None:
+        """None if there is no such file."""
+        return (self.folder / name).stat().st_size if (self.folder / name).is_file() else None
+
+    def header(self, name: str) -> dict[str, Stored]:
+        return read_header(self.folder / name)
+
+    def reach(self, layer: int | None) -> None:
+        """Hear that a layer is about to be read or, for None, the tensors outside the layers."""
+
     def fetch(self, only: str = "*") -> None:
         """Download the files that match a glob, after checking that they fit the disk."""
         if not self.repo:
             return
-        from huggingface_hub import RepoFile, list_repo_tree, snapshot_download
-
         try:
-            with hub_errors(self.name):
-                tree = list(list_repo_tree(self.repo, revision=self.commit, recursive=True))
+            sizes = self.listing()
         except MlaquantError:
             if any(self.folder.glob("*.safetensors")):  # offline: the cache's copy, if it proves whole
                 return
             raise
-        wanted = [x for x in tree if isinstance(x, RepoFile) and fnmatch(x.path, only) and not is_foreign(x.path)]
-        if missing := [file for file in wanted if not (self.folder / file.path).exists()]:
-            size = sum(file.size for file in missing)
-            require_room(self.folder, size, "HF_HUB_CACHE moves the Hub's cache.")
+        self.download({name: size for name, size in sizes.items() if fnmatch(name, only)})
+
+    def listing(self) -> dict[str, int]:
+        """The size of each file on the Hub, but for weights in other formats."""
+        from huggingface_hub import RepoFile, list_repo_tree
+
+        assert self.repo
+        with hub_errors(self.name):
+            tree = list_repo_tree(self.repo, revision=self.commit, recursive=True)
+            return {x.path: x.size for x in tree if isinstance(x, RepoFile) and not is_foreign(x.path)}
+
+    def download(self, sizes: Mapping[str, int]) -> None:
+        """Bring these files into the Hub's cache."""
+        from huggingface_hub import snapshot_download
+
+        assert self.repo
+        if missing := [name for name in sizes if not (self.folder / name).exists()]:
+            size = sum(sizes[name] for name in missing)
+            way_out = "HF_HUB_CACHE moves the Hub's cache, and 'quantize --stream-source' keeps few shards at a time."
+            require_room(self.folder, size, way_out)
             log.info("Downloading %.1f GB of %s", size / 1e9, self.name)
             with hub_errors(self.name):
-                patterns = [glob.escape(file.path) for file in missing]
-                snapshot_download(self.repo, revision=self.commit, allow_patterns=patterns)
+                snapshot_download(self.repo, revision=self.commit, allow_patterns=list(map(glob.escape, missing)))
 
 
 def is_foreign(name: str) -> bool:

@@ -1,6 +1,7 @@
 """The output folder: claiming it, resuming in it, and finishing it so that it is whole or visibly not."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from mlaquant.checkpoint.files import CONFIG, INDEX, LOCK, MANIFEST, PARTIAL, pa
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.writer import write_index
 from mlaquant.errors import InputError, explained, first_of
+from mlaquant.ranks import Ranks
 
 STAGING = ".mlaquant-next"
 """Where --overwrite builds the new output, so that the old one stays until the new one is whole."""
@@ -57,6 +59,25 @@ def locked(folder: Path) -> Iterator[None]:
                 (folder / LOCK).unlink(missing_ok=True)
     except Timeout as error:
         raise InputError(f"Another mlaquant is writing {folder}. Wait for it, or choose another.") from error
+
+
+def require_shared(folder: Path, ranks: Ranks) -> None:
+    """Refuse a folder that is not the same one for every rank."""
+    if ranks.size == 1:
+        return
+    probe, token = folder / _PROBE, ranks.announce(secrets.token_hex(16))
+    if ranks.rank == 0:
+        probe.unlink(missing_ok=True)  # one that `can_link` left is another name of a user's file
+        probe.write_text(token)
+    ranks.exchange(None)
+    seen = ranks.exchange(probe.is_file() and probe.stat().st_size == len(token) and probe.read_text() == token)
+    if ranks.rank == 0:
+        probe.unlink()
+    if not all(seen):
+        raise InputError(
+            f"Rank {seen.index(False)} does not see what rank 0 writes in the output {folder}. Every rank writes "
+            "its part there: choose one folder, on a file system that all the machines share."
+        )
 
 
 class OutputFolder:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from mlaquant.checkpoint.files import opened
 from mlaquant.checkpoint.layouts import Packed
+from mlaquant.checkpoint.shard_store import at_hand
 from mlaquant.checkpoint.tensors import DTYPES, Stored
 from mlaquant.devices import host_bytes
 from mlaquant.errors import InputError
@@ -44,7 +45,7 @@ class Lane:
         buffer = self._buffer if buffer is None else buffer
         memory, filled = buffer.numpy().data, 0
         for path, run in groupby(tensors, lambda stored: stored.path):
-            with opened(path, os.O_RDONLY) as file:
+            with at_hand(path), opened(path, os.O_RDONLY) as file:
                 for stored in run:
                     digest = xxhash.xxh3_64(f"{stored.name} {stored.offset}".encode())
                     position, end = stored.offset, stored.offset + stored.nbytes

@@ -44,14 +44,14 @@ class _Bar(Progress):
 
 
 @contextmanager
-def reporting() -> Iterator[Progress]:
+def reporting(quiet: bool = False) -> Iterator[Progress]:
     """Report a job on standard error. Whatever a library prints goes there too, to keep --json clean."""
     handler, level = _Lines(), log.level
-    bar = _Bar() if sys.stderr.isatty() else None
+    bar = _Bar() if sys.stderr.isatty() and not quiet else None
     if not bar:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.ERROR if quiet else logging.INFO)
     try:
         with redirect_stdout(sys.stderr):
             try:

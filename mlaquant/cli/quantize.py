@@ -1,5 +1,6 @@
 """The `quantize` command."""
 
+import sys
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 import mlaquant
 from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
+from mlaquant.errors import MlaquantError
 from mlaquant.recipe import recipe_names
 
 
@@ -29,7 +31,10 @@ from mlaquant.recipe import recipe_names
 @common.count("--samples", "Windows of the calibration data to use. [default: up to 256]")
 @common.count("--seq-len", common.SEQ_LEN, least=2)
 @common.seed
-@click.option("--work-dir", metavar="FOLDER", help="For saved activations. [default: beside the output]")
+@click.option(
+    "--work-dir", metavar="FOLDER", help="For saved activations and streamed shards. [default: beside the output]"
+)
+@click.option("--stream-source", is_flag=True, help="Download a Hub source a few shards at a time, and keep none.")
 @click.option("--max-memory", metavar="SIZE", help="The most host memory, and GPU memory, to use: such as 24GiB.")
 @common.setting("engine", "Refuse what this engine would not load. Repeatable.", multiple=True)
 @common.count("--tp", "Refuse what would not load at this tensor-parallel size.")
@@ -52,8 +57,20 @@ def quantize(as_json: bool, **options: Any) -> None:
     """Write a 4-bit checkpoint that engines load unchanged.
 
     Flags override the recipe. The same command again goes on where it stopped.
+    Under torchrun, the ranks share the work.
     """
-    with reporting() as progress:
-        result = mlaquant.quantize(**common.given(options), progress=progress)
+    from mlaquant.ranks import launched_rank
+
+    rank = launched_rank()
+    try:
+        with reporting(quiet=rank > 0) as progress:
+            result = mlaquant.quantize(**common.given(options), distributed=True, progress=progress)
+    except MlaquantError as error:
+        if rank == 0:
+            raise
+        click.echo(f"Error on rank {rank}: {error}", err=True)  # standard output is rank 0's alone
+        sys.exit(error.exit_code)
+    if rank > 0:
+        return
     common.print_result(result, summaries.quantize_summary(result), as_json)
     common.apply_gate(result.validation)

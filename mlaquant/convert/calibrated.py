@@ -9,15 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlaquant.calibrate.budget import Budget, make_budget, row_bytes
+from mlaquant.calibrate.budget import Budget, Sizes, make_budget, work_bytes
 from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.rows import WorkFolder
 from mlaquant.calibrate.run import Calibration
+from mlaquant.calibrate.team import Team
 from mlaquant.calibrate.tokens import Tokens
 from mlaquant.checkpoint.files import digest_of, require_room
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.convert.pipeline import Pipeline
+from mlaquant.convert.scratch import Route, expect, require_room_to_stream
 from mlaquant.convert.stages import Stage
 from mlaquant.convert.steps import Quantize, Scales
 from mlaquant.devices import Memory
@@ -27,6 +29,7 @@ from mlaquant.formats import nvfp4
 from mlaquant.formats.packing import Quantized
 from mlaquant.progress import Progress
 from mlaquant.quant.data_free import FLOORED_BLOCKS
+from mlaquant.ranks import ALONE, Ranks, local_ranks
 from mlaquant.recipe import SOLVERS, Recipe
 from mlaquant.stream.model import StreamedModel
 from mlaquant.stream.overlap import sketch
@@ -44,20 +47,6 @@ def load_calibration(source: Checkpoint, recipe: Recipe, trust_remote_code: bool
     )  # fmt: skip
 
 
-def work_folder(output: Path, work_dir: Path | None, source: Path) -> Path:
-    """A folder of our own, beside the output or inside the one that the user named."""
-    output = output.resolve()
-    if work_dir is None:
-        return output.with_name(f"{output.name}.mlaquant-work")
-    if work_dir.resolve().is_relative_to(source.resolve()) or work_dir.resolve().is_relative_to(output):
-        raise InputError(
-            f"--work-dir {work_dir} lies inside the source or the output. Choose a folder apart from both."
-        )
-    if work_dir.exists() and not work_dir.is_dir():
-        raise InputError(f"--work-dir {work_dir} is a file. Give a folder.")
-    return work_dir / f"mlaquant-work-{digest_of(str(output))[:12]}"
-
-
 @dataclass(frozen=True)
 class Calibrated:
     """Runs the stages of a job that has calibration data."""
@@ -68,6 +57,14 @@ class Calibrated:
     windows: Windows
     memory: Memory
     work: Path
+    ranks: Ranks = ALONE
+
+    def __post_init__(self) -> None:
+        if len(self.windows.ids) < self.ranks.size:
+            raise InputError(
+                f"{self.ranks.size} ranks cannot share {len(self.windows.ids)} calibration windows. "
+                "Give more --samples, or start fewer ranks."
+            )
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -95,15 +92,18 @@ class Calibrated:
         architecture, device = self.source.architecture, self.memory.device
         drafts = len({stage.layer for stage in self.stages if self._is_draft(stage) and _awaits(stage)})
         model = StreamedModel(self.source, device, calibrating=True, drafts=drafts)
-        budget, shape = self._budget(), (len(self._tokens), architecture.hidden)
+        team, length = Team(self.ranks, self._tokens, architecture.hidden), self.windows.ids.shape[1]
+        budget = make_budget(self._sizes, len(self._tokens), length, self._guided, self.memory, self.ranks.size)
         job = digest_of([vars(manifest.source), manifest.recipe, self.windows.digest, device.type, manifest.mlaquant])
+        job += f"-{self.ranks.size}/{self.ranks.rank}" * (self.ranks.size > 1)
+        shape = (len(team.tokens), self._sizes.width or architecture.hidden)
         work = WorkFolder(self.work, job, shape, budget.on_device, device)
         with explained(f"making {self.work}; --work-dir chooses another place"):
             saved = work.open()
         try:
-            self._require_disk(budget, shape[0] * shape[1], saved, folder, output_bytes)
+            self._require_disk(budget, saved, folder, output_bytes)
             with self.memory.enforced(), closing(work):
-                yield _Run(self, model, work, budget)
+                yield _Run(self, model, team, work, budget)
         except InputError:
             self.clean_up()
             raise
@@ -116,18 +116,19 @@ class Calibrated:
     def clean_up(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
 
-    def _budget(self) -> Budget:
+    @cached_property
+    def _sizes(self) -> Sizes:
         role, solved = self.source.architecture.role, []
         for stage in self.stages:
             groups = [group for group in _solved_groups(stage).values() if role(next(iter(group))) is not Role.EXPERT]
             shapes = [[matrix.shape for matrix in group.values()] for group in groups if HEAD not in group]
             solved.append([(sum(rows for rows, _ in of_group), of_group[0][1]) for of_group in shapes])
-        return make_budget(self.source, solved, len(self._tokens), self.windows.ids.shape[1], self._guided, self.memory)
+        return Sizes.of(self.source, solved)
 
-    def _require_disk(self, budget: Budget, values: int, saved: int, folder: Path, output_bytes: int) -> None:
-        copies = 3 + self.source.architecture.layers * self._guided
-        spilled = sum(size for name, size in row_bytes(self._guided).items() if name not in budget.on_device)
-        needed = values * (2 * copies + spilled) - saved
+    def _require_disk(self, budget: Budget, saved: int, folder: Path, output_bytes: int) -> None:
+        needed = work_bytes(self._sizes, len(self._tokens), self._guided, budget.on_device, self.ranks.size) - saved
+        needed *= min(self.ranks.size, local_ranks())
+        needed += require_room_to_stream(self.source, self.ranks, folder, output_bytes)
         needed += output_bytes * (self.work.stat().st_dev == folder.stat().st_dev)
         way_out = "--work-dir moves the saved activations, and fewer --samples shrink them."
         if self._guided:
@@ -139,11 +140,11 @@ class Calibrated:
 
 
 class _Run:
-    def __init__(self, job: Calibrated, model: StreamedModel, work: WorkFolder, budget: Budget) -> None:
+    def __init__(self, job: Calibrated, model: StreamedModel, team: Team, work: WorkFolder, budget: Budget) -> None:
         self._job, self._layers = job, job.source.architecture.layers
         self._passed: list[Progress] = []
         guided, seed = job._guided, job.recipe.seed or 0
-        self._calibration = Calibration(model, job._tokens, work, budget, guided, seed, self._note_pass)
+        self._calibration = Calibration(model, team, work, budget, guided, seed, self._note_pass)
 
     def write(
         self, todo: Sequence[Stage], pipeline: Pipeline, folder: Path, progress: Progress
@@ -153,19 +154,38 @@ class _Run:
         outer = [stage for stage in todo if stage.layer is None or stage.layer >= self._layers]
         guided, self._passed = self._job._guided, [progress]
         reach = self._layers if guided or any(map(_awaits, outer)) else inner[0].layer or 0 if inner else 0
-        passes = reach - self._calibration.nearest_hidden(reach) if guided or not inner else 0
+        start, order = self._calibration.nearest_hidden(reach), outer + inner[::-1] if guided else inner + outer
+        passes = reach - start if guided or not inner else 0
+        expect(self._job.source, self._route(order, start), self._job.ranks)
         progress.start(f"Calibrating and writing {folder}", passes + _BACKWARD_COST * len(inner) + len(outer) / 4)
-        for stage in outer + inner[::-1] if guided else inner + outer:
+        for stage in order:
             with explained(f"writing {stage.name}"):
                 finished = self._write(stage, pipeline, folder, stage in inner or _awaits(stage))
             yield stage, finished
             progress.advance(_BACKWARD_COST if stage in inner else 1 / 4, stage.name)
 
+    def _route(self, order: Sequence[Stage], at: int) -> Route:
+        """The layers that writing these stages will read, when the input of layer `at` is at hand."""
+        route: list[int | None] = [None] * (at == 0)
+        guided, back_at = self._job._guided, self._layers
+        for stage in order:
+            if stage.layer is None or stage.layer >= self._layers:
+                if _awaits(stage):
+                    route, at = [*route, *range(at, self._layers)], self._layers
+            elif guided:
+                route += [*range(at, self._layers), *[None] * (back_at == self._layers)]
+                route += range(back_at - 1, stage.layer, -1)
+                at, back_at = self._layers, stage.layer
+            else:
+                route, at = [*route, *range(at, stage.layer)], stage.layer + 1
+            route.append(stage.layer)
+        return route
+
     def _note_pass(self, layer: int) -> None:
         self._passed[0].advance(self._job._guided, f"layer {layer} forward pass")
 
     def _write(self, stage: Stage, pipeline: Pipeline, folder: Path, calibrate: bool) -> FinishedStage:
-        scheme, floored = self._job.recipe.scheme, Counter[str]()
+        scheme, ranks = self._job.recipe.scheme, self._job.ranks
         places = {
             next(iter(group)): (step, index)
             for step in stage.steps
@@ -175,7 +195,7 @@ class _Run:
 
         def deliver(names: Sequence[str], result: Quantized) -> None:
             if scheme.is_nvfp4:
-                floored[FLOORED_BLOCKS] += nvfp4.count_floored(result.scales)
+                findings.fallbacks[FLOORED_BLOCKS] += nvfp4.count_floored(result.scales)
             done = 0
             while done < len(names):
                 step, first = places[names[done]]
@@ -184,15 +204,19 @@ class _Run:
                     opened.feed(specs, tensor)
                 done += count
 
+        if calibrate:  # first, or the stage's weights would be read long before they are solved
+            self._calibration.approach(stage.layer)
+        self._job.source.location.reach(stage.layer)
         opened = pipeline.open(stage, folder)
         findings = Findings(scheme, _solved_groups(stage), deliver)
         if calibrate:
             self._calibration.solve(stage.layer, findings)
+        findings.combine(ranks)
         for step in stage.steps:
-            if isinstance(step, Scales):
+            if isinstance(step, Scales) and ranks.rank == 0:
                 opened.feed(step.writes, step.values(findings.ranges))
         finished = opened.seal()()
-        fallbacks = Counter(finished.fallbacks) + findings.fallbacks + floored
+        fallbacks = Counter(finished.fallbacks) + findings.fallbacks
         return replace(finished, fallbacks=dict(fallbacks), expert_tokens=findings.expert_tokens)
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from itertools import zip_longest
@@ -16,10 +16,13 @@ from mlaquant.checkpoint.manifest import FinishedStage
 from mlaquant.checkpoint.tensors import Spec
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.writer import ShardWriter
+from mlaquant.convert.sharing import Part, own_parts
 from mlaquant.convert.stages import PARALLEL_SHARDS, Stage
 from mlaquant.convert.steps import Step
 from mlaquant.devices import Memory, release_host_memory, wait_for_stream
 from mlaquant.errors import explained
+from mlaquant.families import Architecture
+from mlaquant.ranks import ALONE, Ranks
 
 GPU_WORKERS = 12
 MAX_CPU_WORKERS = 32
@@ -33,8 +36,6 @@ _FLUSH_BYTES = 2**28
 Work = Callable[[Lane], Counter[str] | None]
 Outcome = tuple[int, Counter[str]]
 """The digest of what a step read, and its fallbacks."""
-Sealed = tuple[str, list[Outcome]]
-"""A shard's checksum, and the outcomes of its steps."""
 
 
 def _digest(outcomes: Sequence[Outcome]) -> str:
@@ -42,12 +43,14 @@ def _digest(outcomes: Sequence[Outcome]) -> str:
 
 
 class Pipeline:
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, architecture: Architecture, ranks: Ranks = ALONE) -> None:
         # torch's count follows the cores and OMP_NUM_THREADS. One more covers waits for the disk.
         count = min(torch.get_num_threads() + 1, GPU_WORKERS if memory.device.type == "cuda" else MAX_CPU_WORKERS)
         if memory.limit:
             count = min(count, memory.room(2 * WORKER_BYTES, "to convert") // WORKER_BYTES - 1)
-        self._device = memory.device
+        self._device, self._architecture, self._ranks = memory.device, architecture, ranks
+        self.experts = 0
+        """How many routed experts this rank has taken on."""
         self._lanes = threading.local()
         self._workers = ThreadPoolExecutor(count)
         self._sealers = ThreadPoolExecutor(STAGES_IN_FLIGHT * PARALLEL_SHARDS)
@@ -69,7 +72,9 @@ class Pipeline:
                 yield oldest, finished
 
     def open(self, stage: Stage, folder: Path) -> "OpenStage":
-        return OpenStage(stage, folder, self._submit, self._sealers)
+        parts, experts = own_parts(stage, self._architecture, self._ranks)
+        self.experts += experts
+        return OpenStage(stage, parts, folder, self._submit, self._sealers, self._ranks)
 
     def source_digest(self, stage: Stage) -> str:
         """The digest that writing a stage would record, from reading alone."""
@@ -90,24 +95,30 @@ class Pipeline:
 
 
 class OpenStage:
-    """A stage whose steps are running. Those that await calibration only read, and are fed their bytes."""
+    """A stage whose steps are running. Those that await calibration only read, and are fed their bytes.
 
-    def __init__(self, stage: Stage, folder: Path, submit: Callable[[Work], Future[Outcome]], sealers: Executor):
-        self._submit, self._sealers = submit, sealers
+    Rank 0 creates the shards and hashes them. Each rank writes and flushes its own parts.
+    """
+
+    def __init__(
+        self, stage: Stage, parts: Mapping[str, Sequence[Part]], folder: Path,
+        submit: Callable[[Work], Future[Outcome]], sealers: Executor, ranks: Ranks,
+    ) -> None:  # fmt: skip
+        self._submit, self._sealers, self._ranks = submit, sealers, ranks
         self._running: dict[ShardWriter, list[Future[Outcome]]] = {}
         self._awaited: dict[Spec, ShardWriter] = {}
         self._unflushed = Counter[ShardWriter]()
         for name, steps in stage.shards.items():
             shard = ShardWriter(folder / name, (spec for step in steps for spec in step.writes))
-            shard.create()
+            if ranks.rank == 0:
+                shard.create()
             self._running[shard] = []
             self._awaited |= {spec: shard for step in steps if step.awaited for spec in step.writes}
-        for turn in zip_longest(*stage.shards.values()):
-            for (shard, running), step in zip(self._running.items(), turn, strict=True):
-                if step:
-                    running.append(
-                        submit(partial(_read_through, step) if step.awaited else partial(step.run, shard=shard))
-                    )
+        ranks.exchange(None)
+        for turn in zip_longest(*(parts[name] for name in stage.shards)):
+            for (shard, running), part in zip(self._running.items(), turn, strict=True):
+                if part:
+                    running.append(submit(partial(_run, part, shard)))
 
     def feed(self, specs: Sequence[Spec], tensor: Tensor) -> None:
         (shard,) = {self._awaited.pop(spec) for spec in specs}
@@ -120,9 +131,33 @@ class OpenStage:
 
     def seal(self) -> Callable[[], FinishedStage]:
         """Start to flush and hash the shards. The function that it gives waits for that."""
-        assert not self._awaited, f"calibration left out {next(iter(self._awaited)).name}"
-        sealing = {x.path.name: self._sealers.submit(_seal, x.path, steps) for x, steps in self._running.items()}
-        return lambda: _finished({name: future.result() for name, future in sealing.items()})
+        alone = self._ranks.size == 1
+        sealing = [self._sealers.submit(_seal, x.path, steps, alone) for x, steps in self._running.items()]
+        return lambda: self._finished([future.result() for future in sealing])
+
+    def _finished(self, sealed: list[tuple[str, list[Outcome]]]) -> FinishedStage:
+        release_host_memory()
+        checksums, paths = [checksum for checksum, _ in sealed], [shard.path for shard in self._running]
+        reports = self._ranks.exchange(
+            ([x for _, of_shard in sealed for x in of_shard], {x.name for x in self._awaited})
+        )
+        unfed = set.intersection(*(names for _, names in reports))
+        assert not unfed, f"calibration left out {min(unfed)}"
+        if self._ranks.size > 1 and self._ranks.rank == 0:
+            checksums = list(self._sealers.map(files.checksum, map(files.partial_of, paths)))
+        outcomes = [outcome for of_rank, _ in reports for outcome in of_rank]
+        fallbacks = sum((counts for _, counts in outcomes), Counter[str]())
+        shards = {path.name: checksum for path, checksum in zip(paths, checksums, strict=True)}
+        return FinishedStage(shards, _digest(outcomes), dict(fallbacks))
+
+
+def _run(part: Part, shard: ShardWriter, lane: Lane) -> Counter[str] | None:
+    deque(lane.chunks(part.repeated), maxlen=0)
+    lane.digest = -lane.digest  # the step's own reading of them cancels this
+    if not part.step.awaited:
+        return part.step.run(lane, shard)
+    _read_through(part.step, lane)
+    return None
 
 
 def _read_through(step: Step, lane: Lane) -> None:
@@ -135,15 +170,7 @@ def _flush(path: Path, written: Future[Outcome]) -> Outcome:
     return 0, Counter()
 
 
-def _seal(path: Path, steps: list[Future[Outcome]]) -> Sealed:
+def _seal(path: Path, steps: list[Future[Outcome]], hashed: bool) -> tuple[str, list[Outcome]]:
     outcomes = [step.result() for step in steps]
     files.flush(files.partial_of(path))
-    return files.checksum(files.partial_of(path)), outcomes
-
-
-def _finished(shards: dict[str, Sealed]) -> FinishedStage:
-    release_host_memory()
-    outcomes = [outcome for _, of_shard in shards.values() for outcome in of_shard]
-    fallbacks = sum((counts for _, counts in outcomes), Counter[str]())
-    checksums = {name: checksum for name, (checksum, _) in shards.items()}
-    return FinishedStage(checksums, _digest(outcomes), dict(fallbacks))
+    return files.checksum(files.partial_of(path)) if hashed else "", outcomes

@@ -1,26 +1,41 @@
 """Running a conversion into its folder: afresh, from where it stopped, or in place of an earlier one."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlaquant.checkpoint.files import EXPERT_LOAD
+from mlaquant.checkpoint.files import EXPERT_LOAD, digest_of
+from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest, SourceIdentity
-from mlaquant.checkpoint.output import OutputFolder, check_destination, claim, locked, output_files
+from mlaquant.checkpoint.output import (
+    STAGING,
+    OutputFolder,
+    check_destination,
+    claim,
+    locked,
+    output_files,
+    require_shared,
+)
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.streaming import Streamed
 from mlaquant.convert.pipeline import Pipeline
+from mlaquant.convert.scratch import expect, require_room_to_stream
 from mlaquant.convert.stages import OUTSIDE_LAYERS, Stage
 from mlaquant.devices import Memory
 from mlaquant.errors import InputError, explained
 from mlaquant.progress import Progress, log
+from mlaquant.ranks import ALONE, Ranks
+from mlaquant.version import VERSION
 
 if TYPE_CHECKING:  # it brings in transformers, which takes seconds
     from mlaquant.convert.calibrated import Calibrated
 
 _HEADER_BYTES_PER_TENSOR = 300  # its entries in a shard's header and in the index, rounded up
+Writer = Callable[[Sequence[Stage], Pipeline, Path, Progress], Iterator[tuple[Stage, FinishedStage]]]
 
 
 @dataclass(frozen=True)
@@ -42,28 +57,84 @@ class Converted:
     resumed_layers: int
     nothing_to_do: bool
     left_out: dict[str, str]
+    experts_per_rank: list[int] = field(default_factory=list)
 
 
-def convert(job: Conversion, folder: Path, memory: Memory, overwrite: bool, progress: Progress) -> Converted:
+def convert(
+    job: Conversion, folder: Path, memory: Memory, overwrite: bool, progress: Progress, ranks: Ranks = ALONE
+) -> Converted:
+    """Rank 0 keeps the folder and its manifest. The others write their parts of the stages that it names."""
+    _require_one_job(job, memory, ranks)
+    with explained(f"writing {folder}"), closing(Pipeline(memory, job.source.architecture, ranks)) as pipeline:
+        done = None
+        if ranks.rank == 0:
+            with locked(folder):
+                done = _lead(job, folder, pipeline, overwrite, progress, ranks)
+                _clean_up(job, ranks)
+        else:
+            _follow(job, folder, pipeline, progress, ranks)
+            _clean_up(job, ranks)
+    shared, names = ranks.announce(done and (replace(done, written=[]), {stage.name for stage in done.written}))
+    written = [stage for stage in job.stages if stage.name in names]
+    result: Converted = replace(shared, written=written, experts_per_rank=ranks.exchange(pipeline.experts))
+    return result
+
+
+def _require_one_job(job: Conversion, memory: Memory, ranks: Ranks) -> None:
+    if ranks.size == 1:
+        return
+    own = {
+        "version of mlaquant": VERSION,
+        "recipe": digest_of(job.recipe),
+        "source": SourceIdentity.of(job.source).fingerprint,
+        "calibration data": job.calibrated and job.calibrated.windows.digest,
+        "kind of device": memory.device.type,
+    }
+    first, *others = ranks.exchange(own)
+    for rank, other in enumerate(others, 1):
+        if different := [what for what in first if first[what] != other.get(what)]:
+            raise InputError(f"Ranks 0 and {rank} differ in their {different[0]}. Give every machine the same job.")
+
+
+def _clean_up(job: Conversion, ranks: Ranks) -> None:
+    ranks.exchange(None)
+    if job.calibrated:
+        job.calibrated.clean_up()
+
+
+def _follow(job: Conversion, folder: Path, pipeline: Pipeline, progress: Progress, ranks: Ranks) -> None:
+    require_shared(folder, ranks)
+    names, manifest, staged, needed = ranks.announce()
+    if todo := [stage for stage in job.stages if stage.name in names]:
+        output = OutputFolder(folder / STAGING if staged else folder, manifest)
+        with _writer(job, todo, output, needed, ranks) as write:
+            deque(write(todo, pipeline, output.folder, progress), maxlen=0)
+
+
+def _lead(
+    job: Conversion, folder: Path, pipeline: Pipeline, overwrite: bool, progress: Progress, ranks: Ranks
+) -> Converted:
     side_files, left_out = job.source.side_files()
     for name, reason in left_out.items():
         log.warning("%s is not copied: %s", name, reason)
-    with explained(f"writing {folder}"), locked(folder), closing(Pipeline(memory)) as pipeline:
-        check_destination(folder, job.source.location.folder)
-        shards = [name for stage in job.stages for name in stage.shards]
-        files = output_files(shards, side_files, job.configs) + [EXPERT_LOAD] * bool(job.calibrated)
-        data = job.calibrated.record if job.calibrated else None
-        fresh = Manifest(job.command, job.recipe, SourceIdentity.of(job.source), files, data)
-        output, old = claim(folder, fresh, overwrite, partial(_changed_stage, job, pipeline))
+    check_destination(folder, job.source.location.folder)
+    require_shared(folder, ranks)
+    shards = [name for stage in job.stages for name in stage.shards]
+    files = output_files(shards, side_files, job.configs) + [EXPERT_LOAD] * bool(job.calibrated)
+    data = job.calibrated.record if job.calibrated else None
+    fresh = Manifest(job.command, job.recipe, SourceIdentity.of(job.source), files, data)
+    output, old = claim(folder, fresh, overwrite, partial(_changed_stage, job, pipeline))
 
-        todo = [stage for stage in job.stages if not output.intact(stage.name)]
-        nothing_to_do = not todo and not output.missing()
-        if not nothing_to_do:
-            _write(job, todo, output, pipeline, progress)
-        if old:
-            output.replace(old)
-        if job.calibrated:
-            job.calibrated.clean_up()
+    todo = [stage for stage in job.stages if not output.intact(stage.name)]
+    nothing_to_do = not todo and not output.missing()
+    needed = _needed_bytes(job, todo, output.manifest)
+    if not nothing_to_do:
+        output.require_room(needed)
+    ranks.announce(({stage.name for stage in todo}, output.manifest, old is not None, needed))
+    if not nothing_to_do:
+        _write(job, todo, output, needed, pipeline, progress, ranks)
+    if old:
+        output.replace(old)
     kept = {stage.name for stage in job.stages} - {stage.name for stage in todo} - {OUTSIDE_LAYERS}
     size = sum((folder / name).stat().st_size for name in shards)
     return Converted(output.manifest, todo, size, len(kept), nothing_to_do and not old, left_out)
@@ -74,18 +145,35 @@ def _changed_stage(job: Conversion, pipeline: Pipeline, earlier: Manifest) -> st
     return next((x.name for x in finished if earlier.stages[x.name].source_digest != pipeline.source_digest(x)), None)
 
 
-def _write(job: Conversion, todo: list[Stage], output: OutputFolder, pipeline: Pipeline, progress: Progress) -> None:
-    source = job.source.location.folder
-    needed = sum((source / name).stat().st_size for name in output.manifest.source.side_files)
+def _needed_bytes(job: Conversion, todo: list[Stage], manifest: Manifest) -> int:
+    needed = sum((job.source.location.folder / name).stat().st_size for name in manifest.source.side_files)
     for stage in todo:
         needed += stage.written_bytes + _HEADER_BYTES_PER_TENSOR * sum(len(step.writes) for step in stage.steps)
-    was_empty = not output.manifest.stages
-    output.require_room(needed)
-    with ExitStack() as stack:
-        if job.calibrated and todo:
-            write = stack.enter_context(job.calibrated.prepared(output.manifest, output.folder, needed)).write
-        else:
-            write = _write_without_data
+    return needed
+
+
+@contextmanager
+def _writer(job: Conversion, todo: list[Stage], output: OutputFolder, needed: int, ranks: Ranks) -> Iterator[Writer]:
+    if job.calibrated and todo:
+        with job.calibrated.prepared(output.manifest, output.folder, needed) as run:
+            yield run.write
+    else:
+        require_room_to_stream(job.source, ranks, output.folder, needed)
+        expect(job.source, [stage.layer for stage in todo], ranks)
+        yield partial(_write_without_data, job.source.location)
+
+
+def _write(
+    job: Conversion,
+    todo: list[Stage],
+    output: OutputFolder,
+    needed: int,
+    pipeline: Pipeline,
+    progress: Progress,
+    ranks: Ranks,
+) -> None:
+    source, was_empty = job.source.location.folder, not output.manifest.stages
+    with _writer(job, todo, output, needed, ranks) as write:
         output.begin()
         try:
             for stage, finished in write(todo, pipeline, output.folder, progress):
@@ -99,12 +187,14 @@ def _write(job: Conversion, todo: list[Stage], output: OutputFolder, pipeline: P
 
 
 def _write_without_data(
-    todo: Sequence[Stage], pipeline: Pipeline, folder: Path, progress: Progress
+    source: Location, todo: Sequence[Stage], pipeline: Pipeline, folder: Path, progress: Progress
 ) -> Iterator[tuple[Stage, FinishedStage]]:
     progress.start(f"Writing {folder}", sum(stage.read_bytes for stage in todo))
-    for stage, finished in pipeline.write(todo, folder):
-        yield stage, finished
-        progress.advance(stage.read_bytes, stage.name)
+    for some in [[stage] for stage in todo] if isinstance(source, Streamed) else [list(todo)] * bool(todo):
+        source.reach(some[0].layer)
+        for stage, finished in pipeline.write(some, folder):
+            yield stage, finished
+            progress.advance(stage.read_bytes, stage.name)
 
 
 def _expert_load(job: Conversion, manifest: Manifest) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from mlaquant.formats.packing import Quantized
 from mlaquant.quant.moments import Estimate, Moments, lengths
 from mlaquant.quant.solver import Curvature, solve
+from mlaquant.ranks import Ranks
 from mlaquant.scheme import Scheme
 
 ROUTER_PROBE = 3.0
@@ -52,6 +53,10 @@ class LinearStatistics:
             weights = lengths(gradients)
             self._outputs.add(0, gradients, _evened(weights))
         self._inputs.add(0, inputs, weights)
+
+    def combine(self, ranks: Ranks) -> None:
+        for moments in filter(None, (self._inputs, self._outputs)):
+            moments.combine(ranks)
 
     def finish(self) -> "Pooled":
         return Pooled(self._inputs.finish(), self._outputs.finish() if self._outputs else None)

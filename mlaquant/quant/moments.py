@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mlaquant.quant.solver import Curvature
+from mlaquant.ranks import Ranks
 
 DAMPING = 0.2
 _CPU_BLOCK = 256
@@ -30,6 +31,11 @@ class Moments:
         else:
             gram += torch.mm(z.T, z, out_dtype=torch.float32)
         self._squares[index] += lengths(z).double().pow(4).sum()
+
+    def combine(self, ranks: Ranks) -> None:
+        """Add what the other ranks have gathered."""
+        ranks.add(self._gram)
+        ranks.add(self._squares)
 
     def finish(self) -> "Estimate":
         """The estimate takes over the matrices."""

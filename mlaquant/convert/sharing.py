@@ -1,0 +1,50 @@
+"""Which rank does which part of a stage."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from mlaquant.checkpoint.tensors import Stored
+from mlaquant.convert.stages import Stage
+from mlaquant.convert.steps import Quantize, Step
+from mlaquant.families import Architecture, Role
+from mlaquant.ranks import Ranks
+
+
+class Part(NamedTuple):
+    step: Step
+    repeated: Sequence[Stored] = ()
+    """What another rank's part of the same step reads too. The source's digest counts it once."""
+
+
+def expert_of(module: str, architecture: Architecture) -> int | None:
+    return int(module.split(".")[-2]) if architecture.role(module) is Role.EXPERT else None
+
+
+def own_parts(stage: Stage, architecture: Architecture, ranks: Ranks) -> tuple[dict[str, list[Part]], int]:
+    """This rank's parts of each shard, and how many routed experts it quantizes in them.
+
+    A rank has the same run of experts in every layer. Other steps go whole to the rank that has read the least.
+    """
+    parts: dict[str, list[Part]] = defaultdict(list)
+    mine, loads, experts = ranks.share(architecture.experts), [0] * ranks.size, set[int | None]()
+    for shard, steps in stage.shards.items():
+        for step in steps:
+            numbers = (
+                [expert_of(next(iter(x)), architecture) for x in step.groups] if isinstance(step, Quantize) else []
+            )
+            owner = loads.index(min(loads))
+            if not isinstance(step, Quantize) or not any(x is not None for x in numbers):
+                loads[owner] += sum(stored.nbytes for stored in step.reads)
+                parts[shard] += [Part(step)] * (owner == ranks.rank)
+                continue
+            # A shared expert can be in a batch with routed ones.
+            own = [i for i, x in enumerate(numbers) if (ranks.rank == owner if x is None else x in mine)]
+            experts |= {numbers[i] for i in own}
+            for first in (i for i in own if i - 1 not in own):
+                stop = next(i + 1 for i in own if i >= first and i + 1 not in own)
+                part = step if stop - first == len(numbers) else replace(step, groups=step.groups[first:stop])
+                before = replace(step, groups=step.groups[:first]).reads if first else []
+                parts[shard].append(Part(part, list(set(part.reads) & set(before))))
+    return parts, len(experts - {None})
