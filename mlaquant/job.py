@@ -15,6 +15,7 @@ from mlaquant.convert.plan import make_plan, open_source
 from mlaquant.convert.resume import convert
 from mlaquant.convert.scratch import expect, streaming, work_folder
 from mlaquant.convert.watch import working_together
+from mlaquant.deploy.card import write_model_card
 from mlaquant.deploy.launch import Serving
 from mlaquant.deploy.loads import read_loads
 from mlaquant.deploy.placement import Layout
@@ -76,9 +77,9 @@ def quantize(
         folder, location = Path(output).expanduser(), locate(source)
         memory = replace(Memory.parse(where, max_memory), sharers=1 if team.on_gpus else min(team.size, local_ranks()))
         check_destination(folder, location.folder)
-        config, architecture = read_config(location)
+        config, architecture = read_config(location, recipe.family)
         if rename_to is not None:
-            check_rewrite(config, rename_to, location.name)
+            check_rewrite(config, rename_to, location.name, moves_tensors=False)
         layout = Layout.of(1 if ranks is None else ranks, redundant, placement, ranks_per_node, all_experts)
         split_folder = folder.resolve().with_name(f"{folder.resolve().name}-split")
         if ranks is not None:
@@ -95,8 +96,9 @@ def quantize(
             work = work_folder(folder, None if work_dir is None else Path(work_dir).expanduser(), location.folder)
         if stream_source:
             location = whole_job.enter_context(streaming(location, work, team))
-        original = open_source(location)
-        plan = make_plan(original, recipe)
+        original = open_source(location, recipe)
+        plan = make_plan(original, recipe, needs_load=layout.placement == "balanced" and load is None)
+        recipe = plan.recipe
 
         if validate:  # imported here, since transformers takes seconds; a bad text must stop the job before it starts
             from mlaquant.evaluate.validate import check_gate, measure
@@ -133,6 +135,7 @@ def quantize(
             result = replace(result, renamed=report_rewrite(config, rename_to))
         if team.rank > 0:
             return result
+        write_model_card(folder, location.folder, plan.engines, recipe, new=bool(done.written))
         if validate:
             expect(original, [], team)
             written = open_checkpoint(locate(folder))

@@ -118,8 +118,8 @@ def test_a_download_that_cannot_fit_or_is_quantized_does_not_start(hub, out):
     hub.scale = 10**12
     assert "Too little disk" in hub.run("quantize", "org/toy@v1", out, code=3)
     hub.scale = 1
-    hub.files["config.json"] = hub.files["config.json"][:-1] + b', "quantization_config": {"quant_method": "fp8"}}'
-    hub.files[INDEX] = hub.files[INDEX].replace(b"o_proj.weight", b"o_proj.weight_scale_inv")
+    hub.files["config.json"] = hub.files["config.json"][:-1] + b', "quantization_config": {"format": "pack-quantized"}}'
+    hub.files[INDEX] = hub.files[INDEX].replace(b"o_proj.weight", b"o_proj.weight_scale")
     shutil.rmtree(out.parent / "home")
     assert "quantized already" in hub.run("quantize", "org/toy@v1", out, code=2)
     assert set(hub.fetched) == {"config.json", INDEX}

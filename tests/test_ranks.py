@@ -81,7 +81,10 @@ def machines(size, *arguments):
 def same_codes(a, b):
     """The least share in any matrix. Sums in another order move near ties, and all that follows from them."""
     got, expected = tensors_of(a), tensors_of(b)
-    x=sorted(round(float((x == expected[name]).float().mean()),2) for name, x in got.items() if x.dtype == torch.uint8); print(x)
+    x = sorted(
+        round(float((x == expected[name]).float().mean()), 2) for name, x in got.items() if x.dtype == torch.uint8
+    )
+    print(x)
     return min((x == expected[name]).float().mean() for name, x in got.items() if x.dtype == torch.uint8)
 
 
@@ -123,7 +126,7 @@ def test_with_data_the_loss_is_that_of_one_rank(shared, out, text, method):
     job, result, folder = shared.jobs[method], shared.results[0][method], shared.folder / method
     alone = quantize(**job | {"output": out})
     kls = [validate(x, job["source"], text=text, samples=16, seq_len=64).kl for x in (folder, out)]
-    assert kls[0] == pytest.approx(kls[1], rel=0.05) and not print(kls)
+    assert kls[0] == pytest.approx(kls[1], rel=0.05)
     assert result["experts"] == [4, 6] and result["fallbacks"] == alone.fallbacks
     assert json_of(folder / "mlaquant-expert-load.json") == json_of(out / "mlaquant-expert-load.json")
 

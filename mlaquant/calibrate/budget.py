@@ -9,6 +9,7 @@ import torch
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.devices import Memory
 from mlaquant.families import EMBEDDING, Architecture, Role, split_layer
+from mlaquant.stream.state import State
 
 _CHUNK_BYTES = {"cpu": 2**29, "cuda": 2**35}
 """Past this, a larger chunk of experts is no faster."""
@@ -64,9 +65,15 @@ class Sizes:
     """Of the state that layers hand on, if that is not the hidden size."""
 
     @classmethod
-    def of(cls, source: Checkpoint, solved: Sequence[Sequence[Shape]]) -> "Sizes":
+    def of(cls, source: Checkpoint, solved: Sequence[Sequence[Shape]], length: int) -> "Sizes":
         vocabulary = source.weights[f"{EMBEDDING}.weight"].shape[0]
-        return cls(source.architecture, vocabulary, *_outside_experts(source), solved)
+        return cls(
+            source.architecture,
+            vocabulary,
+            *_outside_experts(source),
+            solved,
+            State.of(source.architecture, length).width,
+        )
 
 
 def row_bytes(sizes: Sizes, tokens: int, guided: bool, ranks: int = 1) -> dict[str, int]:
@@ -79,7 +86,7 @@ def row_bytes(sizes: Sizes, tokens: int, guided: bool, ranks: int = 1) -> dict[s
     whole, own = tokens * hidden, -(-tokens // ranks) * (sizes.width or hidden)
     if not guided:
         return {"routed": 2 * whole, "sums": 4 * whole, "hidden": 4 * own}
-    if own == whole:  # the experts take the layer's own gradient
+    if ranks == 1 and own == whole:  # the experts take the layer's own gradient
         return {"routed": 2 * whole, "slope": 2 * own, "sums": 4 * whole, "hidden": 4 * own}
     return {"routed": 2 * whole, "shared": 2 * whole, "sums": 4 * whole, "slope": 2 * own, "hidden": 4 * own}
 
@@ -112,7 +119,7 @@ class Footprint:
         self._rows = row_bytes(sizes, tokens, guided, ranks)
 
         scores = 3 * architecture.heads * length if architecture.family.is_mla and not on_gpu else 0
-        running = number * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * hidden)
+        running = number * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * (sizes.width or hidden))
         grams = max((sum(_gram_bytes(shape, guided) for shape in layer) for layer in sizes.solved), default=0)
         solving = max((_solver_bytes(shape, guided) for layer in sizes.solved for shape in layer), default=0)
         self._outside = number * sizes.held + grams + max(running, solving)

@@ -1,7 +1,7 @@
 """One decoder layer over all calibration tokens, forward or backward.
 
 transformers' layer runs on a few windows at a time, with a stand-in for the routed experts that returns zeros.
-Their part is added apart, which is exact because a layer adds their output to its own.
+Their part is added apart, which is exact because a layer adds their output to its own, or to each stream.
 """
 
 from collections.abc import Iterator
@@ -37,6 +37,9 @@ class LayerPass:
         self._groups = {k: x for k, x in findings.groups.items() if k in self._linears} if findings else {}
         self._seen: dict[str, tuple[Tensor, Tensor]] = {}
         self._routing: list[tuple[Tensor, Tensor]] = []
+        self._mixings: list[Tensor | None] = []
+        self._plain = layer.state.width == layer.architecture.hidden
+        """Whether a row is just the hidden state."""
 
     def forward(self, hidden: Rows) -> None:
         """Turn the layer's inputs into its outputs, in place."""
@@ -47,31 +50,35 @@ class LayerPass:
             with self._watching(span):
                 stand_in = partial(self._record, inputs, span, False) if self._layer.experts else None
                 result = self._layer(self._windows(hidden, span), stand_in).flatten(0, 1)
-            if self._layer.experts:
+            if self._layer.experts and self._plain:
                 sums[self._placed(span)] = self._finite(result)
             else:
                 hidden[span.rows] = self._finite(result)
+                if self._layer.experts:
+                    sums[self._placed(span)] = torch.zeros_like(inputs[self._placed(span)])
             for name, gathered in statistics.items():
                 gathered.add(self._seen[name][0].flatten(0, -2))
             self._seen.clear()
         self._solve(statistics)
         if self._layer.experts:
             self._run_experts(inputs, sums)
-            for span in self._spans:
-                hidden[span.rows] = self._finite(sums[self._placed(span)])
+            for span, mixing in zip(self._spans, self._mixings, strict=True):
+                result = sums[self._placed(span)]
+                result = result if self._plain else self._layer.state.join(hidden[span.rows], result, mixing)
+                hidden[span.rows] = self._finite(result)
 
     def backward(self, hidden: Rows, gradient: Rows, generator: torch.Generator) -> None:
         """Turn the gradient of the layer's outputs into that of its inputs, in place."""
         if self._layer.experts:
             inputs, of_inputs = self._for_experts("routed", "BF16"), self._for_experts("sums", "F32")
-            of_experts = self._for_experts("shared", "BF16") if self._team.ranks.size > 1 else gradient
+            of_experts = gradient if self._plain and self._team.ranks.size == 1 else self._for_experts("shared", "BF16")
             for span in self._spans:
                 try:
                     self._layer(self._windows(hidden, span), partial(self._record, inputs, span, True))
                 except _Routed:
                     of_inputs[self._placed(span)] = torch.zeros_like(inputs[self._placed(span)])
                 if of_experts is not gradient:
-                    of_experts[self._placed(span)] = gradient[span.rows]
+                    of_experts[self._placed(span)] = self._layer.state.share(gradient[span.rows], self._mixings[-1])
             of_weights = self._run_experts(inputs, of_inputs, of_experts)
             self._team.ranks.add(of_weights)
             of_weights = router_probe(of_weights, generator) * self._layer.residual_multiplier
@@ -109,6 +116,7 @@ class LayerPass:
     def _record(self, inputs: Rows, span: Span, stop: bool, states: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
         inputs[self._placed(span)] = states
         self._routing.append((routes, weights.float() * self._layer.residual_multiplier))
+        self._mixings.append(self._layer.mixing)
         if self._findings and self._layer.experts and span.real:
             self._findings.widen(f"{self._layer.experts.name}.gate_up_proj", states)
         if stop:

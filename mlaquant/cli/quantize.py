@@ -16,13 +16,19 @@ from mlaquant.recipe import recipe_names
 @click.argument("source")
 @click.argument("output")
 @click.option("--recipe", metavar="NAME|FILE", help=f"A YAML file, or one of: {', '.join(recipe_names())}.")
-@common.setting("format", "nvfp4 also rounds activations, and needs --calibration. [default: nvfp4a16]")
+@common.setting(
+    "format",
+    "nvfp4 also rounds activations, and needs --calibration. A 4-bit source needs this flag. [default: nvfp4a16]",
+)
 @common.setting("group-size", "Weights to a scale, in INT4. [default: 32]")
 @common.setting("layout", "[default: modelopt for NVFP4; compressed-tensors for INT4, and with --rest fp8]")
 @common.setting("scope", "Routed experts; also shared and dense MLPs; also attention. [default: experts]")
 @click.option("--include", multiple=True, metavar="GLOB", help="Also quantize these modules. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these modules alone. Repeatable.")
-@common.setting("rest", "The type of attention, shared and dense linears outside the scope. [default: unchanged]")
+@common.setting(
+    "rest",
+    "The type of attention, shared and dense linears outside the scope. [default: unchanged, or bf16 if quantized]",
+)
 @common.setting("kv-cache", "Write scales for a KV cache of this type. Needs --calibration.")
 @click.option("--quantize-mtp", is_flag=True, default=None, help="Treat MTP layers like the other layers.")
 @common.setting("method", "gptq and guided need --calibration. [default: guided with it, search without]")

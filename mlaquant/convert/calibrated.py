@@ -81,6 +81,10 @@ class Calibrated:
     def _guided(self) -> bool:
         return self.recipe.chosen_method == "guided"
 
+    @property
+    def _length(self) -> int:
+        return self.windows.ids.shape[1]
+
     @cached_property
     def _tokens(self) -> Tokens:
         vocabulary = self.source.weights[f"{EMBEDDING}.weight"].shape[0]
@@ -91,12 +95,12 @@ class Calibrated:
         """Refuse what will not fit, before any work. The work folder stays only if the job can go on from it."""
         architecture, device = self.source.architecture, self.memory.device
         drafts = len({stage.layer for stage in self.stages if self._is_draft(stage) and _awaits(stage)})
-        model = StreamedModel(self.source, device, calibrating=True, drafts=drafts)
-        team, length = Team(self.ranks, self._tokens, architecture.hidden), self.windows.ids.shape[1]
-        budget = make_budget(self._sizes, len(self._tokens), length, self._guided, self.memory, self.ranks.size)
+        model = StreamedModel(self.source, device, calibrating=True, drafts=drafts, length=self._length)
+        team = Team(self.ranks, self._tokens, architecture.hidden)
+        budget = make_budget(self._sizes, len(self._tokens), self._length, self._guided, self.memory, self.ranks.size)
         job = digest_of([vars(manifest.source), manifest.recipe, self.windows.digest, device.type, manifest.mlaquant])
         job += f"-{self.ranks.size}/{self.ranks.rank}" * (self.ranks.size > 1)
-        shape = (len(team.tokens), self._sizes.width or architecture.hidden)
+        shape = (len(team.tokens), model.state.width)
         work = WorkFolder(self.work, job, shape, budget.on_device, device)
         with explained(f"making {self.work}; --work-dir chooses another place"):
             saved = work.open()
@@ -123,7 +127,7 @@ class Calibrated:
             groups = [group for group in _solved_groups(stage).values() if role(next(iter(group))) is not Role.EXPERT]
             shapes = [[matrix.shape for matrix in group.values()] for group in groups if HEAD not in group]
             solved.append([(sum(rows for rows, _ in of_group), of_group[0][1]) for of_group in shapes])
-        return Sizes.of(self.source, solved)
+        return Sizes.of(self.source, solved, self._length)
 
     def _require_disk(self, budget: Budget, saved: int, folder: Path, output_bytes: int) -> None:
         needed = work_bytes(self._sizes, len(self._tokens), self._guided, budget.on_device, self.ranks.size) - saved

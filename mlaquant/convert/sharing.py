@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mlaquant.checkpoint.tensors import Stored
+from mlaquant.convert.carried import Copy
 from mlaquant.convert.stages import Stage
 from mlaquant.convert.steps import Quantize, Step
 from mlaquant.families import Architecture, Role
@@ -19,7 +20,9 @@ class Part(NamedTuple):
 
 
 def expert_of(module: str, architecture: Architecture) -> int | None:
-    return int(module.split(".")[-2]) if architecture.role(module) is Role.EXPERT else None
+    """The number of a routed expert, in an MTP layer too."""
+    linear = architecture.linear(module)
+    return int(module.split(".")[-2]) if linear and linear.role is Role.EXPERT else None
 
 
 def own_parts(stage: Stage, architecture: Architecture, ranks: Ranks) -> tuple[dict[str, list[Part]], int]:
@@ -37,7 +40,9 @@ def own_parts(stage: Stage, architecture: Architecture, ranks: Ranks) -> tuple[d
             owner = loads.index(min(loads))
             if not isinstance(step, Quantize) or not any(x is not None for x in numbers):
                 loads[owner] += sum(stored.nbytes for stored in step.reads)
-                parts[shard] += [Part(step)] * (owner == ranks.rank)
+                if owner == ranks.rank:
+                    parts[shard].append(Part(step))
+                    experts |= _carried_experts(step, architecture)
                 continue
             # A shared expert can be in a batch with routed ones.
             own = [i for i, x in enumerate(numbers) if (ranks.rank == owner if x is None else x in mine)]
@@ -48,3 +53,9 @@ def own_parts(stage: Stage, architecture: Architecture, ranks: Ranks) -> tuple[d
                 before = replace(step, groups=step.groups[:first]).reads if first else []
                 parts[shard].append(Part(part, list(set(part.reads) & set(before))))
     return parts, len(experts - {None})
+
+
+def _carried_experts(step: Step, architecture: Architecture) -> set[int | None]:
+    """An expert whose 4-bit codes are copied counts for the rank that copies its down_proj."""
+    matrices = step.matrices.items() if isinstance(step, Copy) else ()
+    return {expert_of(name, architecture) for name, x in matrices if name.endswith(".down_proj") and x.format != "fp8"}
