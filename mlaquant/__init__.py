@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from mlaquant.deploy.check.findings import CheckResult
     from mlaquant.deploy.check.run import check
     from mlaquant.deploy.merge import MergeResult, merge
+    from mlaquant.deploy.push.run import PushResult, check_push, push
     from mlaquant.deploy.rename.configs import RewriteReport
     from mlaquant.deploy.rename.run import RenameResult, rename
     from mlaquant.deploy.split import SplitResult, split
+    from mlaquant.evaluate.comparison import Comparison
     from mlaquant.evaluate.metrics import Validation
-    from mlaquant.evaluate.validate import validate
+    from mlaquant.evaluate.validate import validate, validate_all
     from mlaquant.job import quantize
     from mlaquant.runtime.generate import Generation, generate
     from mlaquant.summary import QuantizeResult
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckFailed",
     "CheckResult",
+    "Comparison",
     "DequantizeResult",
     "Gates",
     "Generation",
@@ -33,6 +36,7 @@ __all__ = [
     "MergeResult",
     "MlaquantError",
     "Progress",
+    "PushResult",
     "QuantizeResult",
     "Recipe",
     "RenameResult",
@@ -42,35 +46,43 @@ __all__ = [
     "Validation",
     "__version__",
     "check",
+    "check_push",
     "dequantize",
     "generate",
     "load_recipe",
     "merge",
+    "push",
     "quantize",
     "rename",
     "split",
     "validate",
+    "validate_all",
 ]
 
 # These bring in torch, so they are imported on first use.
 _HOMES = {
     "CheckResult": "deploy.check.findings",
+    "Comparison": "evaluate.comparison",
     "DequantizeResult": "convert.dequantize",
     "Generation": "runtime.generate",
     "MergeResult": "deploy.merge",
+    "PushResult": "deploy.push.run",
     "QuantizeResult": "summary",
     "RenameResult": "deploy.rename.run",
     "RewriteReport": "deploy.rename.configs",
     "SplitResult": "deploy.split",
     "Validation": "evaluate.metrics",
     "check": "deploy.check.run",
+    "check_push": "deploy.push.run",
     "dequantize": "convert.dequantize",
     "generate": "runtime.generate",
     "merge": "deploy.merge",
+    "push": "deploy.push.run",
     "quantize": "job",
     "rename": "deploy.rename.run",
     "split": "deploy.split",
     "validate": "evaluate.validate",
+    "validate_all": "evaluate.validate",
 }
 
 

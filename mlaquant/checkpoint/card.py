@@ -12,6 +12,7 @@ import xxhash
 import yaml
 
 from mlaquant.checkpoint.files import checksum, partial_of, publish
+from mlaquant.quoting import printable
 
 CARD = "README.md"
 WHOLE, SERVING, ACCURACY = "card", "serving", "accuracy"
@@ -22,10 +23,10 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?\n)??---[ \t]*(?:\r?\n|\Z)", r
 _MAX_METADATA = 2**20
 
 
-def read_card(folder: Path) -> str:
-    """Empty if there is none. Bytes that are not UTF-8 survive `write_card`."""
+def read_card(folder: Path, errors: str = "surrogateescape") -> str:
+    """Empty if there is none. By default, bytes that are not UTF-8 survive `write_card`."""
     path = folder / CARD
-    return path.read_bytes().decode("utf-8-sig", "surrogateescape") if path.is_file() else ""
+    return path.read_bytes().decode("utf-8-sig", errors) if path.is_file() else ""
 
 
 def write_card(folder: Path, text: str) -> None:
@@ -101,7 +102,7 @@ def side_checksum(source: Path, name: str) -> str:
 
 def code(text: object) -> str:
     """Any text as inline code, which nothing in it can end."""
-    line = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(text))
+    line = printable(str(text))
     line = line.replace("|", r"\x7c").replace("<!--", r"\x3c!--")  # these would end a cell, or pass for a mark
     ticks = "`" * (_longest_ticks(line) + 1)
     return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 import mlaquant
-from mlaquant.cli import check, dequantize, generate, quantize, rename, split, validate
+from mlaquant.cli import check, dequantize, generate, push, quantize, rename, split, validate
 from mlaquant.errors import MlaquantError, explained
 
 INTERRUPTED = 130
@@ -34,6 +34,7 @@ for _command in (
     split.merge,
     dequantize.dequantize,
     rename.rename,
+    push.push,
 ):
     cli.add_command(_command)
 
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         click.echo(f"Error: {message}", err=True)
     except click.Abort:
         message, code = (
-            "Interrupted. The same command again goes on from the last finished layer.",
+            "Interrupted. The same command again goes on from where it stopped.",
             INTERRUPTED,
         )
         click.echo(message, err=True)

@@ -12,9 +12,10 @@ from mlaquant.checkpoint.card import ACCURACY, CARD, SERVING, UNMEASURED, WHOLE,
 from mlaquant.checkpoint.files import CONFIG, checksum, digest_of
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.output import locked
+from mlaquant.deploy.check.run import format_verdicts
 from mlaquant.deploy.serving import serving
 from mlaquant.engines import TRANSFORMERS, Verdict
-from mlaquant.errors import explained
+from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.card import accuracy
 from mlaquant.progress import log
 from mlaquant.recipe import Recipe
@@ -42,29 +43,49 @@ def write_model_card(folder: Path, source: Path, engines: Mapping[str, Verdict],
     with explained(f"writing {folder / CARD}"), locked(folder):
         manifest = Manifest.load(folder)
         assert manifest
-        if lacks_card(folder, manifest):
+        if _lacks_card(folder, manifest):
             named = _named_source(manifest, source)
-            card = new_card(folder, named, engines, target, ("torch", "transformers") if new else ())
+            card = _new_card(folder, named, engines, target, ("torch", "transformers") if new else ())
             if CARD not in manifest.files:
                 manifest.files.append(CARD)
                 manifest.save(folder)
         else:
-            card = with_serving(text.read_card(folder), folder, manifest, engines, target)
+            card = _with_serving(text.read_card(folder), folder, manifest, engines, target)
         shards = {name: digest for stage in manifest.stages.values() for name, digest in stage.shards.items()}
         files = digest_of(shards | {CONFIG: checksum(folder / CONFIG)})
         text.write_card(folder, text.with_part(card, ACCURACY, accuracy(manifest, files)))
 
 
-def lacks_card(folder: Path, manifest: Manifest) -> bool:
+def card_to_publish(folder: Path, files: str, target: Recipe, base_model: str | None) -> bytes | None:
+    """None where the folder's README will do as it is. `files` is the hash of its config and shards, if known."""
+    manifest = Manifest.load(folder)
+    card = found = text.read_card(folder)
+    if manifest and _lacks_card(folder, manifest):
+        card = _new_card(folder, manifest, format_verdicts(str(folder), target), target)
+    elif manifest and manifest.command == "quantize" and (target.tp or target.ep):
+        card = _with_serving(card, folder, manifest, format_verdicts(str(folder), target), target)
+    card = text.with_part(card, ACCURACY, accuracy(manifest, files) if manifest else UNMEASURED)
+    if base_model:
+        if (metadata := text.metadata_of(card)) is None:
+            raise InputError(f"The metadata at the top of {folder / CARD} is not a YAML mapping. Correct it.")
+        card = text.with_metadata(card, metadata | {"base_model": base_model, "base_model_relation": "quantized"})
+    try:
+        data = card.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{folder / CARD} is not UTF-8, which the Hub needs. Save it as that.") from error
+    return None if card == found else data
+
+
+def _lacks_card(folder: Path, manifest: Manifest) -> bool:
     """Whether a quantized folder has no README, or still the source's. One that the user wrote is left alone."""
     copied = manifest.source.side_files.get(CARD)
     return manifest.command == "quantize" and (not (folder / CARD).exists() or checksum(folder / CARD) == copied)
 
 
-def new_card(
+def _new_card(
     folder: Path, manifest: Manifest, engines: Mapping[str, Verdict], target: Recipe, libraries: Sequence[str] = ()
 ) -> str:
-    original = text.with_part(text.read_card(folder), WHOLE, None)
+    original = text.with_part(text.read_card(folder, errors="replace"), WHOLE, None)
     if (inherited := text.metadata_of(original)) is None:
         log.warning("The metadata in the source's %s cannot be read, so the card has no licence. Add it there", CARD)
     metadata = _metadata(inherited or {}, manifest, engines)
@@ -85,18 +106,11 @@ def new_card(
     if header.strip():
         parts.append(f"<details><summary>Its metadata</summary>\n\n{text.fenced(header, 'yaml')}\n\n</details>")
     card = text.with_metadata("\n" + marked(WHOLE, "\n\n".join(parts)) + "\n\n" + body, metadata)
-    return with_serving(card, folder, manifest, engines, target)
+    return _with_serving(card, folder, manifest, engines, target)
 
 
-def with_serving(card: str, folder: Path, manifest: Manifest, engines: Mapping[str, Verdict], target: Recipe) -> str:
+def _with_serving(card: str, folder: Path, manifest: Manifest, engines: Mapping[str, Verdict], target: Recipe) -> str:
     return text.with_part(card, SERVING, serving(folder, engines, target, manifest.recipe["format"] != "int4"))
-
-
-def with_base_model(card: str, base_model: str) -> str | None:
-    """None if the card's metadata cannot be read."""
-    if (metadata := text.metadata_of(card)) is None:
-        return None
-    return text.with_metadata(card, metadata | {"base_model": base_model, "base_model_relation": "quantized"})
 
 
 def _named_source(manifest: Manifest, source: Path) -> Manifest:

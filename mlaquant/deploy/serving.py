@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mlaquant.checkpoint.card import code, fenced
-from mlaquant.checkpoint.files import read_json
 from mlaquant.engines import KTRANSFORMERS, SGLANG, TRANSFORMERS, VLLM, Verdict
 from mlaquant.recipe import Recipe
 
@@ -20,7 +19,7 @@ def serving(folder: Path, engines: Mapping[str, Verdict], target: Recipe, nvfp4:
         "for loading; mlaquant did not start the engines."
     ]
     settings = folder / "tokenizer_config.json"
-    own_code = settings.is_file() and "auto_map" in read_json(settings)
+    own_code = settings.is_file() and b'"auto_map"' in settings.read_bytes()
     for engine, verdict in engines.items():
         if verdict.loads:
             flags = [found[1] for note in verdict.notes if (found := _ADVISED_FLAG.search(note))]

@@ -44,14 +44,14 @@ def accuracy(manifest: Manifest, files: str) -> str:
                 f"{x.samples:,}",
                 f"{x.reference_score:.1%}",
                 f"{x.score:.1%}",
-                f"{100 * x.difference:+.1f} ({100 * x.difference_low:+.1f} to {100 * x.difference_high:+.1f})",
+                x.points,
             )
             for x in tasks.values()
         ]
         parts.append(table(("Task", "Problems", "Reference", "These files", "Points (95% interval)"), *rows))
     if not parts:
         return UNMEASURED
-    return "\n\n".join(["`mlaquant validate` measured these figures on these files, in its own runtime.", *parts])
+    return "\n\n".join(["`mlaquant validate` measured these figures on these files, without a serving engine.", *parts])
 
 
 def _fits(manifest: Manifest, entry: dict[str, Any]) -> bool:

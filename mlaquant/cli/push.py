@@ -1,0 +1,70 @@
+"""The `push` command, and its summary."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from rich.filesize import decimal
+
+import mlaquant
+from mlaquant.cli import common
+from mlaquant.cli.console import reporting
+from mlaquant.errors import first_of
+from mlaquant.quoting import printable
+
+_GATES = {
+    "passed": "passed on these files",
+    "failed": "failed",
+    "smoke_test": "passed only on the smoke-test text",
+    "stale": "run on other files",
+    "none": "none recorded",
+}
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("repo")
+@click.option("--private", is_flag=True, help="Create the repository as private, and refuse a public one.")
+@click.option("--create-pr", is_flag=True, help="Open a pull request, and leave the branch as it is.")
+@click.option("--dry-run", is_flag=True, help="Say what would be sent and deleted, and change nothing.")
+@click.option("--overwrite", is_flag=True, help="Replace another model in the repository, stale shards included.")
+@click.option("--force", is_flag=True, help="Publish even if check or the gates did not pass.")
+@click.option("--require-gates", is_flag=True, help="Also refuse a checkpoint on which no gates were run.")
+@click.option("--base-model", metavar="ORG/NAME", help="For the card, where the source was a folder.")
+@click.option("--message", metavar="TEXT", help="The title of the commit or the pull request.")
+@common.count("--retries", "How often a step is tried again. [default: 4]", least=0)
+@common.setting("engine", "Refuse what this engine would not load. Repeatable.", multiple=True)
+@common.count("--tp", "The tensor-parallel size that it must load at.")
+@common.count("--ep", "The expert-parallel size that it must load at.")
+@click.option("--eplb", is_flag=True, help="It must load under EPLB.")
+@common.json_output
+def push(as_json: bool, **options: Any) -> None:
+    """Upload to the Hugging Face Hub, as org/name[@branch], in one commit.
+
+    If check or the last recorded gates did not pass, it exits 1 and sends nothing. The token comes from HF_TOKEN or
+    'hf auth login'. The same command again goes on where it stopped.
+    """
+    with reporting() as progress:
+        result = mlaquant.push(**common.given(options), progress=progress)
+    common.print_result(result, map(printable, push_summary(result)), as_json)
+
+
+def push_summary(result: "mlaquant.PushResult") -> Iterator[str]:
+    where, count = result.pull_request or result.url, len(result.uploaded)
+    size = f"{count} file{'s' * (count != 1)} ({decimal(result.uploaded_bytes)})"
+    if result.nothing_to_do:
+        yield f"Nothing to do: {where} holds these files."
+    elif result.dry_run:
+        yield f"Dry run: {size} would go to {where}."
+        yield from (f"  Send         {name}" for name in result.uploaded)
+        yield from (f"  Delete       {name}" for name in result.deleted)
+    else:
+        yield f"{'Proposed' if result.pull_request else 'Published'} {size}: {where}"
+        if result.deleted:
+            yield f"  Deleted      {first_of(result.deleted)}"
+    if result.commit:
+        yield f"  Commit       {result.commit}"
+    warnings = f", with {result.check.warnings} warning{'s' * (result.check.warnings != 1)}"
+    yield f"  Check        {'passed' if result.check.passed else 'failed'}{warnings * bool(result.check.warnings)}"
+    yield f"  Gates        {_GATES[result.gates]}"
+    yield from (f"  Left out     {name}: {reason}" for name, reason in result.files_left_out.items())

@@ -1,0 +1,1 @@
+"""Publishing a checkpoint on the Hugging Face Hub, in one commit."""
