@@ -11,7 +11,7 @@ from mlaquant.checkpoint import files
 from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, read_json
 from mlaquant.checkpoint.location import Location, is_foreign
 from mlaquant.checkpoint.split_manifest import SplitManifest, is_split
-from mlaquant.checkpoint.tensors import Stored, read_header
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.checkpoint.weights import Weight, gather_weights
 from mlaquant.errors import InputError, explained, first_of
 from mlaquant.families import FAMILY_KEY, Architecture, text_config
@@ -64,7 +64,7 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        return sum((self.location.folder / shard).stat().st_size for shard in self.shards)
+        return sum(self.location.shard_size(shard) or 0 for shard in self.shards)
 
     def side_files(self) -> tuple[list[str], dict[str, str]]:
         """The files that go with the weights, and those that do not, each with the reason."""
@@ -105,7 +105,7 @@ def open_checkpoint(location: Location, described: Description = None) -> Checkp
     read_config(location, described)
     location.fetch()
     with explained(f"reading {location.name}"):
-        shards, tensors = read_tensors(location.folder)
+        shards, tensors = read_tensors(location.folder, location)
     try:
         return assemble(location, shards, tensors, described)
     except InputError as error:
@@ -130,10 +130,10 @@ def assemble(
     return Checkpoint(location, config, architecture, shards, weights, activation_scales)
 
 
-def read_tensors(folder: Path) -> tuple[list[str], dict[str, Stored]]:
-    index = folder / INDEX
+def read_tensors(folder: Path, location: Location | None = None) -> tuple[list[str], dict[str, Stored]]:
+    index, location = folder / INDEX, location or Location(str(folder), folder)
     if not index.exists():
-        found = sorted(path.name for path in folder.glob("*.safetensors"))
+        found = location.shard_names()
         if not found:
             raise InputError(
                 f"{folder} has no .safetensors file. Pickled weights such as pytorch_model.bin are never "
@@ -142,7 +142,7 @@ def read_tensors(folder: Path) -> tuple[list[str], dict[str, Stored]]:
         if len(found) > 1 and "model.safetensors" not in found:
             raise InputError(f"{folder} has {len(found)} shards but no {INDEX}. Download it too.")
         shard = found[0] if len(found) == 1 else "model.safetensors"
-        return [shard], read_header(folder / shard)
+        return [shard], location.header(shard)
 
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not listed or not all(isinstance(x, str) for x in listed.values()):
@@ -151,10 +151,10 @@ def read_tensors(folder: Path) -> tuple[list[str], dict[str, Stored]]:
     for shard in shards:
         if Path(shard).is_absolute() or ".." in Path(shard).parts:
             raise InputError(f"{index} points outside its folder, to {shard}.")
-    if absent := [shard for shard in shards if not (folder / shard).is_file()]:
+    if absent := [shard for shard in shards if location.shard_size(shard) is None]:
         raise InputError(f"{index} lists {first_of(absent)}, which is missing. Download it again.")
 
-    headers = {shard: read_header(folder / shard) for shard in shards}
+    headers = {shard: location.header(shard) for shard in shards}
     mend = "The index and the shards do not belong together: download them again."
     for name, shard in listed.items():
         if name not in headers[shard]:
