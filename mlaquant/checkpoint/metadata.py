@@ -43,10 +43,7 @@ class Assignment:
 
     def spelled(self, names: Iterable[str]) -> list[str]:
         """Common names as on disk, which vLLM's modules follow, and as SGLang's have them where that differs."""
-        naming = self.architecture.family.naming
-        ways = [naming]
-        if self.architecture.family.engine_code in ("kimi_linear", "deepseek_v4"):
-            ways.append(sglang_naming(self.architecture.family))
+        ways = dict.fromkeys([self.architecture.family.naming, sglang_naming(self.architecture.family)])
         return list(dict.fromkeys(way.on_disk(name) for name in dict.fromkeys(names) for way in ways))
 
     def ignored(self) -> tuple[list[str], list[str]]:
@@ -93,9 +90,9 @@ class Assignment:
 
 
 def sglang_naming(family: Family) -> Naming:
-    """SGLang calls the blocks of Kimi Linear and V4 `self_attn` and `mlp`, and V4's decoder `model`."""
-    if family.engine_code == "kimi_linear":
-        return Naming(family.naming.outer)
+    """SGLang builds Kimi's decoders without their prefix, and calls every family's blocks `self_attn` and `mlp`."""
+    if family.engine_code == "kimi_linear" or (family.engine_code == "deepseek" and family.naming):
+        return Naming()
     if family.engine_code != "deepseek_v4":
         return family.naming
     inside = {x: disk for x, disk in family.naming.local.items() if x.startswith("self_attn.")}

@@ -92,6 +92,8 @@ def _check_whole(weights: Mapping[str, Weight], architecture: Architecture) -> N
     mixers = (Role.ATTENTION, Role.KV_B, Role.RECURRENT)
     # What one layer has of attention, every layer of its kind needs.
     attention = defaultdict[bool, set[str]](set)
+    if not family.is_mla and family.engine_code != "unknown":
+        attention[False] = {module for module, linear in family.linears.items() if linear.role is Role.ATTENTION}
     for layer, held in layers.items():
         found = (module for module in family.linears if module in held and family.linears[module].role in mixers)
         attention[layer in architecture.recurrent_layers].update(found)

@@ -48,6 +48,8 @@ class Plan:
     """How many 4-bit matrices of the source keep their codes."""
     decoded_matrices: int = 0
     """How many quantized matrices of the source become BF16."""
+    deployment: Deployment | None = None
+    """What the engines' rules were asked about."""
 
 
 def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
@@ -159,9 +161,8 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     kept = {name: (roles[module_of(name)], reasons.get(module_of(name), "biases and other vectors")) for name in copied}
     conversion = Conversion("quantize", recipe.resolved() | vars(scheme), source, stages, configs)
     decoded = sum(isinstance(x, Packed) for x in [*others.values(), *narrowed.values()])
-    return Plan(
-        conversion, quantized, len(rest), kept, engines, warnings, recipe, sum(map(len, carried.values())), decoded
-    )
+    unchanged = sum(map(len, carried.values()))
+    return Plan(conversion, quantized, len(rest), kept, engines, warnings, recipe, unchanged, decoded, deployment)
 
 
 def _keeps_fp8_config(architecture: Architecture, recipe: Recipe, quantized: set[Role]) -> bool:

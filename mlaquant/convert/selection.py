@@ -8,7 +8,7 @@ from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.tensors import FLOATS
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.errors import InputError, first_of
-from mlaquant.families import Architecture, Naming, Role
+from mlaquant.families import Architecture, Naming, Role, split_layer
 from mlaquant.formats import fp8
 from mlaquant.recipe import Recipe
 from mlaquant.scheme import MODELOPT
@@ -41,7 +41,7 @@ def select(architecture: Architecture, roles: Mapping[str, Role], recipe: Recipe
     warnings: list[str] = []
 
     def chosen_by(flag: str, pattern: str) -> set[str]:
-        matched = _matching(pattern, roles, architecture.family.naming)
+        matched = matching(pattern, roles, architecture.family.naming)
         if not matched:
             raise InputError(
                 f"{flag} '{pattern}' matches no module. Patterns are globs over whole names, "
@@ -67,7 +67,9 @@ def select(architecture: Architecture, roles: Mapping[str, Role], recipe: Recipe
     excluded = set().union(*(chosen_by("--exclude", pattern) for pattern in recipe.exclude))
     kept = {}
     for module, role in roles.items():
-        if role in ALWAYS_KEPT:
+        if role is Role.MTP and split_layer(module)[0] is None:
+            kept[module] = "drafts stay exact"
+        elif role in ALWAYS_KEPT:
             kept[module] = ALWAYS_KEPT[role]
         elif module in excluded:
             kept[module] = "--exclude"
@@ -111,7 +113,7 @@ def select_rest(
     return rest
 
 
-def _matching(pattern: str, modules: Mapping[str, Role], naming: Naming) -> list[str]:
+def matching(pattern: str, modules: Mapping[str, Role], naming: Naming) -> list[str]:
     """The modules that a glob matches, or that lie inside one that it matches, by either of their names."""
     either = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}")
     return [module for module in modules if either.match(module) or (naming and either.match(naming.on_disk(module)))]

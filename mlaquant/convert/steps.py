@@ -213,12 +213,12 @@ def plain_steps(checkpoint: Checkpoint, weights: Mapping[str, Weight]) -> list[P
     for experts in dict.fromkeys(stacked):
         for stack, projections in zip(family.stacked or (), STACKS, strict=True):
             names = [f"{experts}.{e}.{p}.weight" for e in range(architecture.experts) for p in projections]
-            parts = {name: weights[name] for name in names}
+            parts = {name: weights[name] for name in names if name in weights}  # `plan` has only a sample
             dtype, *others = {_plain_dtype(part) for part in parts.values()}
             if others:
                 raise InputError(f"{experts} mixes {dtype} and {others[0]} matrices, which cannot be stacked.")
             rows, columns = parts[names[0]].shape
-            shape = (architecture.experts, rows * len(projections), columns)
+            shape = (len(parts) // len(projections), rows * len(projections), columns)
             steps.append(Plain(Spec(experts.removesuffix(family.experts) + stack, dtype, shape), parts))
     return steps
 

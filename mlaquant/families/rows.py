@@ -21,8 +21,8 @@ class Role(StrEnum):
     NORM = "norms"
     MTP = "MTP layers"
     RECURRENT = "linear attention"
-    FIXED = "indexers, gates and other fixed parts"
-    VISION = "vision towers and projectors"
+    FIXED = "fixed parts"
+    VISION = "vision towers"
     UNKNOWN = "unknown tensors"
 
 

@@ -61,7 +61,7 @@ def agreement_faults(model: Model, architecture: Architecture, quantization: Qua
             declared, draft = quantization.by_engine[engine], architecture.mtp_prefix(name)
             if draft and engine == SGLANG and declared.method == MODELOPT and not declared.targets:
                 continue  # it builds the layer unquantized: see the rule mtp-quantized
-            names = _names(model, architecture, unit, engine)
+            names = _names(model, architecture, unit, engine, declared.method)
             for fault in min((list(_compare(matchers[engine], x, unit)) for x in names), key=len):
                 rule = "mtp-ignore" if draft and fault.rule == "ignore-list" else fault.rule
                 problems[rule, fault.subject, fault.effect, fault.blocks].append((engine, fault.detail))
@@ -79,7 +79,9 @@ def _following_the_config(model: Model, architecture: Architecture, module: Modu
     return () if four_bits and module.name.endswith((".indexer.wk", ".indexer.weights_proj")) else None
 
 
-def _names(model: Model, architecture: Architecture, unit: list[Module], engine: str) -> Iterator[Built]:
+def _names(
+    model: Model, architecture: Architecture, unit: list[Module], engine: str, method: str | None
+) -> Iterator[Built]:
     """The names under which the config's lists may reach the unit."""
     first = unit[0].name
     linear, draft = architecture.linear(first), architecture.mtp_prefix(first)
@@ -95,8 +97,10 @@ def _names(model: Model, architecture: Architecture, unit: list[Module], engine:
         renamed, *others = (_SGLANG_DRAFT + x.removeprefix(draft) for x in (name, *members))
         yield Built(renamed, tuple(others), experts, mapped)
     if engine == VLLM or draft in (None, _SGLANG_RENAMES):
-        own = engine == SGLANG and architecture.family.engine_code in ("kimi_linear", "deepseek_v4")
-        for naming in [architecture.family.naming, *[sglang_naming(architecture.family)] * own]:
+        on_disk, own = architecture.family.naming, sglang_naming(architecture.family)
+        # SGLang's modelopt code, and its V4 class, take the disk's names too.
+        either = method != COMPRESSED_TENSORS or architecture.family.engine_code == "deepseek_v4"
+        for naming in [on_disk] if engine == VLLM or own is on_disk else [own, *[on_disk] * either]:
             yield Built(naming.on_disk(name), tuple(map(naming.on_disk, members)), experts, mapped)
 
 

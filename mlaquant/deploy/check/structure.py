@@ -78,7 +78,7 @@ def _layer(model: Model, architecture: Architecture, layer: int, held: dict[str,
     if routed:
         router = next((name for name in family.routers if name in held), family.routers[0])
         shapes[router] = (architecture.experts, architecture.hidden)
-        if router in held and held[router].weight:
+        if router in held and held[router].weight and layer >= model.number("num_hash_layers"):
             yield from _router_bias(model, architecture, held[router])
         if not unread:
             yield from _experts(prefix, held, architecture, model.partial)
@@ -129,7 +129,7 @@ def _shape(module: Module, expected: tuple[int, ...]) -> Iterator[Fault]:
 
 
 def _router_bias(model: Model, architecture: Architecture, router: Module) -> Iterator[Fault]:
-    if "tid2eid" in router.parts or architecture.family.engine_code == "unknown":  # V4's first layers route by token
+    if architecture.family.engine_code == "unknown":
         return
     if (bias := router.parts.get(_BIAS)) is None:
         usual = "noaux_tc" if architecture.family.routing["scoring_func"] == "sigmoid" else None
