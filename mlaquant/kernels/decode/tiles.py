@@ -96,7 +96,6 @@ def unpack(
 @triton.jit
 def shuffle(x: tl.tensor, unit: tl.constexpr, own: tl.constexpr) -> tl.tensor:
     """Inputs [N, columns] in the order of `unpack`."""
-    parts = tl.reshape(
-        x, (x.shape[0], x.shape[1] // (4 * own * unit), 4, own, 2, unit // 2)
-    )  # thread, word, half, pair
+    stretches: tl.constexpr = x.shape[1] // (4 * own * unit)
+    parts = tl.reshape(x, (x.shape[0], stretches, 4, own, 2, unit // 2))  # thread, word, half, pair
     return tl.reshape(tl.permute(parts, 0, 1, 3, 5, 2, 4), x.shape)
