@@ -10,6 +10,7 @@ from mlaquant.calibrate import experts, layer, run, tokens
 from mlaquant.quant import calibrated, moments
 from mlaquant.stream import model as streamed
 from tests.oracles import decoded, expert_inner, relative_error, watched, whole_model, windows_of
+from tests.releases import judge, make_release
 from tests.toys import FAMILIES, editing, json_of, same_bits, shards_of, tensors_of
 
 ON_GPU = torch.cuda.is_available()
@@ -58,6 +59,29 @@ def test_streamed_gradients_match_autograd_on_the_whole_model(toy, out, data, fa
     stacks = expected[len(outputs) :]
     errors = [relative_error(gathered[e][i], x[e]) for i, x in enumerate(stacks) for e in range(4) if x[e].any()]
     assert torch.tensor(errors).median() < (0.15 if in_bf16 else 0.03)
+
+
+@pytest.mark.parametrize("release", ["deepseek_v4", "glm_52"])
+def test_gradients_pass_through_streams_and_shared_indices(tmp_path, out, data, release, monkeypatch):
+    make_release(source := tmp_path / "source", release, quantized=False)
+    direction, gathered = torch.randn(320, generator=torch.Generator().manual_seed(0)), defaultdict(list)
+    monkeypatch.setattr(run, "logit_probe", lambda logits, _: logits.float().softmax(-1) * direction.to(logits.device))
+    monkeypatch.setattr(calibrated, "ROUTER_PROBE", 0)
+    monkeypatch.setattr(tokens, "OPENING_SHARE", 0)
+
+    class Experts(calibrated.ExpertStatistics):
+        def add(self, expert, inputs, inner, routing, back):
+            gathered[expert].append(back.gate_up.T @ inputs)
+            super().add(expert, inputs, inner, routing, back)
+
+    monkeypatch.setattr(experts, "ExpertStatistics", Experts)
+    quantize(source, out, method="guided", device="cpu", **data)
+    model = judge(source).requires_grad_()
+    logits = model(ids_of(source, data)).logits
+    stacks = [x for name, x in model.named_parameters() if name.endswith("experts.gate_up_proj")][::-1]
+    for i, expected in enumerate(torch.autograd.grad(logits, stacks, logits.detach().softmax(-1) * direction)):
+        errors = torch.tensor([relative_error(gathered[e][i], expected[e]) for e in gathered])
+        assert errors.median() < 0.15, i
 
 
 def test_the_logit_probe_has_the_hessian_of_the_kl_as_its_covariance():
