@@ -12,7 +12,7 @@ import torch
 
 from mlaquant.errors import InputError
 
-_CONTEXT_BYTES = 768 * 2**20
+CONTEXT_BYTES = 768 * 2**20
 """What a GPU's driver and libraries take beside the tensors."""
 
 
@@ -82,8 +82,8 @@ class Memory:
         if self.limit is None:
             unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
             return max(needed, int(0.8 * (torch.cuda.mem_get_info(self.device)[0] + unused) / self.sharers))
-        self.host_room(_CONTEXT_BYTES, purpose)
-        return self._within(self.limit, _CONTEXT_BYTES, needed, f"on the GPU {purpose}")
+        self.host_room(CONTEXT_BYTES, purpose)
+        return self._within(self.limit, CONTEXT_BYTES, needed, f"on the GPU {purpose}")
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -92,7 +92,7 @@ class Memory:
             yield
             return
         before, total = torch.cuda.get_per_process_memory_fraction(self.device), torch.cuda.mem_get_info(self.device)[1]
-        torch.cuda.set_per_process_memory_fraction(min(before, (self.limit - _CONTEXT_BYTES) / total), self.device)
+        torch.cuda.set_per_process_memory_fraction(min(before, (self.limit - CONTEXT_BYTES) / total), self.device)
         try:
             yield
         finally:

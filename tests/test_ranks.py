@@ -19,6 +19,7 @@ from mlaquant.calibrate.tokens import Tokens
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import read_config
 from mlaquant.ranks import Ranks
+from tests.test_long_runs import stop
 from tests.toys import add_mtp_layer, editing, files_of, json_of, shards_of, tensors_of
 
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
@@ -47,11 +48,20 @@ for name, job in json.loads(sys.argv[1]).items():
         results[name] = str(error)
 print(json.dumps(results))
 """
+KILLED = """
+import os, signal, sys
+from mlaquant import Progress
+from mlaquant.cli.main import main
+
+if os.environ["RANK"] == "1":
+    Progress.advance = lambda _, __, step: step == "layer 4" and os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[1:])
+"""
 FALLS_SILENT = """
 import os, signal, time, torch
 from mlaquant.convert import watch
 
-watch.SILENCE_SECONDS, watch.GRACE_SECONDS = 5, 0.1
+watch.SILENCE_SECONDS, watch.GRACE_SECONDS = 3, 0.1
 torch.distributed.init_process_group("gloo")
 with watch.working_together(torch.device("cpu"), True) as (ranks, _):
     ranks.exchange(None)
@@ -81,10 +91,6 @@ def machines(size, *arguments):
 def same_codes(a, b):
     """The least share in any matrix. Sums in another order move near ties, and all that follows from them."""
     got, expected = tensors_of(a), tensors_of(b)
-    x = sorted(
-        round(float((x == expected[name]).float().mean()), 2) for name, x in got.items() if x.dtype == torch.uint8
-    )
-    print(x)
     return min((x == expected[name]).float().mean() for name, x in got.items() if x.dtype == torch.uint8)
 
 
@@ -102,12 +108,14 @@ def shared(toy, data, tmp_path_factory):
         "gptq": everything | {"method": "gptq", "include": ["lm_head"]},
         "guided": everything | {"method": "guided", "kv_cache": "fp8"},
         "again": everything | {"method": "guided", "kv_cache": "fp8", "output": folder / "guided"},
+        "resumed": data | {"method": "gptq"},
         "other recipe": {"by_rank": {1: {"scope": "all"}}},
         "other folder": {"by_rank": {1: {"output": folder / "elsewhere"}}},
         "one window": data | {"samples": 1},
         "nan": {"source": folder / "damaged"},  # last, since rank 0 waits until rank 1 has exited
     }
     jobs = {name: {"source": source, "output": folder / name, "device": "cpu"} | job for name, job in jobs.items()}
+    stop("layer 0", **jobs["resumed"])
     with machines(2, "-c", JOBS, json.dumps(jobs, default=str)) as ranks:
         printed = [rank.communicate(timeout=600) for rank in ranks]
     assert [rank.returncode for rank in ranks] == [0, 0], printed
@@ -155,30 +163,36 @@ def test_every_rank_hears_of_bad_input(shared, name, words):
     assert not list((shared.folder / name).glob("*"))
 
 
-def test_a_killed_rank_ends_the_job_which_goes_on_with_another_number(toy, data, out, tmp_path):
+def test_ranks_go_on_with_what_one_process_began(shared, out):
+    quantize(**shared.jobs["resumed"] | {"output": out})
+    assert shared.results[0]["resumed"]["experts"] == [2, 3] and same_codes(shared.folder / "resumed", out) > 0.5
+
+
+def test_a_killed_rank_ends_the_job_and_nothing_is_lost(toy, data, out, tmp_path):
     source = toy(num_hidden_layers=6)
     flags = [x for key, value in data.items() for x in (f"--{key.replace('_', '-')}", str(value))]
-    command = ["-m", "mlaquant", "quantize", source, out, "--device", "cpu", *flags, "--json"]
-    with machines(2, *command) as (first, second):
-        next(line for line in first.stderr if line.startswith("layer 5 done"))
-        second.kill()
+    with machines(2, "-c", KILLED, "quantize", source, out, "--device", "cpu", *flags, "--json") as (first, _):
         printed, _ = first.communicate(timeout=300)
     assert first.returncode == 3 and "Another rank has stopped" in json.loads(printed)["error"]
     finished = shards_of(out)
-    assert finished and not (out / "config.json").exists()
+    assert not (out / "config.json").exists()
 
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "3", "--rdzv-backend", "c10d"]
-    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    done = subprocess.run([*launcher, *command], env=ENVIRONMENT, timeout=600, **PIPES)
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
-    left = 5 - result["resumed_layers"]
-    assert 0 < left < 5 and result["experts_per_rank"] == [left, left, 2 * left]
+    assert quantize(source, out, device="cpu", **data).resumed_layers == 2
     assert finished.items() <= shards_of(out).items() and list(tmp_path.iterdir()) == [out]
-    assert done.stderr.count("layer 0 done") == 1
-
     quantize(source, tmp_path / "alone", device="cpu", **data)
     assert same_codes(out, tmp_path / "alone") > 0.5
+
+
+def test_torchrun_replaces_an_output_and_prints_one_result(toy, out, tmp_path):
+    quantize(toy(), out, method="rtn")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "3", "--rdzv-backend", "c10d"]
+    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", "mlaquant"]
+    job = ["quantize", toy(), out, "--device", "cpu", "--overwrite", "--json"]
+    done = subprocess.run([*launcher, *job], env=ENVIRONMENT, timeout=300, **PIPES)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["experts_per_rank"] == [1, 1, 2] and done.stderr.count("layer 1 done") == 1
+    quantize(toy(), tmp_path / "alone", device="cpu")
+    assert files_of(out) == files_of(tmp_path / "alone")
 
 
 def test_a_rank_that_falls_silent_ends_the_job():

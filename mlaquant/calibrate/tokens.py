@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlaquant.ranks import Ranks
 
+DEFAULT_SAMPLES = 256
 OPENING_SHARE = 1 / 16
 """How many one-token windows are added, against the tokens of the data."""
 

@@ -21,7 +21,7 @@ from mlaquant.checkpoint.tensors import DTYPES, Stored, read_header
 from mlaquant.errors import InputError, ResourceError, explained
 
 T = TypeVar("T")
-RETRY_SECONDS = (0.2, 1.0, 4.0)
+RETRY_SECONDS = (0.1, 0.5, 2.0)
 """huggingface_hub itself resumes a download that breaks off. These are for when it gives up."""
 _MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 _CONNECTIONS = 8

@@ -14,7 +14,7 @@ from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.rows import WorkFolder
 from mlaquant.calibrate.run import Calibration
 from mlaquant.calibrate.team import Team
-from mlaquant.calibrate.tokens import Tokens
+from mlaquant.calibrate.tokens import DEFAULT_SAMPLES, Tokens
 from mlaquant.checkpoint.files import digest_of, require_room
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.reader import Checkpoint
@@ -35,7 +35,6 @@ from mlaquant.stream.model import StreamedModel
 from mlaquant.stream.overlap import sketch
 from mlaquant.stream.text import Windows, load_windows
 
-DEFAULT_SAMPLES = 256
 _BACKWARD_COST = 3.5
 """A layer's backward pass and solving, in forward passes. It weighs the first estimates of the time left."""
 
