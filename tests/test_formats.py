@@ -3,6 +3,8 @@ import math
 import pytest
 import torch
 
+from mlaquant.checkpoint.layouts import recognise
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.formats import fp8, int4, nvfp4
 from mlaquant.formats.floats import largest_magnitudes
 from mlaquant.formats.packing import pack_nibbles
@@ -47,3 +49,14 @@ def test_largest_magnitude(dtype):
     for bad in (math.nan, -math.nan, math.inf, -math.inf):
         values[500] = bad
         assert not math.isfinite(largest_magnitudes(values[None]))
+
+
+@pytest.mark.parametrize("grid", [(2, 128), (256, 1), (2, 1, 128, 1), (256,)])
+def test_fp8_with_as_many_blocks_as_rows(grid):
+    """As in DeepSeek-V3's o_proj, of 16384 inputs."""
+    codes, scales = torch.ones(256, 16384).to(torch.float8_e4m3fn), torch.arange(256.0).view(grid)
+    parts = {"weight": Stored("w", "F8_E4M3", (256, 16384), None, 0), "weight_scale": Stored("s", "F32", grid, None, 0)}
+    weight = recognise("o_proj", parts)
+    values = weight.decode(lambda stored: codes if stored.name == "w" else scales)
+    assert weight.has_blocks == (grid[0] == 2)
+    assert values[130, 300] == (128 + 2 if grid[0] == 2 else 130) and values[5, 300] == (2 if grid[0] == 2 else 5)

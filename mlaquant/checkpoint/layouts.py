@@ -104,8 +104,8 @@ class Packed:
     @property
     def has_blocks(self) -> bool:
         """Whether it is FP8 with a scale for each block."""
-        fits = len(self.scales.shape) > 1 and self.scales.numel == math.prod(fp8.block_grid(self.shape))
-        return self.format == "fp8" and fits
+        grid = fp8.scale_grid(self.shape, self.scales.shape)
+        return self.format == "fp8" and len(self.scales.shape) > 1 and grid == fp8.block_grid(self.shape)
 
     @property
     def title(self) -> str:
@@ -118,7 +118,7 @@ class Packed:
 
     def fp8_scales(self, load: Callable[[Stored], Tensor]) -> Tensor:
         """float32: one, one for each row, or one for each block of columns in each row or block of rows."""
-        return self.factors(load(self.scales)).view(fp8.scale_grid(self.shape, self.scales.numel) or ())
+        return self.factors(load(self.scales)).view(fp8.scale_grid(self.shape, self.scales.shape) or ())
 
     def require_shape(self, stated: Tensor) -> None:
         if (declared := tuple(stated.tolist())) != self.shape:
@@ -159,9 +159,7 @@ def recognise(module: str, parts: Mapping[str, Stored]) -> Stored | Packed:
 def _match(codes: Stored, scales: Stored, others: Mapping[str, Stored]) -> Packed | None:
     rows, width = codes.shape
     if codes.dtype == "F8_E4M3":
-        grid = fp8.scale_grid(codes.shape, scales.numel)
-        swapped = len(scales.shape) == 2 and 1 not in scales.shape and scales.shape != grid
-        fits = not others and scales.dtype in FLOATS + EXPONENTS and grid is not None and not swapped
+        fits = not others and scales.dtype in FLOATS + EXPONENTS and fp8.scale_grid(codes.shape, scales.shape)
         return Packed("fp8", codes.shape, codes, scales, others) if fits else None
     if len(scales.shape) != 2 or scales.shape[0] != rows or not scales.numel:
         return None

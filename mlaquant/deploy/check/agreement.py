@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from math import prod
 
 from mlaquant.checkpoint.by_heads import ByHeads
 from mlaquant.checkpoint.layouts import Packed
@@ -14,7 +13,7 @@ from mlaquant.deploy.check.matching import Built, Matcher, Refused
 from mlaquant.deploy.check.modules import INPUT_SCALES, REQUANTIZE, Model, Module
 from mlaquant.engines import ENGINES, SERVERS, SGLANG, VLLM
 from mlaquant.families import Architecture, Role, layer_prefix
-from mlaquant.formats.fp8 import BLOCK
+from mlaquant.formats.fp8 import block_grid, scale_grid
 from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT, NVFP4_BLOCK
 
 _SGLANG_DRAFT = "model.decoder."
@@ -154,8 +153,8 @@ def _fits(encoding: Encoding, module: Module) -> bool:
         group = NVFP4_BLOCK if weight.format == "nvfp4" else columns // weight.scales.shape[1]
         fits = group == encoding.group
     else:
-        counts = {"tensor": 1, "channel": rows, "block": prod(-(-size // BLOCK) for size in weight.shape)}
-        fits = weight.scales.numel == counts[encoding.group] or isinstance(weight, ByHeads)
+        grids = {"tensor": (1, 1), "channel": (rows, 1), "block": block_grid(weight.shape)}
+        fits = scale_grid(weight.shape, weight.scales.shape) == grids[encoding.group] or isinstance(weight, ByHeads)
     return fits and encoding.zero_points == ("weight_zero_point" in module.parts)
 
 

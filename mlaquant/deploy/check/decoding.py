@@ -72,7 +72,7 @@ def _by_modelopt(weight: Packed, load: Callable[[Stored], Tensor]) -> Tensor:
         )
     else:
         scales = scales.float() if weight.scales.dtype != "U8" else scales.view(torch.float8_e8m0fnu).float()
-        grid = fp8.scale_grid(weight.shape, scales.numel()) or ()
+        grid = fp8.scale_grid(weight.shape, weight.scales.shape) or ()
         blocks = None if grid in ((1, 1), (shape[0], 1)) else {-1: fp8.BLOCK, -2: fp8.BLOCK}
         values = FP8QTensor(shape, torch.float32, codes).dequantize(scale=scales.view(grid), block_sizes=blocks)
     return values
