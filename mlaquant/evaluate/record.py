@@ -107,12 +107,16 @@ def _readable(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 class Record:
-    """One measurement's entry in the manifest of a local folder of ours. For any other, it does nothing."""
+    """One measurement's entry in the manifest of a local folder of ours. For any other, it does nothing.
+
+    Nor does it for a checkpoint that is its own reference, which would pass any gate.
+    """
 
     def __init__(self, checkpoint: Checkpoint, reference: Checkpoint, windows: Windows) -> None:
         self._checkpoint, self._folder = checkpoint, checkpoint.location.folder
         self._key: dict[str, Any] = {}
-        if not checkpoint.location.repo and Manifest.load(self._folder):
+        itself = self._folder.resolve() == reference.location.folder.resolve()
+        if not checkpoint.location.repo and not itself and Manifest.load(self._folder):
             with explained(f"reading {self._folder}"):
                 source = SourceIdentity.of(reference)
                 self._fingerprint = source.fingerprint

@@ -16,7 +16,7 @@ from mlaquant.evaluate.comparison import Comparison
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.report import charts, wording
 from mlaquant.evaluate.report.charts import Axis, Chart, Point, line_chart, percent
-from mlaquant.evaluate.reports import Details, Excerpt, Piece
+from mlaquant.evaluate.reports import Details, Excerpt, GateResult, Piece
 from mlaquant.version import VERSION
 
 LOAD_RANGE = 4
@@ -48,6 +48,7 @@ def page(comparison: Comparison) -> str:
         expert_maps=_ExpertMaps.of,
         passages=_passages,
         task_axis=_task_axis,
+        meter=_meter,
         embedded={"name": baseline.FORMAT, "content": baseline.embedded(comparison)},
         levels=range(charts.LEVELS),
         load_range=LOAD_RANGE,
@@ -154,6 +155,12 @@ def _passages(excerpts: list[Excerpt]) -> list[tuple[Excerpt, list[_Token]]]:
             tokens[at] = replace(tokens[at], rank=rank)
         passages.append((excerpt, tokens))
     return passages
+
+
+def _meter(gate: GateResult) -> float:
+    """A bar's length, where the limit is at 75. The loss of a share that must stay high is what it lacks of 1."""
+    loss, allowed = (x if gate.at_most else 1 - x for x in (gate.value or 0, gate.limit or 0))
+    return round(min(100, 75 * loss / max(allowed, 1e-30)), 1) if loss > 0 else 0
 
 
 def _task_axis(result: Validation) -> Axis:
