@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from mlaquant import validate
+from mlaquant.checkpoint.files import digest_of
 from mlaquant.evaluate import server as client
 from tests.oracles import whole_model
 from tests.test_decode_validation import PlainSession, forbid_work, greedy, logits_along, quantized_pair, use_sessions
@@ -181,6 +182,21 @@ def test_a_bad_file_is_the_files_fault_in_one_command_and_later(pair, source, mo
 def test_the_gate_judges_the_file_if_it_is_given(pair, ask):
     done = ask("--max-kl", pair.result.kl / 2, code=1)
     assert done.json["endpoint"]["fault"] == "file" and "above --max-kl" in done.err
+
+
+def test_a_file_without_gates_opens_and_the_server_joins_the_reports(pair, mock, run, tmp_path):
+    saved = json_of(pair.saved)
+    for key in ("gates", "text_digest", "details"):
+        del saved["validation"][key]
+    saved["digest"] = digest_of({key: saved[key] for key in ("validation", "passages", "spellings")})
+    (old := tmp_path / "old.json").write_text(json.dumps(saved))
+    command = ["validate", "--load-logits", old, "--endpoint", mock.url]
+    command += ["--junit", xml := tmp_path / "gates.xml", "--report", page := tmp_path / "report.html"]
+    assert run(*command, "--max-window-kl", 0, code=1).json["endpoint"]["fault"] is None
+    assert 'tests="2" failures="1"' in xml.read_text()
+    mock.spoil = lambda prompt, step, logits: logits.roll(7)
+    run(*command, "--baseline", old, code=1)
+    assert 'tests="5" failures="1"' in xml.read_text() and "The engine is at fault" in page.read_text()
 
 
 def test_the_key_is_sent_and_never_shown(mock, ask, monkeypatch):

@@ -37,6 +37,10 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
     )
     if result.rest_matrices:
         yield f"  Rest        {result.rest_matrices} more matrices in {result.recipe['rest'].upper()}"
+    if result.carried_matrices:
+        yield f"  Carried     {result.carried_matrices:,} matrices keep the source's 4-bit codes"
+    if result.decoded_matrices:
+        yield f"  Decoded     {result.decoded_matrices:,} quantized matrices outside the scope are now BF16"
     if data := result.calibration:
         yield (
             f"  Data        {data.samples} x {data.seq_len} tokens; an expert saw {data.median_expert_tokens:,} at the "

@@ -64,7 +64,7 @@ def validate(checkpoints: tuple[str, ...], cache_dir: str | None, no_cache: bool
     if no_cache and cache_dir:
         raise click.UsageError("--cache-dir has no effect with --no-cache.")
     gates = take_gates(flags)
-    options = common.given(flags) | {"gates": gates, "cache": cache_dir or not no_cache}
+    options: dict[str, Any] = common.given(flags) | {"gates": gates, "cache": cache_dir or not no_cache}
     if len(checkpoints) < 2:
         with reporting() as progress:
             result = mlaquant.validate(*checkpoints, **options, progress=progress)

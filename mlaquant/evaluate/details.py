@@ -16,7 +16,7 @@ from mlaquant.stream.model import StreamedModel
 
 GUESSES = 3
 PROBE_TOKENS = 16
-LENS_VALUES, LEAST_LENS, MOST_LENS = 2**24, 128, 2048
+LENS_VALUES, LEAST_LENS, MOST_LENS = 2**23, 128, 2048
 """Each layer's states of this many tokens wait in memory for the heads, and each costs a product with them."""
 
 Head = Callable[[Tensor], Tensor]
