@@ -178,8 +178,34 @@ def _own_classes(d: Deployment) -> Iterator[Finding]:
     if family.engine_code == "unknown":
         advice = "the family is described by a recipe, so whether it has a class for this model is not known"
         yield Finding(ENGINES, advice, "model_type", "try it", blocks=False)
-    if family.engine_code != "deepseek_v4" or not d.quantized:
-        return
+    elif d.quantized and family.engine_code == "kimi_linear":
+        yield from _kimi_linear(d) if family.runs else _kimi_k3(d)
+    elif d.quantized and family.engine_code == "deepseek_v4":
+        yield from _deepseek_v4(d)
+
+
+def _kimi_linear(d: Deployment) -> Iterator[Finding]:
+    """SGLang builds its shared experts without a name, so they all get what the config gives an unlisted linear."""
+    modelopt, role = d.scheme.layout == MODELOPT, d.architecture.role
+    packed, in_fp8 = d.having(Role.SHARED), [module for module in d.in_fp8 if role(module) is Role.SHARED]
+    routed = {split_layer(module)[0] for module in (*d.having(Role.EXPERT), *d.plain_experts)}
+    if packed or in_fp8:
+        by_default = in_fp8 if d.in_fp8 and not modelopt else [] if d.in_fp8 else packed
+        fits = len(by_default) == 3 * len(routed)
+    else:
+        fits = not modelopt or bool(d.in_fp8) or not d.having(Role.DENSE)
+    if not fits:
+        problem = "its Kimi Linear class gives all shared experts the format of a linear that the config does not name"
+        yield Finding((SGLANG,), problem, "shared_experts", "treat all shared experts and dense MLPs alike")
+
+
+def _kimi_k3(d: Deployment) -> Iterator[Finding]:
+    if d.scheme.layout != MODELOPT:
+        problem = "its Kimi K3 class takes every `weight_packed` for MXFP4, and leaves other experts unloaded"
+        yield Finding((SGLANG,), problem, "quant_method", "quantize to NVFP4 in the modelopt layout")
+
+
+def _deepseek_v4(d: Deployment) -> Iterator[Finding]:
     if d.scheme.layout != MODELOPT or len(d.having(Role.EXPERT)) < len(d.quantized) or d.plain_experts:
         problem = (
             "its V4 class is written for the release's FP8 config, which holds only every layer's experts in NVFP4"

@@ -13,11 +13,13 @@ import torch
 from safetensors.torch import save_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
+from tests import toys
 from tests.oracles import E2M1, decode_int4, decode_nvfp4
-from tests.toys import COMMON, DEEPSEEK_MOE, INDEX, MLA, json_of, save_tokenizer, tensors_of
+from tests.toys import DEEPSEEK_MOE, INDEX, MLA, json_of, save_tokenizer, tensors_of
 
 FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
 ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "moe_layer_freq": 1}
+COMMON = toys.COMMON | {"dtype": "bfloat16"}
 V3 = COMMON | DEEPSEEK_MOE | MLA | ROUTING | {"routed_scaling_factor": 2.5, "rms_norm_eps": 1e-5}
 INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 24}
 YARN = {"type": "yarn", "factor": 4, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 128}
@@ -57,7 +59,11 @@ def packed_config(packing, kind):
 
 
 def wrapped(model_type, architecture, text, **outer):
-    vision = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    vision = {"vt_hidden_size": 32, "vt_intermediate_size": 64, "vt_num_attention_heads": 2, "vt_num_hidden_layers": 1}
+    vision |= {"mm_hidden_size": 32, "qkv_hidden_size": 32, "text_hidden_size": 128, "patch_size": 2}
+    vision |= {"hidden_size": 32, "num_attention_heads": 2}
+    if model_type == "qwen3_5_moe":
+        vision = {"hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "depth": 1, "out_hidden_size": 128}
     outer = {"architectures": [architecture], "model_type": model_type, "tie_word_embeddings": False} | outer
     return outer | {"text_config": text, "vision_config": vision}
 
@@ -72,7 +78,7 @@ RELEASES = {
         "architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "expert_dtype": "fp4",
         "num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "index_topk": 6,
         "hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "head_dim": 64, "num_key_value_heads": 1,
-        "q_lora_rank": 128, "o_groups": 2, "o_lora_rank": 64, "qk_rope_head_dim": 16, "sliding_window": 16,
+        "q_lora_rank": 128, "o_groups": 2, "o_lora_rank": 128, "qk_rope_head_dim": 16, "sliding_window": 16,
         "moe_intermediate_size": 128, "n_routed_experts": 4, "n_shared_experts": 1, "swiglu_limit": 0.7,
         "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "routed_scaling_factor": 1.5,
         "rope_scaling": YARN, "rope_theta": 10000, "compress_rope_theta": 160000, "num_nextn_predict_layers": 1,

@@ -63,6 +63,12 @@ class Assignment:
             names.append(HEAD)
         return self.spelled(names), [f"{tree}." for tree in self.spelled(trees)]
 
+    @property
+    def nameless_shared(self) -> bool:
+        """Whether to ignore the shared experts that SGLang's Kimi Linear builds without any prefix."""
+        family, role = self.architecture.family, self.architecture.role
+        return family.engine_code == "kimi_linear" and family.runs and Role.SHARED in map(role, self.kept)
+
     def _whole_attention(self) -> list[str]:
         """Attention modules that hold no quantized matrix, in families whose engines fuse them under many names."""
         if self.architecture.family.engine_code not in ("kimi_linear", "qwen3_5", "deepseek_v4"):
@@ -136,6 +142,7 @@ def _compressed_tensors(a: Assignment) -> Config:
         }
         if any(a.architecture.role(module) is Role.SHARED for module in a.in_fp8):
             names.append(_NO_SHARED_EXPERT)
+    names += [r"re:(gate_up|gate|up|down)_proj$"] * a.nameless_shared
     return {
         "quant_method": COMPRESSED_TENSORS,
         "quantization_status": "compressed",
@@ -176,6 +183,13 @@ def _beside_fp8(a: Assignment) -> tuple[Config, Config]:
     ignore = ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"]
     mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     plain = a.engine_names(x for x in a.kept if a.architecture.role(x) not in (Role.EMBEDDING, Role.MTP))
+    if drafts := [name.removeprefix("mtp.0.") for name in a.kept if name.startswith("mtp.0.")]:
+        # vLLM builds the draft as a further layer, and SGLang matches whole runs of segments.
+        naming, layer = a.architecture.family.naming, a.architecture.layers
+        names = (x for name in drafts for x in a._names_of(naming.common(f"layers.{layer}.{name}")))
+        plain += [f"model.{naming.on_disk(x)}" for x in dict.fromkeys(names) if not x.startswith(_SGLANG_DRAFT)]
+        if "attn.wq_b" in drafts:
+            plain += [f"{_SGLANG_DRAFT}self_attn", f"{_SGLANG_DRAFT}mlp.shared_experts", "model.e_proj", "model.h_proj"]
     # vLLM's shared experts have a `down_proj`, whatever it is called on disk.
     plain += [f"{name.removesuffix('w2')}down_proj" for name in plain if name.endswith("shared_experts.w2")]
     release = {
@@ -195,6 +209,8 @@ def _modelopt(a: Assignment) -> tuple[Config, Config]:
     # A trailing * matches the same module in both engines, and hides the ending from SGLang.
     ignore = [f"{name}*" if name.rpartition(".")[2] in endings else name for name in names]
     ignore += [f"{tree}*" for tree in trees]
+    if a.nameless_shared and {Role.DENSE, Role.SHARED}.isdisjoint(map(a.architecture.role, [*a.packed, *a.in_fp8])):
+        ignore += ["gate_up_proj", "down_proj"]  # these match in every MLP
     four = {"quant_algo": "NVFP4" if scheme.rounds_inputs else "W4A16_NVFP4", "group_size": scheme.group_size}
     shared: Config = four | {"kv_cache_quant_algo": "FP8" if a.kv_cache else None}
     group = {"weights": _four_bits(scheme)} | (

@@ -174,14 +174,14 @@ def _keeps_fp8_config(architecture: Architecture, recipe: Recipe, quantized: set
 def _as_released(
     architecture: Architecture, matrices: Mapping[str, Weight], reasons: Mapping[str, str], recipe: Recipe
 ) -> dict[str, Packed]:
-    """What such a checkpoint keeps bit for bit: the draft layer, which engines build as released, and --rest fp8."""
+    """What such a checkpoint keeps bit for bit: the draft's experts, which engines build so, and --rest fp8."""
     packed = {module: x for module, x in matrices.items() if isinstance(x, Packed) and module in reasons}
     linears = {m: x for m, x in packed.items() if x.has_blocks and reasons[m] != "--exclude" and recipe.rest == "fp8"}
     if recipe.rest == "fp8" and not linears:
         raise InputError(
             f"--rest fp8 keeps the FP8 linears of {architecture.family.title}, and this has none. Drop it."
         )
-    return linears | {module: x for module, x in packed.items() if architecture.mtp_prefix(module)}
+    return linears | {m: x for m, x in packed.items() if architecture.mtp_prefix(m) and ".experts." in m}
 
 
 def _fp8_step(group: Group, scheme: Scheme) -> Step:

@@ -92,13 +92,18 @@ def _names(
             name = f"{first.rpartition('.')[0]}.{linear.fused[0 if engine == VLLM else -1]}"
             members = sorted(module.name for module in unit)
     mapped = engine == VLLM or "gate_up" not in name or model.config.get("model_type") in _SGLANG_MAPS_GATE_UP
+    family = architecture.family
+    if engine == SGLANG and family.engine_code == "kimi_linear" and family.runs and unit[0].role is Role.SHARED:
+        last, *others = (x.rpartition(".")[2] for x in (name, *members))  # it builds them without a prefix
+        yield Built(last, tuple(others), experts, mapped)
+        return
     if engine == SGLANG and draft:
         renamed, *others = (_SGLANG_DRAFT + x.removeprefix(draft) for x in (name, *members))
         yield Built(renamed, tuple(others), experts, mapped)
     if engine == VLLM or draft in (None, _SGLANG_RENAMES):
-        on_disk, own = architecture.family.naming, sglang_naming(architecture.family)
+        on_disk, own = family.naming, sglang_naming(family)
         # SGLang's modelopt code, and its V4 class, take the disk's names too.
-        either = method != COMPRESSED_TENSORS or architecture.family.engine_code == "deepseek_v4"
+        either = method != COMPRESSED_TENSORS or family.engine_code == "deepseek_v4"
         for naming in [on_disk] if engine == VLLM or own is on_disk else [own, *[on_disk] * either]:
             yield Built(naming.on_disk(name), tuple(map(naming.on_disk, members)), experts, mapped)
 
