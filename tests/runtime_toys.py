@@ -12,10 +12,13 @@ from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.ranks import Ranks
 from mlaquant.runtime.session import Options, load_session
 from tests.oracles import decoded, whole_model, with_weights
+from tests.releases import FOUR_BIT, RUNNABLE, judge
 from tests.toys import FAMILIES, MLA, add_mtp_layer
 
 CPU = torch.device("cpu")
 NEW_TOKENS = 12
+HYBRID = ["deepseek_v4", "kimi_linear", "qwen3_5_moe"]
+"""The releases that attend in transformers' layers."""
 FORMATS = [{}, {"format": "int4"}, {"layout": "compressed-tensors"}]
 
 
@@ -47,6 +50,14 @@ def case(source, **settings):
     return SimpleNamespace(source=source, folder=folder, model=model, answers=[greedy(model, x) for x in PROMPTS])
 
 
+@cache
+def released(source, name):
+    """A release's toy and our output of it, each beside transformers' model of its decoded weights."""
+    settings = {"format": FOUR_BIT[name]} if name in FOUR_BIT else FORMATS[RUNNABLE.index(name) % 3]
+    quantize(source, folder := source.with_name(f"{source.name}-output"), device="cpu", scope="all", **settings)
+    return [SimpleNamespace(source=source, folder=x, model=judge(x)) for x in (source, folder)]
+
+
 def has_mtp(family):
     return "n_shared_experts" in FAMILIES[family]
 
@@ -62,8 +73,9 @@ def logits_of(model, tokens):
     return model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float().cpu()
 
 
-def session_of(folder, device=CPU, ranks=None, **options):
-    return load_session(open_checkpoint(locate(folder)), device, Options(**options), ranks or Ranks())
+def session_of(folder, device=CPU, ranks=None, as_reference=False, **options):
+    checkpoint = open_checkpoint(locate(folder))
+    return load_session(checkpoint, device, Options(**options), ranks or Ranks(), as_reference=as_reference)
 
 
 def followed(session, prompts, continuations):

@@ -125,9 +125,11 @@ def test_routers_agree(count, rule):
 
 
 @pytest.mark.parametrize(
-    ("number_format", "tokens"), [("nvfp4", 0), ("nvfp4", 3), ("nvfp4", 70), ("int4", 3), ("plain", 9)]
-)
-def test_experts_agree(number_format, tokens):
+    ("number_format", "tokens", "limit"),
+    [("nvfp4", 0, None), ("nvfp4", 3, None), ("nvfp4", 70, None), ("int4", 3, None), ("plain", 9, None),
+     ("nvfp4", 2, 0.2), ("nvfp4", 9, 0.2)],
+)  # fmt: skip
+def test_experts_agree(number_format, tokens, limit):
     gate_up, down = random_matrix(number_format, 6, 64, 64), random_matrix(number_format, 6, 64, 32)
     experts = (torch.rand(tokens, 6) * torch.arange(6)).topk(2).indices.int()  # skewed, and expert 0 is idle
     experts[::3, 1], experts[2:3] = -1, -1
@@ -135,7 +137,7 @@ def test_experts_agree(number_format, tokens):
     start, norm = torch.randn(tokens, 64), random_norm(64)
     got, expected = start.clone(), start.clone()
     for kernels, hidden in ((FAST, got), (TWIN, expected)):
-        kernels.add_experts(hidden, hidden, norm, gate_up, down, routes, 0.7)
+        kernels.add_experts(hidden, hidden, norm, gate_up, down, routes, 0.7, limit)
     assert torch.equal(got[2:3], start[2:3])
     if tokens:
         close(got - start, expected - start)
@@ -188,6 +190,26 @@ def test_attention_agrees_and_an_empty_slot_gives_zeros(latent, in_fp8, run):
         assert not result.values[empty].any() and (result.log_sums[empty] == -torch.inf).all()
     close(got.values, expected.values)
     close(got.log_sums[~empty], expected.log_sums[~empty])
+
+
+@pytest.mark.parametrize(("run", "window"), [(1, 70), (16, 9), (16, None)])
+def test_attention_through_a_window_with_sinks_is_one_softmax(run, window):
+    store, sinks = poisoned(64 * 12, 2, 32, 48, False), torch.randn(4)
+    reach, queries = ragged(store, [0, 5, 97, 180], run), torch.randn(4 * run, 4, 48, dtype=DTYPE)
+    starts = (reach.lengths - (window or 999)).clamp_min(0)
+    if window:
+        starts[run] = reach.lengths[run]  # as on a rank that has none of the window
+        reach = reach._replace(starts=starts)
+    values, log_sums = torch.empty(4 * run, 4, 32), torch.empty(4 * run, 4)
+    for token, (row, start, stop) in enumerate(zip(reach.rows, starts, reach.lengths, strict=True)):
+        slots = (reach.table[row, :, None] * 64 + torch.arange(64)).flatten()[start:stop]
+        seen, keys = store.entries[slots].float().repeat_interleave(2, 1).split([32, 48], 2)
+        scores = torch.cat([0.2 * (keys * queries[token]).sum(2), sinks[None]])
+        values[token], log_sums[token] = (scores.softmax(0)[:-1, :, None] * seen).sum(0), scores.logsumexp(0)
+    for kernels in (FAST, TWIN):
+        got = kernels.attend(queries, None, store, reach, 0.2, sinks)
+        close(got.values, values)
+        close(got.log_sums, log_sums)
 
 
 def test_merging_parts_equals_one_softmax():

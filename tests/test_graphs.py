@@ -10,7 +10,18 @@ from mlaquant.devices import resolve_device
 from mlaquant.ranks import Ranks, started
 from mlaquant.runtime.cache import PAGE, Piece
 from mlaquant.runtime.decoder import Decoder
-from tests.runtime_toys import NEW_TOKENS, PROMPTS, case, expected_logits, followed, random_prompts, session_of
+from tests.releases import RUNNABLE
+from tests.runtime_toys import (
+    HYBRID,
+    NEW_TOKENS,
+    PROMPTS,
+    case,
+    expected_logits,
+    followed,
+    random_prompts,
+    released,
+    session_of,
+)
 from tests.toys import FAMILIES
 
 DEVICE = resolve_device("auto")
@@ -44,9 +55,12 @@ def poisoned(monkeypatch):
         monkeypatch.setattr(owner, name, spoiling(getattr(owner, name)))
 
 
-@pytest.mark.parametrize(("family", "gpu_experts"), [("deepseek_v3", None), ("deepseek_v32", 2), ("granitemoe", 0)])
-def test_replay_equals_eager_at_every_batch_size(toy, poisoned, family, gpu_experts):
-    made = case(toy(family))
+@pytest.mark.parametrize(
+    ("family", "gpu_experts"),
+    [("deepseek_v3", None), ("deepseek_v32", 2), ("granitemoe", 0), ("mimo_v2_flash", None), ("glm_52", None)],
+)
+def test_replay_equals_eager_at_every_batch_size(toy, release, poisoned, family, gpu_experts):
+    made = case(toy(family)) if family in FAMILIES else released(release(family), family)[1]
     model = session_of(made.folder, DEVICE, gpu_experts=gpu_experts).decoder.model
     replaying, eager = Decoder(model, Ranks()), Decoder(model, Ranks(), use_graphs=False)
     texts = random_prompts(*[PAGE - 2 + row % 4 for row in range(32)], 2 * PAGE - 3)
@@ -69,7 +83,7 @@ def test_replay_equals_eager_at_every_batch_size(toy, poisoned, family, gpu_expe
             logits[piece.row].append(own)
 
     # A random indexer's scores are all near ties, so BF16 changes its choice for many tokens.
-    tolerance = (0.15 if family == "deepseek_v32" else 0.06) if ON_GPU else 1e-5
+    tolerance = (0.15 if family in ("deepseek_v32", "glm_52") else 0.06) if ON_GPU else 1e-5
     for row in (0, 1, 2, 3, 32):
         whole = expected_logits(made.model, [texts[row][: starts[row] + 1]], [[*texts[row][starts[row] + 1 :], 0]])
         assert typical_error(torch.stack(logits[row]), whole) < tolerance
@@ -99,6 +113,19 @@ def test_logits_are_as_close_as_transformers_own_in_bf16(toy, family):
     exact = expected_logits(made.model, PROMPTS, made.answers)
     noise = typical_error(expected_logits(copy.deepcopy(made.model).bfloat16(), PROMPTS, made.answers), exact)
     assert typical_error(followed(session_of(made.folder, DEVICE), PROMPTS, made.answers), exact) < 1.2 * noise
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_releases_and_their_outputs_run_on_the_gpu(release, name):
+    rests = random_prompts(8, 9, 10, 11)
+    for made in released(release(name), name):
+        exact = expected_logits(made.model, PROMPTS, rests)
+        for gpu_experts in [None, 1][: 1 + (name in HYBRID)]:
+            session = session_of(made.folder, DEVICE, as_reference=True, gpu_experts=gpu_experts)
+            error = typical_error(followed(session, PROMPTS, rests), exact)
+            print(made.folder.name, gpu_experts, error)
+            assert error < (0.15 if "index_topk" in made.model.config.to_dict() else 0.03)
 
 
 @needs_gpu

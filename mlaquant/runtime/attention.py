@@ -7,16 +7,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlaquant.families import layer_prefix
 from mlaquant.kernels.decode.operands import Attended, Heads, Matrix, Norm, Reach, Rotary, Store
 from mlaquant.runtime.blueprint import Blueprint
 from mlaquant.runtime.indexer import Indexer
 from mlaquant.runtime.step import Pausing, Step
 from mlaquant.runtime.weights import Weights
 
+_SINKS = ("attention_sink_bias", "sinks")
+
 
 class Attention(ABC):
-    def __init__(self, weights: Weights, plan: Blueprint, layer: str, value_width: int, output_width: int) -> None:
-        self._plan, self._weights, self._prefix, self._value_width = plan, weights, f"{layer}self_attn.", value_width
+    def __init__(self, weights: Weights, plan: Blueprint, index: int, output_width: int) -> None:
+        self._plan, self._weights, layer = plan, weights, layer_prefix(index)
+        self.slides = bool(plan.window and index in plan.window.layers)
+        self._prefix = f"{layer}self_attn."
+        self._cached_heads = plan.window.cached_heads if plan.window and self.slides else plan.cached_heads
+        sinks = next((x for x in _SINKS if weights.has(self._prefix + x)), _SINKS[0] if self.slides else None)
+        self._sinks = weights.values(self._prefix + sinks, plan.heads).float() if sinks else None
         self._norm = Norm(weights.values(f"{layer}input_layernorm.weight", plan.hidden), plan.epsilon)
         self._output = weights.linear(self._prefix, {"o_proj": plan.hidden}, plan.heads * output_width)
 
@@ -25,17 +33,19 @@ class Attention(ABC):
         of_keys, of_values = (
             self._weights.rounding.rule(self._prefix + x) for x in ("kk" if self._plan.latent else "kv")
         )
-        shape = slots, self._plan.cached_heads, self._value_width + self._plan.key_width
+        shape = slots, self._cached_heads, self._plan.value_width + self._plan.key_width
         entries = torch.empty(shape, dtype=torch.uint8 if of_keys else self._weights.dtype, device=self._weights.device)
-        return [Store(entries, self._value_width, *((rule and rule.scale) or 1.0 for rule in (of_keys, of_values)))]
+        scales = ((rule and rule.scale) or 1.0 for rule in (of_keys, of_values))
+        return [Store(entries, self._plan.value_width, *scales)]
 
-    def __call__(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[None]:
-        """Add to the hidden state."""
-        attended = yield from self._heads(hidden, step, stores)
+    def __call__(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[Reach]:
+        """Add to the hidden state. It gives what it attended to."""
+        attended, reach = yield from self._heads(hidden, step, stores)
         step.kernels.add_linear(hidden, attended.flatten(1), self._output, self._plan.residual_factor)
+        return reach
 
     @abstractmethod
-    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[Tensor]: ...
+    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[tuple[Tensor, Reach]]: ...
 
     def _own_norm(self, name: str, width: int) -> Norm:
         return Norm(self._weights.values(f"{self._prefix}{name}.weight", width), self._plan.epsilon)
@@ -48,7 +58,8 @@ class Attention(ABC):
     def _attend(
         self, queries: Tensor, absorbed: Tensor | None, step: Step, store: Store, reach: Reach
     ) -> Pausing[Tensor]:
-        own = step.kernels.attend(queries, absorbed, store, reach, self._plan.softmax_scale)
+        sinks = None if step.ranks.rank else self._sinks
+        own = step.kernels.attend(queries, absorbed, store, reach, self._plan.softmax_scale, sinks)
         if step.ranks.size == 1:
             return own.values
         parts = yield from step.gather(torch.cat([own.values.float(), own.log_sums[..., None]], -1))
@@ -56,18 +67,25 @@ class Attention(ABC):
 
 
 class GroupedAttention(Attention):
-    def __init__(self, weights: Weights, plan: Blueprint, layer: str) -> None:
-        super().__init__(weights, plan, layer, plan.key_width, plan.key_width)
-        self._counts = [plan.heads, plan.cached_heads, plan.cached_heads]
-        rows = {f"{x}_proj": count * plan.key_width for x, count in zip("qkv", self._counts, strict=True)}
+    def __init__(self, weights: Weights, plan: Blueprint, index: int) -> None:
+        super().__init__(weights, plan, index, plan.value_width)
+        self._counts, widths = (
+            [plan.heads, *[self._cached_heads] * 2],
+            (plan.key_width, plan.key_width, plan.value_width),
+        )
+        self._sizes = [count * width for count, width in zip(self._counts, widths, strict=True)]
+        rows = {f"{x}_proj": size for x, size in zip("qkv", self._sizes, strict=True)}
         self._input = weights.linear(self._prefix, rows, plan.hidden)
         normed = weights.has("model.layers.0.self_attn.q_norm.weight")
         self._norms = [self._own_norm(f"{x}_norm", plan.key_width) if normed and x != "v" else None for x in "qkv"]
 
-    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[Tensor]:
-        projected = step.kernels.linear(hidden, self._input, self._norm).unflatten(1, (-1, self._plan.key_width))
-        queries = self._store(list(map(Heads, projected.split(self._counts, 1), self._norms)), step, stores[0])
-        return (yield from self._attend(queries, None, step, stores[0], step.reach))
+    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[tuple[Tensor, Reach]]:
+        projected = step.kernels.linear(hidden, self._input, self._norm).split(self._sizes, 1)
+        parts = [x.unflatten(1, (count, -1)) for x, count in zip(projected, self._counts, strict=True)]
+        if self._plan.value_factor != 1:
+            parts[2].mul_(self._plan.value_factor)
+        queries = self._store(list(map(Heads, parts, self._norms)), step, stores[0])
+        return (yield from self._attend(queries, None, step, stores[0], step.reach)), step.reach
 
 
 class _Queries(NamedTuple):
@@ -78,10 +96,10 @@ class _Queries(NamedTuple):
 
 
 class LatentAttention(Attention):
-    def __init__(self, weights: Weights, plan: Blueprint, layer: str) -> None:
+    def __init__(self, weights: Weights, plan: Blueprint, index: int) -> None:
         assert plan.latent
         query_rank, rank, plain, value = self._latent = plan.latent
-        super().__init__(weights, plan, layer, rank, value)
+        super().__init__(weights, plan, index, value)
         prefix, asked = self._prefix, plan.heads * (plain + plan.key_width)
         rows = {"kv_a_proj_with_mqa": rank + plan.key_width}
         if query_rank:
@@ -99,13 +117,14 @@ class LatentAttention(Attention):
         expansion = weights.values(f"{prefix}kv_b_proj.weight", plan.heads * (plain + value), rank)
         to_keys, to_values = expansion.to(weights.dtype).view(plan.heads, -1, rank).split([plain, value], 1)
         self._absorb, self._expand = Matrix("plain", to_keys.mT.contiguous()), Matrix("plain", to_values.contiguous())
-        self._indexer = Indexer(weights, plan, f"{prefix}indexer.") if plan.sparse else None
+        indexes = plan.sparse and index not in plan.sparse.reusing
+        self._indexer = Indexer(weights, plan, f"{prefix}indexer.") if indexes else None
 
     def stores(self, slots: int) -> list[Store]:
         return super().stores(slots) + ([self._indexer.store(slots, self._weights.dtype)] if self._indexer else [])
 
-    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[Tensor]:
-        kernels, (query_rank, rank, plain, _), reach = step.kernels, self._latent, step.reach
+    def _heads(self, hidden: Tensor, step: Step, stores: Sequence[Store]) -> Pausing[tuple[Tensor, Reach]]:
+        kernels, (query_rank, rank, plain, _), reach = step.kernels, self._latent, step.picked or step.reach
         widths = [query_rank or 0, rank, self._plan.key_width]
         source, latent, keys = kernels.linear(hidden, self._input, self._norm).split(widths, 1)
         source = source if query_rank else hidden
@@ -116,4 +135,4 @@ class LatentAttention(Attention):
         turned = self._store(parts, step, stores[0])
         absorbed = kernels.linear_by_head(queries[..., :plain], self._absorb)
         attended = yield from self._attend(turned, absorbed, step, stores[0], reach)
-        return kernels.linear_by_head(attended, self._expand)
+        return kernels.linear_by_head(attended, self._expand), reach

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from mlaquant.errors import InputError
 from mlaquant.runtime.cache import Piece
-from mlaquant.runtime.decoder import Decoder
 from mlaquant.runtime.drafts import Proposer, Text
 from mlaquant.runtime.sampling import Choice, Sampling
+from mlaquant.runtime.stepper import Stepper
 
 GREEDY = Sampling()
 
 
 class Session:
-    def __init__(self, decoder: Decoder, batch_size: int = 32, proposer: Proposer | None = None, draft_tokens: int = 1):
+    def __init__(self, decoder: Stepper, batch_size: int = 32, proposer: Proposer | None = None, draft_tokens: int = 1):
         self.decoder, self._batch_size, self._proposer, self._draft_tokens = decoder, batch_size, proposer, draft_tokens
-        self.context = decoder.model.plan.context
+        self.context = decoder.limits.context
         self.proposed = self.accepted = 0
         self.cached_tokens_per_rank: list[int] = []
         """Of the text that ended last."""
@@ -97,7 +97,7 @@ class Session:
     def _begin(self, prompts: Sequence[Sequence[int]], limits: Sequence[int], proposer: Proposer | None) -> list[int]:
         """Check the prompts, and give the rows of the cache."""
         for prompt, limit in zip(prompts, limits, strict=True):
-            check_prompt(prompt, max(limit, len(prompt) + 1), self.context, self.decoder.model.plan.vocabulary)
+            check_prompt(prompt, max(limit, len(prompt) + 1), self.context, self.decoder.limits.vocabulary)
         rows, length = max(1, min(self._batch_size, len(prompts))), max(limits, default=1)
         self.decoder.reserve(rows, length)
         if proposer:

@@ -1,10 +1,12 @@
 """The numbers that shape a model's computation. They come from the config's fields, never from its name."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError
+from mlaquant.families import FAMILIES, Architecture
 from mlaquant.kernels.decode.operands import Routing
 from mlaquant.runtime.rotary import Frequencies
 from mlaquant.stream.config import build_config
@@ -27,6 +29,34 @@ class Sparse(NamedTuple):
     width: int
     top: int
     interleaved: bool
+    reusing: frozenset[int]
+    """The layers that have no indexer, and take the choice of the last one before them."""
+
+
+class Window(NamedTuple):
+    """The layers that attend to the last few tokens and a sink, and how else they differ."""
+
+    layers: frozenset[int]
+    size: int
+    """With the token itself."""
+    cached_heads: int
+    frequencies: Frequencies
+
+
+class Limits(NamedTuple):
+    vocabulary: int
+    context: int
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Limits":
+        config = build_config(checkpoint)
+        return cls(config.vocab_size, config.max_position_embeddings)
+
+
+def has_blueprint(config: Mapping[str, Any], architecture: Architecture) -> bool:
+    """Whether a model's attention runs on our kernels. Otherwise it runs in transformers' layers."""
+    row = FAMILIES.get(architecture.family.build_as or config["model_type"])
+    return row is not None and row.engine_code in ("deepseek", "mimo")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +69,10 @@ class Blueprint:
     cached_heads: int
     key_width: int
     """Of a cached key: all of a head, or MLA's turned part."""
+    value_width: int
+    """Of a cached value: a head's, or MLA's latent."""
+    value_factor: float
+    window: Window | None
     latent: Latent | None
     sparse: Sparse | None
     softmax_scale: float
@@ -57,7 +91,7 @@ class Blueprint:
         """transformers supplies the defaults, and brings the several spellings of rotary settings to one."""
         config, architecture = build_config(checkpoint), checkpoint.architecture
         fields = {"rope_interleave": architecture.family.is_mla, **architecture.family.routing}
-        fields |= {key: x for key, x in (checkpoint.config | config.to_dict()).items() if x is not None}
+        fields |= {key: x for key, x in (checkpoint.text_config | config.to_dict()).items() if x is not None}
         for key, known in (("hidden_act", ["silu"]), ("scoring_func", ["sigmoid", "softmax"])):
             if fields[key] not in known:
                 raise InputError(f"{checkpoint.location.name}: the runtime has no '{key}' called {fields[key]!r}.")
@@ -65,7 +99,7 @@ class Blueprint:
             raise InputError(f"{checkpoint.location.name}: the runtime has no sliding window ('use_sliding_window').")
 
         heads, rope, context = architecture.heads, fields["rope_parameters"], fields["max_position_embeddings"]
-        latent = sparse = None
+        latent = sparse = window = None
         if architecture.family.is_mla:
             rank = getattr(config, "q_lora_rank", None)
             latent = Latent(rank, fields["kv_lora_rank"], fields["qk_nope_head_dim"], fields["v_head_dim"])
@@ -73,10 +107,23 @@ class Blueprint:
             scale = (latent.plain + key_width) ** -0.5 * frequencies.sharpening
             if fields.get("index_topk"):
                 sizes = fields["index_n_heads"], fields["index_head_dim"], fields["index_topk"]
-                sparse = Sparse(*sizes, fields.get("indexer_rope_interleave", False))
+                reusing = _layers_of_kind(fields.get("indexer_types", []), "shared")
+                if 0 in reusing:
+                    raise InputError(f"{checkpoint.location.name}: 'indexer_types' gives layer 0 no indexer to share.")
+                sparse = Sparse(*sizes, fields.get("indexer_rope_interleave", False), reusing)
         else:
             key_width = fields.get("head_dim", architecture.hidden // heads)
-            frequencies = Frequencies.of(rope, int(key_width * rope.get("partial_rotary_factor", 1)), context)
+
+            def turning(own: Mapping[str, Any]) -> Frequencies:
+                return Frequencies.of(own, int(key_width * own.get("partial_rotary_factor", 1)), context)
+
+            frequencies = turning(rope.get("full_attention", rope))
+            if "sliding_attention" in rope:
+                window = Window(
+                    _layers_of_kind(fields["layer_types"], "sliding_attention"), fields["sliding_window"],
+                    fields.get("swa_num_key_value_heads", 2 * fields["num_key_value_heads"]),
+                    turning(rope["sliding_attention"]),
+                )  # fmt: skip
             scale = fields.get("attention_multiplier", key_width**-0.5)
 
         groups = 1 if fields.get("topk_method") == "greedy" else fields.get("n_group") or 1
@@ -98,6 +145,9 @@ class Blueprint:
             heads=heads,
             cached_heads=1 if latent else fields["num_key_value_heads"],
             key_width=key_width,
+            value_width=latent.rank if latent else fields.get("v_head_dim", key_width),
+            value_factor=fields.get("attention_value_scale", 1.0),
+            window=window,
             latent=latent,
             sparse=sparse,
             softmax_scale=scale,
@@ -111,3 +161,7 @@ class Blueprint:
             residual_factor=fields.get("residual_multiplier", 1.0),
             logit_divisor=fields.get("logits_scaling", 1.0),
         )
+
+
+def _layers_of_kind(kinds: Sequence[str], kind: str) -> frozenset[int]:
+    return frozenset(layer for layer, own in enumerate(kinds) if own == kind)

@@ -1,7 +1,7 @@
 """The paged cache's books: which pages each sequence holds, and where a step's tokens lie."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from mlaquant.ranks import Ranks
 PAGE = 64
 FIELDS = IDS, POSITIONS, SLOTS, ROWS, LENGTHS = range(5)
 _PADDING = np.array([[0], [-1], [-1], [0], [0]], np.int32)
+_Count = TypeVar("_Count", int, np.ndarray, Tensor)
 
 
 class Piece(NamedTuple):
@@ -36,7 +37,7 @@ class Pages:
         """Refill `fields` [5, tokens], with each piece at its place and padding elsewhere."""
         values, grew = _PADDING.repeat(fields.shape[1], 1), False
         for row, start, tokens in pieces:
-            while self._held[row] * PAGE < self._kept(start + len(tokens)):
+            while self._held[row] * PAGE < kept(start + len(tokens), self._ranks):
                 self._host[row, self._held[row]], grew = self._free.pop(), True
                 self._held[row] += 1
         at, ids, positions, rows = np.array(
@@ -49,7 +50,7 @@ class Pages:
         ).reshape(-1, 4).T  # fmt: skip
         entries, owners = np.divmod(positions, self._ranks.size)
         slots = np.where(owners == self._ranks.rank, self._host[rows, entries // PAGE] * PAGE + entries % PAGE, -1)
-        values[:, at] = ids, positions, slots, rows, self._kept(positions + 1)
+        values[:, at] = ids, positions, slots, rows, kept(positions + 1, self._ranks)
         upload(fields, values)
         if grew:
             upload(self.table, self._host)
@@ -58,11 +59,12 @@ class Pages:
         """Free a sequence's pages. It gives how many of its first `length` tokens this rank had."""
         held, self._held[row] = self._held[row], 0
         self._free += self._host[row, :held].tolist()
-        return min(int(self._kept(length)), held * PAGE)
+        return min(kept(length, self._ranks), held * PAGE)
 
-    def _kept(self, count: int | np.ndarray) -> int | np.ndarray:
-        """How many of the first `count` positions are this rank's. This is the causal mask."""
-        return (count - self._ranks.rank + self._ranks.size - 1) // self._ranks.size
+
+def kept(count: _Count, ranks: Ranks) -> _Count:
+    """How many of the first `count` positions are this rank's. This is the causal mask."""
+    return (count + (ranks.size - 1 - ranks.rank)) // ranks.size
 
 
 def upload(target: Tensor, values: np.ndarray) -> None:

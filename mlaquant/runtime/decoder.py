@@ -8,28 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlaquant.errors import MlaquantError, explained
+from mlaquant.errors import explained
 from mlaquant.kernels.decode.operands import Reach, Store
 from mlaquant.kernels.decode.twin import Kernels
-from mlaquant.progress import log
 from mlaquant.ranks import ALONE, Ranks
 from mlaquant.runtime import graphs
+from mlaquant.runtime.blueprint import Limits
 from mlaquant.runtime.cache import FIELDS, IDS, LENGTHS, PAGE, POSITIONS, ROWS, SLOTS, Pages, Piece, upload
 from mlaquant.runtime.model import Model
 from mlaquant.runtime.step import Pausing, Step
+from mlaquant.runtime.stepper import Output as Output
+from mlaquant.runtime.stepper import Stepper
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 """The token counts that steps of short pieces are padded to. Each gets a graph when it is first needed."""
 RUN = 16
 """Longer pieces are padded to runs of this many tokens, which read the cache together."""
-PREFILL_TOKENS = 2048
-
-
-class Output(NamedTuple):
-    """After a replay, both are overwritten by the next step."""
-
-    states: Tensor
-    logits: Tensor
 
 
 class _Buffers(NamedTuple):
@@ -38,23 +32,19 @@ class _Buffers(NamedTuple):
     states: Tensor | None
 
 
-class Decoder:
-    """On several ranks, every rank must make the same calls. Rank 0 tells the others of its own."""
-
+class Decoder(Stepper):
     def __init__(self, model: Model, ranks: Ranks = ALONE, *, sharded: bool = True, use_graphs: bool = True) -> None:
         """Without `sharded`, every rank keeps the whole cache."""
-        self.model, self._ranks, self._sharing = model, ranks, ranks if sharded else ALONE
-        self.kernels = _choose_kernels(model)
+        super().__init__(Limits(model.plan.vocabulary, model.plan.context), model.device, ranks)
+        self.model, self._sharing = model, ranks if sharded else ALONE
         self.use_graphs = use_graphs and model.device.type == "cuda"
         self.runs_ahead = model.device.type == "cuda" and ranks.size == 1
-        """Whether it pays to begin a step before the host has read the tokens of the last."""
         self.buffers: dict[int, _Buffers] = {}
         self.recordings: dict[int, graphs.Recording[Output]] = {}
         self.stores: list[list[Store]] = []
         self._pages: Pages | None = None
 
     def reserve(self, rows: int, length: int) -> None:
-        """Make room for so many sequences of that length. None may be in progress."""
         self._tell("reserve", rows, length)
         if self._pages and rows <= self._pages.rows and length <= self._pages.length:
             for row in range(self._pages.rows):
@@ -65,10 +55,11 @@ class Decoder:
         with explained(f"making a cache for {rows} x {length} tokens; --batch-size sets the first"):
             self.stores = self.model.stores(pages.slots)
             self._angles = self.model.plan.frequencies.table(pages.length, device)
+            window = self.model.plan.window
+            self._window_angles = window.frequencies.table(pages.length, device) if window else None
         self._pages, self._recorder = pages, graphs.Recorder(device) if device.type == "cuda" else None
 
     def release(self, row: int, length: int) -> list[int]:
-        """End a sequence. It gives how many of its first `length` tokens each rank had."""
         assert self._pages
         self._tell("release", row, length)
         return self._ranks.collect(self._pages.release(row, length))
@@ -77,11 +68,6 @@ class Decoder:
     def step(
         self, pieces: Sequence[Piece], states: Tensor | None = None, last_only: bool = False, ids: Tensor | None = None
     ) -> Output:
-        """The final state of every token, and the logits of every token or of each piece's last.
-
-        An MTP layer needs `states`: the main model's, before each token. A lone rank may be given `ids`, which replace
-        the pieces' tokens, so that the host need not know them yet.
-        """
         self._tell("step", pieces, None, last_only)
         sizes = [len(piece.tokens) for piece in pieces]
         short = max(sizes, default=0) <= RUN and sum(sizes) <= BUCKETS[-1]
@@ -108,28 +94,6 @@ class Decoder:
             logits = output.logits[kept] if short else self.model.logits(output.states[kept], self.kernels)
         return Output(output.states[real], logits)
 
-    def feed(
-        self, pieces: Sequence[Piece], states: Tensor | None = None, keep: bool = False
-    ) -> tuple[list[Tensor], Tensor]:
-        """Pieces of any length, in chunks. It gives each one's states, or without `keep` its last, and last logits."""
-        chunks, room = [list[tuple[int, Piece]]()], PREFILL_TOKENS
-        for number, (row, start, tokens) in enumerate(pieces):
-            done = 0
-            while done < len(tokens):
-                if room <= 0:
-                    chunks, room = [*chunks, []], PREFILL_TOKENS
-                chunks[-1].append((number, Piece(row, start + done, some := tokens[done : done + room])))
-                done, room = done + len(some), room - len(some)
-
-        found, logits, done = [list[Tensor]() for _ in pieces], dict[int, Tensor](), 0
-        for chunk in chunks:
-            sizes = [len(piece.tokens) for _, piece in chunk]
-            given = None if states is None else states[done : done + sum(sizes)]
-            output, done = self.step([piece for _, piece in chunk], given, last_only=True), done + sum(sizes)
-            for (number, _), own, last in zip(chunk, output.states.split(sizes), output.logits.clone(), strict=True):
-                found[number], logits[number] = [*found[number], own.clone()] if keep else [own[-1:].clone()], last
-        return [torch.cat(parts) for parts in found], torch.stack(list(logits.values()))
-
     def _run(self, buffers: _Buffers, run: int) -> Output:
         size = buffers.tokens
         replayable = self.use_graphs and run == 1 and type(self.kernels) is not Kernels
@@ -137,12 +101,9 @@ class Decoder:
             return self.recordings[size].replay()
         try:
             output = graphs.run(self._forward(buffers, run))
-        except (MlaquantError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # no C compiler, or a card that Triton does not know
-            if type(self.kernels) is Kernels or self._ranks.size > 1:
+        except Exception as error:
+            if not self._fall_back(error):
                 raise
-            self.kernels = _twins(self.model, error)
             return self._run(buffers, run)
         if replayable and self._recorder:
             self.recordings[size] = graphs.Recording(lambda: self._forward(buffers, run), self._recorder)
@@ -152,7 +113,10 @@ class Decoder:
         assert self._pages
         fields = buffers.fields[:, : buffers.tokens]
         reach = Reach(self._pages.table, fields[ROWS], fields[LENGTHS], PAGE, run)
-        step = Step(fields[IDS], fields[POSITIONS], fields[SLOTS], reach, self._angles, self.kernels, self._sharing)
+        step = Step(
+            fields[IDS], fields[POSITIONS], fields[SLOTS], reach, self._angles, self.kernels, self._sharing,
+            self._window_angles,
+        )  # fmt: skip
         states = yield from self.model.forward(step, self.stores, buffers.states)
         return Output(states, self.model.logits(states if run == 1 else states[:0], self.kernels))
 
@@ -171,22 +135,3 @@ class Decoder:
     def _indices(self, numbers: Sequence[int]) -> Tensor:
         upload(indices := torch.empty(len(numbers), dtype=torch.int64, device=self.model.device), np.array(numbers))
         return indices
-
-    def _tell(self, *call: object) -> None:
-        if self._ranks.rank == 0:
-            self._ranks.announce(call)
-
-
-def _choose_kernels(model: Model) -> Kernels:
-    if model.device.type == "cpu":
-        return Kernels(model.dtype)
-    try:
-        from mlaquant.kernels.decode.gpu import TritonKernels
-    except ImportError as error:
-        return _twins(model, error)
-    return TritonKernels(model.dtype)
-
-
-def _twins(model: Model, error: Exception) -> Kernels:
-    log.warning("The Triton kernels did not run on %s, so PyTorch takes over, far more slowly: %s", model.device, error)
-    return Kernels(model.dtype)

@@ -2,18 +2,24 @@
 
 import signal
 import sys
+from typing import Any
 
 import torch
 
 from mlaquant.checkpoint.location import Location, locate
-from mlaquant.checkpoint.reader import open_checkpoint
+from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.checkpoint.split_reader import open_rank
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.errors import MlaquantError, ResourceError
+from mlaquant.progress import Progress
 from mlaquant.ranks import Ranks, join_started
+from mlaquant.runtime.blueprint import has_blueprint
 from mlaquant.runtime.decoder import Decoder
+from mlaquant.runtime.hybrid import HybridDecoder
 from mlaquant.runtime.model import Model
+from mlaquant.runtime.stepper import Stepper
 from mlaquant.runtime.weights import Weights
+from mlaquant.stream.rounding import Rounding
 
 
 def serve(ranks: Ranks, device: torch.device) -> None:
@@ -32,13 +38,22 @@ def serve(ranks: Ranks, device: torch.device) -> None:
             getattr(decoder, call)(*arguments)
 
 
-def _open(
-    ranks: Ranks, device: torch.device, location: Location, split: bool, gpu_experts: int | None, sharded: bool
-) -> Decoder:
+def load_stepper(
+    checkpoint: Checkpoint, device: torch.device, ranks: Ranks, gpu_experts: int | None, sharded: bool,
+    as_reference: bool, progress: Progress | None = None,
+) -> Stepper:  # fmt: skip
+    """What every rank holds, the first too."""
+    weights = Weights(checkpoint, Lane(device), Rounding(checkpoint, as_reference), ranks)
+    if has_blueprint(checkpoint.config, checkpoint.architecture):
+        return Decoder(Model(weights, gpu_experts, progress), ranks, sharded=sharded)
+    return HybridDecoder(weights, gpu_experts, ranks, progress)
+
+
+def _open(ranks: Ranks, device: torch.device, location: Location, split: bool, *settings: Any) -> Stepper:
     if location.repo and not location.folder.exists():  # on another machine
         location = locate(f"{location.repo}@{location.commit}")
     checkpoint = open_rank(location.folder.parent, ranks.rank) if split else open_checkpoint(location)
-    return Decoder(Model(Weights(checkpoint, Lane(device), ranks=ranks), gpu_experts), ranks, sharded=sharded)
+    return load_stepper(checkpoint, device, ranks, *settings)
 
 
 if __name__ == "__main__":

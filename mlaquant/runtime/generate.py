@@ -18,7 +18,7 @@ from mlaquant.errors import InputError
 from mlaquant.progress import Progress
 from mlaquant.ranks import launched_rank
 from mlaquant.runtime.batching import check_prompt
-from mlaquant.runtime.blueprint import Blueprint
+from mlaquant.runtime.blueprint import Limits
 from mlaquant.runtime.sampling import Sampling
 from mlaquant.runtime.session import Options, open_session
 from mlaquant.stream.tokenizer import chat_tokens, end_tokens, load_tokenizer
@@ -92,9 +92,9 @@ def generate(
     where, root = resolve_device(device), Path(checkpoint).expanduser()
     # Under torchrun, a machine need hold no folder of a split but its own ranks'.
     model = open_rank(root, launched_rank()) if is_split_root(root) else open_checkpoint(locate(checkpoint))
-    tokenizer, plan = load_tokenizer(model, trust_remote_code), Blueprint.of(model)
+    limits, tokenizer = Limits.of(model), load_tokenizer(model, trust_remote_code)
     ids, ends = _encode(tokenizer, model.location.name, prompt, chat, system), end_tokens(model, tokenizer)
-    check_prompt(ids, len(ids) + 1, plan.context, plan.vocabulary)
+    check_prompt(ids, len(ids) + 1, limits.context, limits.vocabulary)
 
     streamer: Any = _Streamer(tokenizer, on_text or (lambda _: None))
     times = []
@@ -105,7 +105,8 @@ def generate(
             streamer.put(torch.tensor(answer[-1:]))
         return False
 
-    with open_session(model, where, options, progress) as session:
+    released = "quant_algo" not in model.quantization  # and not an output that keeps a release's FP8 beside NVFP4
+    with open_session(model, where, options, progress, as_reference=released) as session:
         progress.finish()
         began = time.perf_counter()
         (answer,) = session.generate([ids], max_tokens, end_tokens=ends, finished=seen, sampling=sampling)

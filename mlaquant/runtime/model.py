@@ -7,16 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlaquant.checkpoint.files import EXPERT_LOAD, read_json
-from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.errors import InputError, explained
+from mlaquant.errors import explained
 from mlaquant.families import EMBEDDING, HEAD, layer_prefix
 from mlaquant.kernels.decode.operands import Matrix, Norm, Store
 from mlaquant.kernels.decode.twin import Kernels
 from mlaquant.progress import Progress
 from mlaquant.runtime.attention import Attention, GroupedAttention, LatentAttention
 from mlaquant.runtime.blueprint import Blueprint
-from mlaquant.runtime.mlp import Mlp, Share
+from mlaquant.runtime.experts import Share, expert_loads
+from mlaquant.runtime.mlp import Mlp
 from mlaquant.runtime.step import Pausing, Step
 from mlaquant.runtime.weights import Weights
 
@@ -67,8 +66,10 @@ class Model:
             halves = kernels.normalize(hidden, self._joiner.of_token), kernels.normalize(states, self._joiner.of_state)
             hidden = kernels.linear(torch.cat(halves, 1), self._joiner.matrix, wide=True)
         hidden = torch.where(live, hidden * self.plan.embedding_factor, 0)
+        windowed = step.through_window(self.plan.window.size) if self.plan.window else step
         for (attention, mlp), own in zip(self._layers, stores, strict=True):
-            yield from attention(hidden, step, own)
+            reach = yield from attention(hidden, windowed if attention.slides else step, own)
+            step = step._replace(picked=reach) if self.plan.sparse else step
             yield from mlp(hidden, step)
         return torch.where(live, kernels.normalize(hidden, self._norm), 0)
 
@@ -82,29 +83,12 @@ class Model:
 
     def _read_layers(self, indices: Iterable[int], progress: Progress | None) -> list[tuple[Attention, Mlp]]:
         weights, plan, layers = self._weights, self.plan, list[tuple[Attention, Mlp]]()
-        loads = [] if self._gpu_experts is None else _expert_loads(weights.checkpoint)
+        loads = [] if self._gpu_experts is None else expert_loads(weights.checkpoint)
         for index in indices:
-            prefix, split = layer_prefix(index), weights.checkpoint.split
-            by_rank = split.by_rank(index) if split and index < weights.checkpoint.architecture.layers else None
-            experts = sorted(
-                set(by_rank[weights.ranks.rank] if by_rank else range(weights.checkpoint.architecture.experts))
-            )
-            if index < len(loads):
-                experts.sort(key=loads[index].__getitem__, reverse=True)
             with explained(f"loading layer {index}; --gpu-experts keeps experts off the GPU"):
-                attention = (LatentAttention if plan.latent else GroupedAttention)(weights, plan, prefix)
-                near = experts[: self._gpu_experts]
-                layers.append((attention, Mlp(weights, plan, prefix, Share(near, experts[len(near) :], by_rank))))
+                attention = (LatentAttention if plan.latent else GroupedAttention)(weights, plan, index)
+                share = Share.of(weights, index, self._gpu_experts, loads)
+                layers.append((attention, Mlp(weights, plan, layer_prefix(index), share)))
             if progress:
                 progress.advance(1, f"loading of layer {index}")
         return layers
-
-
-def _expert_loads(checkpoint: Checkpoint) -> list[list[int]]:
-    """The tokens that each expert of each layer saw in calibration, if there was one."""
-    path = checkpoint.location.folder / EXPERT_LOAD
-    loads = read_json(path).get("logical_count") if path.is_file() else []
-    count = checkpoint.architecture.experts
-    if not isinstance(loads, list) or any(not isinstance(x, list) or [*map(type, x)] != [int] * count for x in loads):
-        raise InputError(f"{path}: 'logical_count' must hold {count} whole numbers for each layer. Remove the file.")
-    return loads

@@ -14,12 +14,12 @@ from mlaquant.checkpoint.split_reader import open_rank
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.devices import release_host_memory
 from mlaquant.errors import InputError
-from mlaquant.families import layer_prefix
+from mlaquant.families import layer_prefix, split_layer, text_config
 from mlaquant.progress import Progress
 from mlaquant.ranks import ALONE, Ranks, join_launched, launched_ranks, started
 from mlaquant.runtime import follower
 from mlaquant.runtime.batching import Session as Session
-from mlaquant.runtime.blueprint import Blueprint
+from mlaquant.runtime.blueprint import Blueprint, Limits, has_blueprint
 from mlaquant.runtime.decoder import RUN, Decoder
 from mlaquant.runtime.drafts import Drafter
 from mlaquant.runtime.model import Model
@@ -48,7 +48,12 @@ def check_options(checkpoint: Checkpoint, device: torch.device, options: Options
 
     Under torchrun only rank 0 returns. The others follow its steps from here on, and exit when it does.
     """
-    plan, name = Blueprint.of(checkpoint), checkpoint.location.name
+    limits, name, title = Limits.of(checkpoint), checkpoint.location.name, checkpoint.architecture.family.title
+    if has_blueprint(checkpoint.config, checkpoint.architecture):
+        Blueprint.of(checkpoint)
+    elif options.draft or options.context_parallel > 1:
+        flag, cannot = ("--draft", "take back a token") if options.draft else ("--context-parallel", "be sharded")
+        raise InputError(f"{name}: {title} attends in transformers' layers, whose cache cannot {cannot}. Drop {flag}.")
     if options.batch_size < 1 or (options.gpu_experts or 0) < 0:
         raise InputError("--batch-size must be at least 1, and --gpu-experts at least 0.")
     if not 1 <= options.context_parallel <= MOST_RANKS:
@@ -65,20 +70,43 @@ def check_options(checkpoint: Checkpoint, device: torch.device, options: Options
     if options.draft_tokens is not None and not (options.draft and 1 <= options.draft_tokens <= MOST_DRAFT_TOKENS):
         raise InputError(f"--draft-tokens needs --draft, and must be from 1 to {MOST_DRAFT_TOKENS}.")
     if options.drafts_by_mtp:
-        if (needed := f"{layer_prefix(checkpoint.architecture.layers)}eh_proj.weight") not in checkpoint.weights:
-            raise InputError(f"{name} has no MTP layer: {needed} is missing. Drop --draft, or give a draft checkpoint.")
-    elif options.draft and (words := read_config(locate(options.draft))[0].get("vocab_size")) != plan.vocabulary:
+        _check_draft_layer(checkpoint)
+    elif options.draft:
+        _check_draft(options.draft, name, limits.vocabulary)
+
+
+def _check_draft_layer(checkpoint: Checkpoint) -> None:
+    architecture, name = checkpoint.architecture, checkpoint.location.name
+    if (needed := f"{layer_prefix(architecture.layers)}eh_proj.weight") in checkpoint.weights:
+        return
+    trees = {architecture.mtp_prefix(x) for x in checkpoint.weights if split_layer(x)[0] is None} - {None}
+    cause = f"has no MTP layer: {architecture.family.naming.on_disk(needed)} is missing"
+    if trees:
+        cause = f"has its MTP layers under {trees.pop()}*, in a form that the runtime does not run"
+    raise InputError(f"{name} {cause}. Drop --draft, or give a draft checkpoint.")
+
+
+def _check_draft(draft: str, name: str, vocabulary: int) -> None:
+    config, architecture = read_config(locate(draft))
+    architecture.family.require_runnable()
+    if not has_blueprint(config, architecture):
         raise InputError(
-            f"The draft {options.draft} has a 'vocab_size' of {words}, and {name} of {plan.vocabulary}. "
+            f"{draft} cannot be a draft: {architecture.family.title} attends in transformers' layers, whose cache "
+            "cannot take back a token."
+        )
+    if (words := text_config(config).get("vocab_size")) != vocabulary:
+        raise InputError(
+            f"The draft {draft} has a 'vocab_size' of {words}, and {name} of {vocabulary}. "
             "A draft needs the model's own tokenizer."
         )
 
 
 @contextmanager
 def open_session(
-    checkpoint: Checkpoint, device: torch.device, options: Options, progress: Progress | None = None
-) -> Iterator[Session]:
-    """The model is freed on leaving."""
+    checkpoint: Checkpoint, device: torch.device, options: Options, progress: Progress | None = None, *,
+    as_reference: bool = False,
+) -> Iterator[Session]:  # fmt: skip
+    """The model is freed on leaving. With `as_reference`, an FP8 release stands for its decoded weights."""
     check_options(checkpoint, device, options)
     with ExitStack() as stack:
         stack.callback(_free_memory)
@@ -87,29 +115,31 @@ def open_session(
             ranks, device = _lead_launched(device)
         elif size > 1:
             ranks = stack.enter_context(started(size, device, follower.__name__))
-        session = load_session(checkpoint, device, options, ranks, progress)
+        session = load_session(checkpoint, device, options, ranks, progress, as_reference=as_reference)
         stack.callback(session.close)
         yield session
         ranks.announce(("close",))
 
 
 def load_session(
-    checkpoint: Checkpoint, device: torch.device, options: Options, ranks: Ranks, progress: Progress | None = None
-) -> Session:
+    checkpoint: Checkpoint, device: torch.device, options: Options, ranks: Ranks, progress: Progress | None = None, *,
+    as_reference: bool = False,
+) -> Session:  # fmt: skip
     """As rank 0 of ranks that are running already."""
-    sharded = not checkpoint.split or options.context_parallel > 1
-    ranks.announce(("open", checkpoint.location, bool(checkpoint.split), options.gpu_experts, sharded))
+    settings = options.gpu_experts, not checkpoint.split or options.context_parallel > 1, as_reference
+    ranks.announce(("open", checkpoint.location, bool(checkpoint.split), *settings))
     if progress:
         progress.start(f"Loading {checkpoint.location.name}", checkpoint.architecture.layers)
     own = open_rank(checkpoint.location.folder.parent, 0) if checkpoint.split else checkpoint
-    model, draft = Model(Weights(own, Lane(device), ranks=ranks), options.gpu_experts, progress), None
+    stepper, draft = follower.load_stepper(own, device, ranks, *settings, progress), None
     if options.drafts_by_mtp:
-        draft = model.draft_layer()
+        assert isinstance(stepper, Decoder)
+        draft = stepper.model.draft_layer()
     elif options.draft:
         draft = Model(Weights(open_checkpoint(locate(options.draft)), Lane(device)), options.gpu_experts)
     proposer = Drafter(Decoder(draft)) if draft else None  # on rank 0 alone, with a whole cache
     count = options.draft_tokens or (1 if options.drafts_by_mtp else 3)
-    return Session(Decoder(model, ranks, sharded=sharded), options.batch_size, proposer, count)
+    return Session(stepper, options.batch_size, proposer, count)
 
 
 def _size(checkpoint: Checkpoint, options: Options) -> int:

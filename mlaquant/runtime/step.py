@@ -8,6 +8,7 @@ from torch import Tensor
 from mlaquant.kernels.decode.operands import Reach
 from mlaquant.kernels.decode.twin import Kernels
 from mlaquant.ranks import Ranks
+from mlaquant.runtime.cache import kept
 
 _Result = TypeVar("_Result")
 HostCall = Callable[[], None]
@@ -30,6 +31,15 @@ class Step(NamedTuple):
     kernels: Kernels
     ranks: Ranks
     """Those that share the cache."""
+    window_angles: Tensor | None = None
+    picked: Reach | None = None
+    """What the last indexer chose, for the layers that have none."""
+
+    def through_window(self, size: int) -> "Step":
+        """As the layers see it that attend to the last `size` tokens, a token's own included."""
+        assert self.window_angles is not None
+        starts = kept((self.positions + 1 - size).clamp_min(0), self.ranks)
+        return self._replace(reach=self.reach._replace(starts=starts), angles=self.window_angles)
 
     def gather(self, own: Tensor) -> Pausing[Tensor]:
         """[ranks, …]"""

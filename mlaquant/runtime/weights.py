@@ -14,8 +14,9 @@ from mlaquant.checkpoint.weights import Weight
 from mlaquant.devices import working_dtype
 from mlaquant.errors import InputError
 from mlaquant.families import Role
-from mlaquant.formats import fp8
+from mlaquant.formats import fp8, mxfp4
 from mlaquant.kernels.decode.operands import Matrix
+from mlaquant.progress import log
 from mlaquant.ranks import ALONE, Ranks
 from mlaquant.stream.rounding import Rounding
 
@@ -43,7 +44,8 @@ class Weights:
         weight = self._find(f"{module}.weight")
         if isinstance(weight, Stored):
             return ("plain",)
-        return weight.format, weight.format == "int4" and weight.scales.shape[1], *sorted(weight.others)
+        others = () if weight.format == "fp8" else sorted(weight.others)
+        return weight.format, weight.format == "int4" and weight.scales.shape[1], *others
 
     def linear(self, prefix: str, rows: Mapping[str, int], columns: int) -> Matrix:
         """One module, or a fused group. `rows` gives each one's name after the prefix, and its outputs."""
@@ -68,6 +70,8 @@ class Weights:
             )
 
         words = self._lane.load_flat([weight.codes for weight in packed]).view(torch.int32).view(shape)
+        if packed[0].format == "mxfp4":
+            return _as_nvfp4(words, self._lane.load_flat([weight.scales for weight in packed]).view(shape), first)
         matrix = Matrix(packed[0].format, words, inputs=self.rounding.rule(first))
         if matrix.format == "fp8":
             return replace(matrix, scales=torch.cat([self._by_row(x) for x in packed]).view(shape), group=fp8.BLOCK)
@@ -86,8 +90,7 @@ class Weights:
 
     def _by_row(self, weight: Packed) -> Tensor:
         """FP8 scales for each row and block of columns, so that matrices of any height can be fused."""
-        (rows, columns), scales = weight.shape, self._lane.load(weight.scales).float()
-        scales = scales.view(fp8.scale_grid(weight.shape, scales.numel()) or ())
+        (rows, columns), scales = weight.shape, weight.fp8_scales(self._lane.load)
         if len(scales) not in (1, rows):
             scales = scales.repeat_interleave(fp8.BLOCK, 0)[:rows]
         return scales.expand(rows, -(-columns // fp8.BLOCK))
@@ -101,3 +104,20 @@ class Weights:
         if isinstance(weight, Stored) and weight.dtype not in FLOATS:
             raise InputError(f"{source}: {name} has the type {weight.dtype}, which the runtime does not run.")
         return weight
+
+
+def _as_nvfp4(words: Tensor, exponents: Tensor, first: str) -> Matrix:
+    """MXFP4 has the same codes, so only its scales grow. One matrix at a time, which bounds the memory."""
+    scales, global_scales, changed = [], [], 0
+    for codes, own in zip(words.view(torch.uint8).split(1), exponents.view(torch.uint8).split(1), strict=True):
+        converted, count = mxfp4.to_nvfp4(codes, own)
+        codes.copy_(converted.codes)
+        scales.append(converted.scales.view(torch.uint8))
+        global_scales.append(converted.global_scales)
+        changed += count
+    if changed:
+        log.warning(
+            "%d blocks of %s and the matrices beside it lie 15 or more octaves below their matrix's largest. "
+            "The runtime holds MXFP4 as NVFP4, and so rounds those again.", changed, first,
+        )  # fmt: skip
+    return Matrix("nvfp4", words, torch.cat(scales), mxfp4.BLOCK // 2, torch.cat(global_scales).to(words.device))

@@ -10,7 +10,7 @@ from mlaquant.kernels.decode.launch import is_roomy, launch, take_turn
 from mlaquant.kernels.decode.operands import Attended, Reach, Store
 
 _NEVER = tl.constexpr(float("-inf"))
-_PROGRAMS, _MOST_SPLITS = 256, 32
+_PROGRAMS, _MOST_SPLITS, _WINDOW_SPLITS = 256, 32, 4
 _KEYS = 32
 """Read at once."""
 
@@ -26,10 +26,10 @@ def _cached(places: tl.tensor, seen: tl.tensor, width: tl.constexpr, room: tl.co
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
     results: tl.tensor, log_sums: tl.tensor, queries: tl.tensor, absorbed: tl.tensor, entries: tl.tensor,
-    table: tl.tensor, rows: tl.tensor, lengths: tl.tensor, table_stride: int, scale: float, key_scale: float,
-    value_scale: float, heads: tl.constexpr, cached_heads: tl.constexpr, key_width: tl.constexpr,
-    value_width: tl.constexpr, key_room: tl.constexpr, value_room: tl.constexpr, page: tl.constexpr,
-    run: tl.constexpr, block_heads: tl.constexpr, block: tl.constexpr, overlap: tl.constexpr,
+    table: tl.tensor, rows: tl.tensor, lengths: tl.tensor, starts: tl.tensor, sinks: tl.tensor, table_stride: int,
+    scale: float, key_scale: float, value_scale: float, heads: tl.constexpr, cached_heads: tl.constexpr,
+    key_width: tl.constexpr, value_width: tl.constexpr, key_room: tl.constexpr, value_room: tl.constexpr,
+    page: tl.constexpr, run: tl.constexpr, block_heads: tl.constexpr, block: tl.constexpr, overlap: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes `block_heads` query heads of `run` tokens, against one split of one cached head."""
     sharing: tl.constexpr = heads // cached_heads
@@ -39,8 +39,15 @@ def _attend(
     real, query = head < sharing, token * heads + cached_head * sharing + head
     own = tl.load(lengths + token)
     length, table = tl.max(own), table + tl.load(rows + tl.program_id(0) * run) * table_stride
-    share = tl.cdiv(length, tl.num_programs(2) * block) * block
-    start, stop = tl.program_id(2) * share, tl.minimum(tl.program_id(2) * share + share, length)
+    if starts is None:
+        share = tl.cdiv(length, tl.num_programs(2) * block) * block
+        start, stop = tl.program_id(2) * share, tl.minimum(tl.program_id(2) * share + share, length)
+    else:
+        skipped = tl.load(starts + token)
+        start = tl.min(tl.where(own > skipped, skipped, length)) // block * block
+        share = tl.cdiv(length - start, tl.num_programs(2) * block) * block
+        start += tl.program_id(2) * share
+        stop = tl.minimum(start + share, length)
     take_turn(overlap)
 
     of_key, of_value = tl.arange(0, key_room)[None, :], tl.arange(0, value_room)[None, :]
@@ -51,6 +58,9 @@ def _attend(
     if absorbed is not None:
         latent = tl.load(absorbed + query[:, None] * value_width + of_value, mask=in_value, other=0.0)
     top, mass = tl.full((run * block_heads,), -1e30, tl.float32), tl.zeros((run * block_heads,), tl.float32)
+    if sinks is not None:
+        counted = head < tl.where(tl.program_id(2) == 0, sharing, 0)
+        top, mass = tl.load(sinks + cached_head * sharing + head, mask=counted, other=-1e30), counted.to(tl.float32)
     total = tl.zeros((run * block_heads, value_room), tl.float32)
     for first in range(start, stop, block):
         key = first + tl.arange(0, block)
@@ -65,6 +75,8 @@ def _attend(
         if absorbed is not None:
             scores += tl.dot(latent, tl.trans(values)) * (scale * value_scale)
         scores = tl.where(key[None, :] < own[:, None], scores, _NEVER)
+        if starts is not None:
+            scores = tl.where(key[None, :] >= skipped[:, None], scores, _NEVER)
         new_top = tl.maximum(top, tl.max(scores, 1))
         fade, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
         total = tl.dot(weights.to(values.dtype), values, total * fade[:, None])
@@ -76,21 +88,25 @@ def _attend(
     tl.store(log_sums + place, tl.where(mass == 0, _NEVER, top + tl.log(some)), mask=real)
 
 
-def attend(queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float) -> Attended:
+def attend(
+    queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float, sinks: Tensor | None = None
+) -> Attended:
     (tokens, heads, key_width), cached_heads = queries.shape, store.entries.shape[1]
     sharing = heads // cached_heads
     block_heads = 16 if reach.run == 1 else min(4 if is_roomy(queries.device) else 2, triton.next_power_of_2(sharing))
     grid = tokens // reach.run, cached_heads * triton.cdiv(sharing, block_heads)
     most = min(_MOST_SPLITS, _PROGRAMS // max(1, grid[0] * grid[1]), reach.table.shape[1] * reach.page // _KEYS)
+    most = most if reach.starts is None else min(most, _WINDOW_SPLITS)
     splits = max(1, triton.next_power_of_2(most + 1) // 2)
     log_sums = queries.new_empty(splits, tokens, heads, dtype=torch.float32)
     results = (log_sums if splits > 1 else queries).new_empty(splits, tokens, heads, store.value_width)
     stages = 5 if reach.run == 1 and splits < _MOST_SPLITS // 2 else 2  # 5 hold two blocks, behind their pages' numbers
     launch(
         _attend, (*grid, splits), results, log_sums, queries, absorbed, store.entries, reach.table, reach.rows,
-        reach.lengths, reach.table.stride(0), scale, store.key_scale, store.value_scale, heads, cached_heads,
-        key_width, store.value_width, _room(key_width), _room(store.value_width), reach.page, reach.run, block_heads,
-        _KEYS, num_warps=8 if reach.run * block_heads * store.value_width > 2**14 else 4, num_stages=stages,
+        reach.lengths, reach.starts, sinks, reach.table.stride(0), scale, store.key_scale, store.value_scale, heads,
+        cached_heads, key_width, store.value_width, _room(key_width), _room(store.value_width), reach.page, reach.run,
+        block_heads, _KEYS, num_warps=8 if reach.run * block_heads * store.value_width > 2**14 else 4,
+        num_stages=stages,
     )  # fmt: skip
     return merge(Attended(results, log_sums), queries.dtype) if splits > 1 else Attended(results[0], log_sums[0])
 

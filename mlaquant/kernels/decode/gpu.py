@@ -8,7 +8,7 @@ from mlaquant.kernels.decode.gemm import gemm
 from mlaquant.kernels.decode.gemv import gemv, takes
 from mlaquant.kernels.decode.inputs import prepare
 from mlaquant.kernels.decode.operands import Attended, Heads, Matrix, Norm, Reach, Rotary, Routes, Routing, Store
-from mlaquant.kernels.decode.twin import Kernels
+from mlaquant.kernels.decode.twin import Kernels, swiglu
 
 FEW_TOKENS = 4
 """Up to this many, each token reads the weights for itself."""
@@ -43,20 +43,24 @@ class TritonKernels(Kernels):
 
     def add_experts(
         self, hidden: Tensor, inputs: Tensor, norm: Norm | None, gate_up: Matrix, down: Matrix, routes: Routes,
-        factor: float,
+        factor: float, limit: float | None = None,
     ) -> None:  # fmt: skip
         (tokens, slots), (count, height, width) = routes.experts.shape, down.shape
         few = _few(inputs, gate_up) and _few(inputs, down)
         inputs, norm = self._ready(inputs, gate_up, norm, few)
-        inputs, inner = inputs[:, None].expand(-1, slots, -1), inputs.new_empty(tokens, slots, width, dtype=self.dtype)
+        inputs, gated = inputs[:, None].expand(-1, slots, -1), limit is None  # the products know no limit
+        inner = inputs.new_empty(tokens, slots, width if gated else 2 * width, dtype=self.dtype)
+
+        def activated() -> Tensor:
+            return prepare(inner if gated else swiglu(inner.float(), limit), None, down.inputs, self.dtype)
+
         if few:
-            gemv(inner, inputs, gate_up, norm, experts=routes.experts, gated=True)
-            inner = prepare(inner, None, down.inputs, self.dtype)
-            gemv(hidden, inner, down, experts=routes.experts, weights=routes.weights, factor=factor)
+            gemv(inner, inputs, gate_up, norm, experts=routes.experts, gated=gated)
+            gemv(hidden, activated(), down, experts=routes.experts, weights=routes.weights, factor=factor)
         else:
             members, outputs = routing.list_members(routes.experts, count), inner.new_empty(tokens, slots, height)
-            gemm(inner, inputs, gate_up, members=members, gated=True)
-            gemm(outputs, prepare(inner, None, down.inputs, self.dtype), down, members=members)
+            gemm(inner, inputs, gate_up, members=members, gated=gated)
+            gemm(outputs, activated(), down, members=members)
             routing.add_slots(hidden, outputs, routes, factor)
 
     def store(
@@ -64,8 +68,11 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         return caching.store(queries, keys, values, rotary, positions, slots, store, self.dtype)
 
-    def attend(self, queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float) -> Attended:
-        return attention.attend(queries, absorbed, store, reach, scale)
+    def attend(
+        self, queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float,
+        sinks: Tensor | None = None,
+    ) -> Attended:  # fmt: skip
+        return attention.attend(queries, absorbed, store, reach, scale, sinks)
 
     def merge(self, parts: Attended) -> Attended:
         return attention.merge(parts, self.dtype)

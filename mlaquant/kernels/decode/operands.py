@@ -111,10 +111,12 @@ class Reach(NamedTuple):
     page: int
     run: int = 1
     """Tokens come in runs of this many, each of one sequence."""
+    starts: Tensor | None = None
+    """For a sliding window: how many of its first slots each token skips. They must hold entries too."""
 
 
 class Attended(NamedTuple):
-    """A token that sees nothing has zeros, and a `log_sums` of minus infinity."""
+    """A token that sees nothing has zeros, and a `log_sums` of minus infinity or its sink."""
 
     values: Tensor
     """[tokens, heads, value width]"""

@@ -55,12 +55,12 @@ class Kernels:
 
     def add_experts(
         self, hidden: Tensor, inputs: Tensor, norm: Norm | None, gate_up: Matrix, down: Matrix, routes: Routes,
-        factor: float,
+        factor: float, limit: float | None = None,
     ) -> None:  # fmt: skip
-        """`inputs` may be `hidden` itself."""
+        """`inputs` may be `hidden` itself. `limit` is that of `swiglu`."""
         inputs, total = _normalized(inputs, norm), torch.zeros_like(hidden)
         for expert, (tokens, slots) in _by_value(routes.experts):
-            outputs = _product(_product(inputs[tokens], gate_up, expert, gated=True), down, expert)
+            outputs = _product(swiglu(_product(inputs[tokens], gate_up, expert), limit), down, expert)
             total.index_add_(0, tokens, outputs * routes.weights[tokens, slots, None])
         hidden.add_(total, alpha=factor)
 
@@ -74,8 +74,14 @@ class Kernels:
         store.entries[slots[slots >= 0]] = fp8.encode(entries).view(torch.uint8) if in_fp8 else entries.to(self.dtype)
         return turned_queries.to(self.dtype)
 
-    def attend(self, queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float) -> Attended:
-        """`queries` [tokens, heads, key width] meet the keys, and MLA's `absorbed` ones meet the values."""
+    def attend(
+        self, queries: Tensor, absorbed: Tensor | None, store: Store, reach: Reach, scale: float,
+        sinks: Tensor | None = None,
+    ) -> Attended:  # fmt: skip
+        """`queries` [tokens, heads, key width] meet the keys, and MLA's `absorbed` ones meet the values.
+
+        `sinks`, float32 [heads], are the scores of one more key, whose value is zeros.
+        """
         (count, heads, _), width = queries.shape, store.value_width
         whole = torch.cat([queries] if absorbed is None else [absorbed, queries], -1).float()
         results, log_sums = whole.new_zeros(count, heads, width), whole.new_full((count, heads), -torch.inf)
@@ -85,6 +91,9 @@ class Kernels:
             scores.masked_fill_(hidden[:, None, None], -torch.inf)
             results[tokens] = torch.einsum("tgrs,sgd->tgrd", scores.softmax(-1), entries[..., :width]).flatten(1, 2)
             log_sums[tokens] = scores.logsumexp(-1).flatten(1)
+        if sinks is not None:
+            results *= (log_sums - sinks).sigmoid()[..., None]
+            log_sums = log_sums.logaddexp(sinks)
         return Attended(results.to(self.dtype), log_sums)
 
     def merge(self, parts: Attended) -> Attended:
@@ -102,6 +111,12 @@ class Kernels:
         return scores
 
 
+def swiglu(both: Tensor, limit: float | None = None) -> Tensor:
+    """The SiLU of the first half times the second. `limit` caps the first, and the second's magnitude."""
+    gate, up = both.chunk(2, -1)
+    return silu(gate) * up if limit is None else silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)
+
+
 def _normalized(values: Tensor, norm: Norm | None) -> Tensor:
     return rms_norm(values.float(), values.shape[-1:], norm.gain.float(), norm.epsilon) if norm else values.float()
 
@@ -112,7 +127,7 @@ def _product(inputs: Tensor, matrix: Matrix, index: int, gated: bool = False) ->
     result = torch.cat([inputs @ matrix.decode(index, slice(i, i + step)).T for i in range(0, rows, step)], 1)
     if matrix.bias is not None:
         result += matrix.bias
-    return silu(result[:, : rows // 2]) * result[:, rows // 2 :] if gated else result
+    return swiglu(result) if gated else result
 
 
 def _turned(heads: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
@@ -133,12 +148,13 @@ def _by_value(numbers: Tensor) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
 
 def _visible(store: Store, reach: Reach) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Some tokens of one sequence, the float32 entries that any of them sees, and which each does not see."""
-    for row, (tokens,) in _by_value(torch.where(reach.lengths > 0, reach.rows, -1)):
-        places = torch.arange(int(reach.lengths[tokens].max()), device=tokens.device)
+    starts = torch.zeros_like(reach.lengths) if reach.starts is None else reach.starts
+    for row, (tokens,) in _by_value(torch.where(reach.lengths > starts, reach.rows, -1)):
+        places = torch.arange(int(starts[tokens].min()), int(reach.lengths[tokens].max()), device=tokens.device)
         entries = store.entries[reach.table[row, places // reach.page] * reach.page + places % reach.page]
         if entries.dtype == torch.uint8:
             entries = entries.view(torch.float8_e4m3fn).float()
             entries[..., : store.value_width] *= store.value_scale
             entries[..., store.value_width :] *= store.key_scale
         for some in tokens.split(_ATTENDING_TOKENS):
-            yield some, entries.float(), places >= reach.lengths[some, None]
+            yield some, entries.float(), (places >= reach.lengths[some, None]) | (places < starts[some, None])

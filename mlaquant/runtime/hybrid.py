@@ -1,0 +1,174 @@
+"""transformers' layers and caches around our packed matrices, for attention that our kernels do not have.
+
+A step's tokens pass through a layer as one row, so the experts are read once. Only attention takes them apart.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from mlaquant.errors import InputError, explained
+from mlaquant.families import EMBEDDING, HEAD, layer_prefix
+from mlaquant.kernels.decode.operands import Matrix
+from mlaquant.progress import Progress
+from mlaquant.ranks import ALONE, Ranks
+from mlaquant.runtime import hybrid_modules
+from mlaquant.runtime.blueprint import Limits
+from mlaquant.runtime.cache import Piece
+from mlaquant.runtime.experts import Share, expert_loads
+from mlaquant.runtime.stepper import Output, Stepper
+from mlaquant.runtime.weights import Weights
+from mlaquant.stream.attention import ATTENTION, WITH_SINKS, watching_cache
+from mlaquant.stream.config import build_config, config_errors
+from mlaquant.stream.loader import Loader
+from mlaquant.stream.stand_ins import Call
+
+_Arguments = dict[str, Any]
+
+
+class _Each(list[Any]):
+    """An argument of a layer, for each piece. Layers hand it on to their attention unread."""
+
+
+class _Noted(Exception):
+    """Ends a pass once the last layer's arguments are known."""
+
+
+class HybridDecoder(Stepper):
+    """It computes in float32 between the products. A cache cannot be cut back, so it verifies no draft."""
+
+    def __init__(
+        self, weights: Weights, gpu_experts: int | None = None, ranks: Ranks = ALONE, progress: Progress | None = None
+    ) -> None:
+        checkpoint = weights.checkpoint
+        super().__init__(Limits.of(checkpoint), weights.device, ranks)
+        self._config = config = build_config(checkpoint)
+        attention = WITH_SINKS if checkpoint.architecture.family.sinks else ATTENTION
+        with torch.device("meta"), config_errors(checkpoint):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
+        self._model, self._decoder = model.eval().requires_grad_(False), model.get_decoder()
+        self._cache_key = "cache" if "cache" in signature(self._decoder.forward).parameters else "past_key_values"
+        self._layers, self._decoder.layers = list(self._decoder.layers), nn.ModuleList()
+        self._caches: dict[int, tuple[DynamicCache, int]] = {}
+        """Each row's, with its length."""
+        self._sizes: list[int] = []
+        self._watches = ExitStack()
+
+        loader = Loader(checkpoint, weights.device, torch.float32, tied=False, checked=False)
+        self._load_ends(weights)
+        self._fill(loader, self._decoder, "model.")
+        loads = [] if gpu_experts is None else expert_loads(checkpoint)
+        for index, layer in enumerate(self._layers):
+            with explained(f"loading layer {index}; --gpu-experts keeps experts off the GPU"):
+                self._load_layer(weights, loader, layer, index, Share.of(weights, index, gpu_experts, loads))
+            if progress:
+                progress.advance(1, f"loading of layer {index}")
+
+    def reserve(self, rows: int, length: int) -> None:
+        self._tell("reserve", rows, length)
+        self._caches.clear()
+
+    def release(self, row: int, length: int) -> list[int]:
+        self._tell("release", row, length)
+        return self._ranks.collect(min(length, self._caches.pop(row, (None, 0))[1]))
+
+    @torch.no_grad()
+    def step(
+        self, pieces: Sequence[Piece], states: Tensor | None = None, last_only: bool = False, ids: Tensor | None = None
+    ) -> Output:
+        """Each piece begins its sequence, or goes on from its end. The states have no width."""
+        self._tell("step", pieces, None, last_only)
+        self._sizes = [len(piece.tokens) for piece in pieces]
+        with explained("decoding; --batch-size sets how many caches there are"):
+            try:
+                logits = self._run(pieces, last_only)
+            except Exception as error:
+                if any(piece.start for piece in pieces) or not self._fall_back(error):  # a cache is half changed
+                    raise
+                logits = self._run(pieces, last_only)
+        return Output(logits.new_empty(sum(self._sizes), 0), logits)
+
+    def _run(self, pieces: Sequence[Piece], last_only: bool) -> Tensor:
+        if not pieces:
+            return torch.empty(0, self.limits.vocabulary, device=self._device)
+        ids = torch.tensor([[token for piece in pieces for token in piece.tokens]], device=self._device)
+        inputs, arguments = zip(*map(self._begin, pieces, ids.split(self._sizes, 1)), strict=True)
+        hidden = torch.cat(inputs, 1)
+        for layer, *calls in zip(self._layers, *arguments, strict=True):
+            given = {key: ids if key == "input_ids" else _Each(call[key] for call in calls) for key in calls[0]}
+            hidden = layer(hidden, **given)
+        if last_only:
+            lasts = torch.tensor(self._sizes, device=self._device).cumsum(0) - 1
+            hidden, ids = hidden[:, lasts], ids[:, lasts]
+        self._decoder.layers = nn.ModuleList([Call(lambda *_, **__: hidden)])
+        logits: Tensor = self._model(ids, use_cache=False).logits[0]
+        return logits
+
+    def _begin(self, piece: Piece, ids: Tensor) -> tuple[Tensor, list[_Arguments]]:
+        """Layer 0's input, and what transformers would hand each layer: its own masks, positions and cache."""
+        cache, length = self._caches[piece.row] if piece.start else (DynamicCache(config=self._config), 0)
+        assert piece.start == length
+        self._caches[piece.row] = cache, length + len(piece.tokens)
+        inputs, calls = list[Tensor](), list[_Arguments]()
+
+        def note(hidden: Tensor, **arguments: Any) -> Tensor:
+            inputs.append(hidden)
+            calls.append(arguments)
+            if len(calls) == len(self._layers):
+                raise _Noted
+            return hidden
+
+        self._decoder.layers = nn.ModuleList([Call(note)] * len(self._layers))
+        with suppress(_Noted):
+            self._decoder(input_ids=ids, use_cache=True, **{self._cache_key: cache})
+        return inputs[0], calls
+
+    def _attend(self, forward: Callable[..., Any], hidden_states: Tensor, **arguments: Any) -> Any:
+        results = [
+            forward(hidden_states=own, **{key: x[i] if isinstance(x, _Each) else x for key, x in arguments.items()})
+            for i, own in enumerate(hidden_states.split(self._sizes, 1))
+        ]
+        return torch.cat(results, 1) if torch.is_tensor(results[0]) else (torch.cat([x for x, _ in results], 1), None)
+
+    def _load_ends(self, weights: Weights) -> None:
+        vocabulary, hidden = self.limits.vocabulary, self._config.hidden_size
+        table, tied = weights.values(f"{EMBEDDING}.weight", vocabulary, hidden), self._config.tie_word_embeddings
+        head = Matrix("plain", table[None]) if tied else weights.linear("", {HEAD: vocabulary}, hidden)
+        self._model.set_input_embeddings(Call(lambda ids: table[ids].float()))
+        self._model.set_output_embeddings(hybrid_modules.product(head, lambda: self.kernels))
+
+    def _load_layer(self, weights: Weights, loader: Loader, layer: nn.Module, index: int, share: Share) -> None:
+        prefix, architecture = layer_prefix(index), weights.checkpoint.architecture
+        modules, kernels = dict[str, Any](layer.named_modules()), lambda: self.kernels
+        for name, module in modules.items():
+            if name in ("self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"):
+                module.variance_epsilon = self._config.rms_norm_eps  # as the engines; transformers has 1e-6
+            elif name in ("self_attn", "linear_attn"):
+                module.forward = partial(self._attend, module.forward)
+            elif name == architecture.family.experts:
+                block = modules[name.rpartition(".")[0]]
+                layer.set_submodule(name, hybrid_modules.experts(weights, prefix, block, module, share, kernels))
+            elif isinstance(module, nn.Linear) and weights.has(f"{prefix}{name}.weight"):
+                layer.set_submodule(name, hybrid_modules.linear(weights, prefix + name, module, kernels))
+        self._fill(loader, layer, prefix)
+        for name, table in layer.named_buffers():
+            if name.endswith("tid2eid") and not 0 <= table.min() <= table.max() < architecture.experts:
+                raise InputError(f"{prefix}{name} names experts beyond the config's {architecture.experts}.")
+        if "kv_cache" in weights.rounding.simulated:
+            named = dict(layer.named_modules(prefix=prefix.rstrip(".")))
+            self._watches.enter_context(watching_cache(named, weights.rounding))
+
+    def _fill(self, loader: Loader, module: nn.Module, prefix: str) -> None:
+        """Load what is still transformers' own. Rotations are in no checkpoint, and are empty on the meta device."""
+        for name, tensor in module.state_dict().items():
+            loader.require(prefix + name, tensor.shape)
+        loader.fill(module, prefix)
+        for name, rotary in list(module.named_modules()):
+            if name.endswith("rotary_emb"):
+                module.set_submodule(name, type(rotary)(self._config).to(self._device))
