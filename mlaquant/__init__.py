@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from mlaquant.evaluate.comparison import Comparison
     from mlaquant.evaluate.metrics import Validation
     from mlaquant.evaluate.validate import validate, validate_all
+    from mlaquant.forecast.result import PlanResult
+    from mlaquant.forecast.run import plan
     from mlaquant.job import quantize
     from mlaquant.runtime.generate import Generation, generate
     from mlaquant.summary import QuantizeResult
@@ -35,6 +37,7 @@ __all__ = [
     "InputError",
     "MergeResult",
     "MlaquantError",
+    "PlanResult",
     "Progress",
     "PushResult",
     "QuantizeResult",
@@ -51,6 +54,7 @@ __all__ = [
     "generate",
     "load_recipe",
     "merge",
+    "plan",
     "push",
     "quantize",
     "rename",
@@ -66,6 +70,7 @@ _HOMES = {
     "DequantizeResult": "convert.dequantize",
     "Generation": "runtime.generate",
     "MergeResult": "deploy.merge",
+    "PlanResult": "forecast.result",
     "PushResult": "deploy.push.run",
     "QuantizeResult": "summary",
     "RenameResult": "deploy.rename.run",
@@ -77,6 +82,7 @@ _HOMES = {
     "dequantize": "convert.dequantize",
     "generate": "runtime.generate",
     "merge": "deploy.merge",
+    "plan": "forecast.run",
     "push": "deploy.push.run",
     "quantize": "job",
     "rename": "deploy.rename.run",

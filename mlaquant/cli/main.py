@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 import mlaquant
-from mlaquant.cli import check, dequantize, generate, push, quantize, rename, split, validate
+from mlaquant.cli import check, dequantize, generate, plan, push, quantize, rename, split, validate
 from mlaquant.errors import MlaquantError, explained
 
 INTERRUPTED = 130
@@ -27,6 +27,7 @@ def cli() -> None:
 
 for _command in (
     quantize.quantize,
+    plan.plan,
     validate.validate,
     check.check,
     generate.generate,

@@ -1,0 +1,112 @@
+"""The `plan` command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich.filesize import decimal
+
+import mlaquant
+from mlaquant.cli import common
+from mlaquant.cli.quantize import quantize
+from mlaquant.recipe import Settings
+
+if TYPE_CHECKING:
+    from mlaquant.forecast.result import Needs, Part, PlanResult
+
+_SHARED = {*Settings.__annotations__, "source", "recipe", "device", "max_memory", "stream_source", "as_json"}
+_WITHOUT_EFFECT = {"work_dir", "trust_remote_code", "overwrite"}
+"""Taken so that a command line carries over from one command to the other."""
+
+
+@click.command(params=[x for x in quantize.params if x.name in _SHARED | _WITHOUT_EFFECT])
+def plan(as_json: bool, **options: Any) -> None:
+    """Say what 'quantize' would do and need, without reading a weight.
+
+    SOURCE is a config file of any name, a folder or a Hub id. The flags are those of 'quantize'.
+    --device cuda needs no GPU here.
+    """
+    result = mlaquant.plan(**{key: x for key, x in common.given(options).items() if key not in _WITHOUT_EFFECT})
+    common.print_result(result, _summary(result), as_json)
+
+
+def _summary(result: PlanResult) -> Iterator[str]:
+    yield f"{result.source}: {result.family}, from its {'headers' if result.from_headers else 'config'}"
+    drafts = f"; {_count(result.mtp_parameters)} more in MTP layers" if result.mtp_parameters else ""
+    yield f"  Parameters  {_count(result.parameters)}, {_count(result.active_parameters)} active{drafts}"
+    yield (
+        f"  Size        {decimal(result.source_bytes)} -> {decimal(result.output_bytes)} "
+        f"({result.output_bytes / result.source_bytes:.0%}), {result.bits_per_weight:.2f} bits per weight"
+    )
+    carried = result.carried_matrices == result.quantized_matrices
+    method = "the source's codes carried over" if carried else f"method {result.recipe['method']}"
+    yield (
+        "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}, ".format(**result.recipe) + method
+    )
+    if result.samples:
+        yield f"  Data        {result.samples} x {result.seq_len} tokens"
+    if streamed := result.streaming:
+        yield (
+            f"  Streaming   {decimal(streamed.downloaded_bytes)} to download; up to {decimal(streamed.held_bytes)} "
+            f"held, in shards of {decimal(streamed.shard_bytes)}"
+        )
+    yield "Quantized"
+    yield from map(_part, result.quantized)
+    yield "Not quantized"
+    yield from map(_part, result.not_quantized)
+    for needs in filter(None, (result.needs, result.needs_on_gpu)):
+        yield from _needs(needs, result)
+    yield "Cards to serve it" if result.cards else "Cards to serve it: no count of them suits vLLM or SGLang"
+    for cards in result.cards:
+        layout = " ".join(f"--{flag} {size}" for flag, size in (("tp", cards.tp), ("ep", cards.ep)) if size > 1)
+        yield (
+            f"  {cards.count:3} x {cards.card:13}{cards.memory_gib:4} GiB  {layout:17}"
+            f"{_gib(cards.weight_bytes_per_card):>10} of weights each  {', '.join(cards.engines)}"
+        )
+    yield "Engines"
+    for engine, verdict in result.engines.items():
+        said = "; ".join(["loads", *verdict.notes]) if verdict.loads else "no: " + "; ".join(verdict.problems)
+        yield f"  {engine:15}{said}"
+    yield from (f"Warning: {warning}" for warning in result.warnings)
+
+
+def _part(part: Part) -> str:
+    formats = part.source_format + f" -> {part.output_format}" * (part.output_format != part.source_format)
+    reason = f"  ({part.why})" if part.why else ""
+    return f"  {_count(part.parameters):>7}{decimal(part.output_bytes):>11}  {part.what}, {formats}{reason}"
+
+
+def _needs(needs: Needs, result: PlanResult) -> Iterator[str]:
+    yield f"On {needs.description}"
+    gpu = f" and {_gib(needs.gpu_memory_bytes)} on the GPU" if needs.gpu_memory_bytes else ""
+    yield (
+        f"  Memory      {_gib(needs.host_memory_bytes)} on the host{gpu}; "
+        f"the least --max-memory is {_gib(needs.least_memory_bytes)}"
+    )
+    source = {"shards": result.streaming.held_bytes} if result.streaming else {"source": result.source_bytes}
+    shares = source | {"output": result.output_bytes, "work folder": needs.work_bytes}
+    yield f"  Disk        {decimal(needs.disk_bytes)}: " + ", ".join(
+        f"{x} {decimal(n)}" for x, n in shares.items() if n
+    )
+    yield (
+        f"  Time        an estimate: {_duration(needs.estimated_seconds)}, "
+        f"with {decimal(needs.disk_traffic_bytes)} of disk traffic and without downloading"
+    )
+
+
+def _count(number: int) -> str:
+    unit, letter = next(((x, y) for x, y in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if number >= x), (1, ""))
+    return f"{number / unit:.4g}{letter}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"
+
+
+def _duration(seconds: float) -> str:
+    unit, word = next(
+        ((x, y) for x, y in ((86400, "days"), (3600, "hours"), (60, "minutes")) if seconds >= 2 * x), (1, "s")
+    )
+    return f"about {max(1, round(seconds / unit))} {word}"

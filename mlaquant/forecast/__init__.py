@@ -1,0 +1,1 @@
+"""`plan`: what `quantize` would do and need."""

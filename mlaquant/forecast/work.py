@@ -1,0 +1,159 @@
+"""The work that a plan holds, as amounts for the whole model."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlaquant.calibrate.budget import Shape, Sizes
+from mlaquant.calibrate.tokens import OPENING_SHARE
+from mlaquant.checkpoint.layouts import Packed
+from mlaquant.checkpoint.tensors import Spec
+from mlaquant.checkpoint.transfer import CHUNK_BYTES
+from mlaquant.checkpoint.weights import module_of
+from mlaquant.convert.carried import Copy, ToNvfp4
+from mlaquant.convert.plan import BATCH_WEIGHTS, Plan
+from mlaquant.convert.steps import Plain, Quantize, Step, ToFp8
+from mlaquant.families import HEAD, Role, split_layer
+from mlaquant.forecast.sample import Sample
+from mlaquant.forecast.shapes import experts_per_token
+from mlaquant.recipe import SOLVERS
+
+_HEAD_SIZE = 128
+"""For the cost of attention's scores, which is a small share of the whole."""
+
+
+@dataclass(frozen=True)
+class Work:
+    sample: Sample
+    plan: Plan
+    samples: int = 0
+    length: int = 0
+    """Of a calibration window."""
+
+    @property
+    def guided(self) -> bool:
+        return self.plan.recipe.chosen_method == "guided"
+
+    @property
+    def tokens(self) -> int:
+        return int(self.samples * self.length * (1 + OPENING_SHARE * (self.plan.recipe.chosen_method in SOLVERS)))
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [step for stage in self.plan.conversion.stages for step in stage.steps]
+
+    @cached_property
+    def written(self) -> dict[str, Spec]:
+        """By their common names."""
+        common = self.sample.source.architecture.family.naming.common
+        return {common(spec.name): spec for step in self.steps for spec in step.writes}
+
+    @cached_property
+    def source_bytes(self) -> int:
+        return self.sample.nbytes(self.sample.source.weights.items())
+
+    @cached_property
+    def output_bytes(self) -> int:
+        """With the shards' headers, which matter only in a toy."""
+        total, stacked = 0.0, self.sample.source.architecture.family.stacked or ()
+        for stage in self.plan.conversion.stages:
+            for spec in (spec for step in stage.steps for spec in step.writes):
+                entry = f'"{spec.name}":{{"dtype":"{spec.dtype}","shape":{spec.shape},"data_offsets":[,]}}'
+                copies, header = self.sample.copies(spec.name), len(entry) + 2 * len(str(stage.written_bytes))
+                total += copies * spec.nbytes + header * (1 if spec.name.endswith(stacked) else copies)
+        return round(total)
+
+    @cached_property
+    def layer_bytes(self) -> Counter[int | None]:
+        """Of the source."""
+        sizes = Counter[int | None]()
+        for name, weight in self.sample.source.weights.items():
+            sizes[split_layer(name)[0]] += self.sample.nbytes([(name, weight)])
+        return sizes
+
+    @cached_property
+    def rounded_weights(self) -> int:
+        """By a method without data."""
+        steps = (x for x in self.plan.quantized if type(x) is Quantize and not x.awaited)
+        return self.sample.numel(item for step in steps for item in step.matrices.items())
+
+    @cached_property
+    def decoded_weights(self) -> int:
+        """Quantized weights of the source that become numbers on their way."""
+        steps = (x for x in self.plan.quantized if isinstance(x, Copy | ToNvfp4))
+        carried = {module for step in steps for module in step.matrices}
+        weights = self.sample.source.weights.items()
+        return self.sample.numel((n, x) for n, x in weights if isinstance(x, Packed) and module_of(n) not in carried)
+
+    @cached_property
+    def solved(self) -> list[tuple[str, Shape]]:
+        """The first module and the shape of each fused group that gets a solver."""
+        groups = (group for x in self.plan.quantized if isinstance(x, Quantize) and x.awaited for group in x.groups)
+        shapes = ((next(iter(group)), [matrix.shape for matrix in group.values()]) for group in groups)
+        return [(module, (sum(rows for rows, _ in of_group), of_group[0][1])) for module, of_group in shapes]
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        layers, role = defaultdict(list), self.sample.source.architecture.role
+        for module, shape in self.solved:
+            if module != HEAD and role(module) is not Role.EXPERT:
+                layers[split_layer(module)[0]].append(shape)
+        return Sizes.of(self.sample.source, list(layers.values()), self.length)
+
+    @cached_property
+    def active_weights(self) -> dict[Role, int]:
+        """Those that a token passes through."""
+        active, role = defaultdict[Role, float](float), self.sample.source.architecture.role
+        for name, weight in self.sample.source.weights.items():
+            if not self.sample.source.architecture.mtp_prefix(name):
+                active[role(module_of(name))] += weight.numel * self._uses(name)
+        return {kind: round(count) for kind, count in active.items() if kind is not Role.VISION}
+
+    @property
+    def token_operations(self) -> float:
+        """Of calibration: two forward passes, or with guided two and a backward one, and the Gram matrices."""
+        architecture = self.sample.source.architecture
+        inside = sum(count for role, count in self.active_weights.items() if role not in (Role.EMBEDDING, Role.HEAD))
+        scores = len(architecture.cached_layers) * architecture.heads * self.length * _HEAD_SIZE
+        head = 2 * self.sizes.vocabulary * architecture.hidden * self.guided
+        grams = sum(self._uses(module) * (k * k + self.guided * n * n) for module, (n, k) in self.solved)
+        return 2 * self.tokens * ((2 + self.guided) * (inside + scores) + head + grams)
+
+    @property
+    def solver_operations(self) -> float:
+        """Factoring the Gram matrices, and spreading each weight's error along its row, and with guided its column."""
+        costs = ((module, k**3 + n * k * k + self.guided * (n**3 + k * n * n)) for module, (n, k) in self.solved)
+        return sum(self.sample.copies(module) * cost for module, cost in costs)
+
+    @cached_property
+    def step_bytes(self) -> list[int]:
+        """What a worker holds for each of the largest steps without data, largest first."""
+        held = []
+        for step in self.steps:
+            if isinstance(step, Quantize) and not step.awaited:
+                group = list(step.groups[0].values())
+                weights = sum(x.numel for x in group)
+                batch = max(1, BATCH_WEIGHTS // sum(x.numel * (1 + isinstance(x, Packed)) for x in group))
+                groups = round(len(step.groups) * self.sample.copies(next(iter(step.matrices))))
+                each = sum(x.nbytes for x in group) + weights * 5 // 8
+                if isinstance(step, ToNvfp4):
+                    each = 2 * weights
+                elif isinstance(group[0], Packed):
+                    each = 4 * weights + weights * 5 // 8 + 5 * group[0].numel // min(batch, groups)
+                held += [each * min(batch, groups)] * math.ceil(groups / batch)
+            elif isinstance(step, ToFp8):
+                held.append(11 * sum(x.numel for x in step.group.values()))
+            elif isinstance(step, Plain):
+                held.append(
+                    max(
+                        7 * x.numel if isinstance(x, Packed) else min(x.nbytes, CHUNK_BYTES)
+                        for x in step.parts.values()
+                    )
+                )
+        return sorted(held, reverse=True)
+
+    def _uses(self, name: str) -> float:
+        """How often a token meets what a tensor of the sample stands for."""
+        routed = self.sample.source.architecture.role(name.removesuffix(".weight")) is Role.EXPERT
+        return experts_per_token(self.sample.source.config) / len(self.sample.experts) if routed else 1
