@@ -31,14 +31,14 @@ TOYS = {
     **{f"plain_{name}": (toys.make_toy, name) for name in toys.FAMILIES},
 }
 # The peak is read inside the process: rusage would count the pages of the parent that started it.
-# What the driver takes beside torch's tensors is right only on a GPU that nothing else uses.
+# On a GPU it is torch's tensors, without its cache, and what the driver takes, if nothing else uses the card.
 MEASURED = """
 import json, re, sys, torch, mlaquant
 options = json.loads(sys.argv[1])
 result, gpu = mlaquant.quantize(**options), 0
 if options["device"] != "cpu":
     free, total = torch.cuda.mem_get_info()
-    gpu = torch.cuda.max_memory_reserved() + total - free - torch.cuda.memory_reserved() - int(sys.argv[2])
+    gpu = torch.cuda.max_memory_allocated() + total - free - torch.cuda.memory_reserved() - int(sys.argv[2])
 host = 1024 * int(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0])
 print(json.dumps([result.output_bytes, host, gpu, result.seconds]))
 """

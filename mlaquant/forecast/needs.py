@@ -26,23 +26,20 @@ _BYTES_PER_TENSOR = 700
 
 @dataclass(frozen=True)
 class Rates:
-    """In a second; on a CPU, for each core."""
+    """In a second: weights, or floating-point operations. On a CPU, for each thread."""
 
-    rounded_weights: dict[tuple[str, bool], float]
-    """By the method, and by whether the format is NVFP4."""
-    decoded_weights: float
+    rtn: float
+    search_int4: float
+    search_nvfp4: float
+    decoded: float
+    converted: float
     token_operations: float
     solver_operations: float
 
 
 RATES = {
-    "cpu": Rates(
-        {("rtn", True): 1.6e8, ("rtn", False): 1.9e8, ("search", True): 8.6e7, ("search", False): 1.4e8},
-        2e8,
-        4e10,
-        4e10,
-    ),
-    "cuda": Rates(dict.fromkeys([(x, y) for x in ("rtn", "search") for y in (True, False)], 2.2e9), 2e10, 2e14, 2e13),
+    "cpu": Rates(1.7e8, 1.4e8, 8.6e7, 2e8, 5e8, 8e10, 2e10),
+    "cuda": Rates(2.2e9, 2.2e9, 2.2e9, 5e9, 5e9, 1e14, 2.5e13),
 }
 
 
@@ -116,9 +113,9 @@ def needs(work: Work, machine: Machine, streamed: Streaming | None) -> Needs:
 
 def _computing_seconds(work: Work, kind: str) -> float:
     rates, recipe = RATES[kind], work.plan.recipe
-    method = "rtn" if recipe.chosen_method == "rtn" else "search"
-    seconds = work.rounded_weights / rates.rounded_weights[method, recipe.scheme.is_nvfp4]
-    seconds += work.decoded_weights * (1 + work.guided) / rates.decoded_weights
+    search = rates.search_nvfp4 if recipe.scheme.is_nvfp4 else rates.search_int4
+    seconds = work.rounded_weights / (rates.rtn if recipe.chosen_method == "rtn" else search)
+    seconds += work.decoded_weights * (1 + work.guided) / rates.decoded + work.converted_weights / rates.converted
     if work.samples:
         seconds += work.token_operations / rates.token_operations + work.solver_operations / rates.solver_operations
     return seconds / (torch.get_num_threads() if kind == "cpu" else 1)

@@ -27,6 +27,7 @@ class Needs:
     description: str
     host_memory_bytes: int
     gpu_memory_bytes: int
+    """Without the freed blocks that torch keeps while the card has room."""
     least_memory_bytes: int
     """About the smallest --max-memory that it runs under."""
     work_bytes: int

@@ -18,7 +18,7 @@ from mlaquant.checkpoint.tensors import Spec
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.convert.selection import matching
 from mlaquant.errors import InputError, MlaquantError, explained
-from mlaquant.families import EXPERT_LINEARS, FAMILY_KEY, Architecture, Naming, layer_prefix, text_config
+from mlaquant.families import EXPERT_LINEARS, FAMILY_KEY, Architecture, Naming, Role, layer_prefix, text_config
 from mlaquant.forecast.headers import made_up_weights
 from mlaquant.recipe import Recipe
 
@@ -117,6 +117,7 @@ def _telling_experts(architecture: Architecture, recipe: Recipe) -> list[int]:
         common = [f"{layer_prefix(layer)}{family.experts}.{mark}.{projection}" for projection in EXPERT_LINEARS]
         forms = [name.split(mark) for name in {*common, *map(family.naming.on_disk, common)}]
         names = {f"{start}{expert}{end}": expert for expert in range(architecture.experts) for start, end in forms}
+        roles = dict.fromkeys(names, Role.EXPERT)
         for pattern in patterns:
-            found.update(names[name] for name in matching(pattern, names, Naming())[:1])
+            found.update(names[name] for name in matching(pattern, roles, Naming())[:1])
     return sorted(found)

@@ -79,6 +79,12 @@ class Work:
         return self.sample.numel(item for step in steps for item in step.matrices.items())
 
     @cached_property
+    def converted_weights(self) -> int:
+        """Whose codes stay, and whose scales become NVFP4's."""
+        steps = (x for x in self.plan.quantized if isinstance(x, ToNvfp4))
+        return self.sample.numel(item for step in steps for item in step.matrices.items())
+
+    @cached_property
     def decoded_weights(self) -> int:
         """Quantized weights of the source that become numbers on their way."""
         steps = (x for x in self.plan.quantized if isinstance(x, Copy | ToNvfp4))
