@@ -71,10 +71,8 @@ def validate(checkpoints: tuple[str, ...], cache_dir: str | None, no_cache: bool
         common.print_result(result, summaries.validation_summary(result), as_json)
         common.apply_gate(result)
         return
-    from mlaquant.evaluate.validate import validate_all
-
     with reporting() as progress:
-        comparison = validate_all(checkpoints, options.pop("reference", None), **options, progress=progress)
+        comparison = mlaquant.validate_all(checkpoints, options.pop("reference", None), **options, progress=progress)
     common.print_result(comparison, summaries.comparison_summary(comparison), as_json)
     for candidate in comparison.checkpoints:
         for gate in candidate.gates:
