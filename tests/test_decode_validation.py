@@ -49,7 +49,7 @@ def use_sessions(monkeypatch, reference, checkpoint):
     opened = []
 
     @contextmanager
-    def open_session(model, device, options, progress):
+    def open_session(model, device, options, progress, as_reference):
         opened.append((model.location.folder, options))
         yield (checkpoint, reference)[len(opened) % 2]
 
@@ -60,7 +60,7 @@ def use_sessions(monkeypatch, reference, checkpoint):
 
 def forbid_work(monkeypatch):
     for name in ("mlaquant.evaluate.validate.one_pass", "mlaquant.evaluate.trials.open_session"):
-        monkeypatch.setattr(name, lambda *_: pytest.fail("a model was loaded"))
+        monkeypatch.setattr(name, lambda *_, **__: pytest.fail("a model was loaded"))
 
 
 def quantized_pair(source, out):
@@ -122,10 +122,10 @@ def test_the_models_are_never_in_memory_together(pair, text, monkeypatch):
     real, earlier = trials.open_session, []
 
     @contextmanager
-    def watched(*arguments):
+    def watched(*arguments, **options):
         gc.collect()
         assert not any(session() for session in earlier)
-        with real(*arguments) as session:
+        with real(*arguments, **options) as session:
             earlier.append(weakref.ref(session))
             yield session
 

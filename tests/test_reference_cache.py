@@ -30,7 +30,9 @@ def ran(monkeypatch):
     monkeypatch.setattr(
         StreamedModel, "run_layer", lambda x, *a: folders.add(x.checkpoint.location.folder) or run_layer(x, *a)
     )
-    monkeypatch.setattr(trials, "open_session", lambda x, *a: folders.add(x.location.folder) or open_session(x, *a))
+    monkeypatch.setattr(
+        trials, "open_session", lambda x, *a, **k: folders.add(x.location.folder) or open_session(x, *a, **k)
+    )
     return folders
 
 

@@ -46,6 +46,7 @@ class Trials:
         trust_remote_code: bool,
     ) -> None:
         self._checkpoint, self._reference, self._options, self._device = checkpoint, reference, options, device
+        self._as_reference = reference.location.folder != checkpoint.location.folder
         for model in (checkpoint, reference):
             check_options(model, device, options)
         configs = [build_config(model) for model in (checkpoint, reference)]
@@ -86,7 +87,9 @@ class Trials:
             models.append(open_checkpoint(locate(options.draft)))
         asked = [[x.prompts, x.limits, [(p.kind.cue, p.kind.max_tokens) for p in x.problems]] for x in self._tasks]
         with cache.tape(
-            models, self._device, ["trials", asdict(options), self.prompts and vars(self.prompts), asked]
+            models,
+            self._device,
+            ["trials", self._as_reference, asdict(options), self.prompts and vars(self.prompts), asked],
         ) as tape:
             if tape.replaying:
                 if steps:
@@ -103,7 +106,11 @@ class Trials:
     ) -> list[list[tasks.Reply]]:
         prompts = len(self.prompts.ids) if self.prompts else 0
         title = f"Decoding with the {role}"
-        with explained(title.lower()), open_session(model, self._device, self._options, progress) as session:
+        plain = self._as_reference and role == "reference"
+        with (
+            explained(title.lower()),
+            open_session(model, self._device, self._options, progress, as_reference=plain) as session,
+        ):
             progress.start(title, prompts + sum(len(task.problems) for task in self._tasks))
             if run_steps:  # first, so that the draft's acceptance is on these prompts alone
                 run_steps(session)
