@@ -251,6 +251,9 @@ def _transformers(d: Deployment) -> Iterator[Finding]:
         yield Finding(only, problem, d.plain_experts[0], _DEQUANTIZE)
     elif d.quantized and family.stacked and family.engine_code != "qwen3_5":
         yield Finding(only, f"it does not map per-expert tensors for {family.title}", family.experts, _DEQUANTIZE)
+    elif d.quantized and family.naming.projections:
+        problem = f"it does not map packed experts under the names of {family.title}"
+        yield Finding(only, problem, family.experts, _DEQUANTIZE)
     elif d.quantized and d.scheme.is_nvfp4:
         problem = "it drops the global scale of NVFP4 experts, without a warning"
         yield Finding(only, problem, "weight_global_scale", _DEQUANTIZE)

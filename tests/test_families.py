@@ -6,9 +6,9 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from mlaquant import InputError, check, dequantize, merge, quantize, split, validate
+from mlaquant import InputError, check, dequantize, merge, quantize, rename, split, validate
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.families import FAMILIES
@@ -158,6 +158,21 @@ def test_dequantize_gives_the_names_of_a_bf16_release(made, out, name):
     assert errors_of(out) == []
 
 
+@pytest.mark.parametrize("name", [name for name in RUNNABLE if name not in ("deepseek_v4", "kimi_linear")])
+def test_transformers_itself_loads_int4(made, name):
+    pytest.importorskip("compressed_tensors")
+    _, folder, result = made(name, format="int4")
+    assert result.engines["transformers"].loads
+    config, ids = json_of(folder / "config.json"), torch.arange(20)[None]
+    if "text_config" in config:  # the toys' towers are no whole ones
+        options = {"ignore_mismatched_sizes": True, "trust_remote_code": False}
+        model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **options)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = judge(folder)(ids, use_cache=False).logits
+    assert relative_error(model(input_ids=ids, use_cache=False).logits.detach(), expected) < 0.03
+
+
 def test_qwen_stacks_are_cut_with_gate_rows_first(made):
     source, folder, _ = made("qwen3_5_moe")
     experts = "model.language_model.layers.1.mlp.experts"
@@ -244,6 +259,23 @@ def test_check_matches_ignore_lists_by_the_names_on_disk(made, out):
         declared = config["quantization_config"]
         declared["ignore"] = [name.removeprefix("language_model.") for name in declared["ignore"]]
     assert ("ignore-list", "language_model.model.layers.0.mlp.down_proj") in errors_of(out, engine="vllm")
+
+
+@pytest.mark.parametrize("settings", [{"format": "int4"}, {"format": "nvfp4a16", "scope": "all"}])
+def test_kimis_output_can_still_be_renamed(made, out, refused, settings):
+    source, folder, _ = made("kimi_k25", **settings)
+    assert "mlaquant rename" in refused(source, "--format", "int4", "--rename-to", "deepseek_v3")
+    rename(folder, out, to="deepseek_v3")
+    assert errors_of(out, engine=["vllm", "sglang"]) == []
+
+
+@pytest.mark.parametrize("name", ["glm_5", "glm_52"])
+def test_a_draft_layer_is_calibrated_on_request(made, data, out, name):
+    source = made(name)[0]
+    quantize(source, out, format="int4", quantize_mtp=True, method="gptq", device="cpu", **data)
+    key = f"model.layers.{RELEASES[name]['num_hidden_layers']}.mlp.experts.1.up_proj.weight"
+    assert 0 < relative_error(plain_tensors(out)[key], plain_tensors(source)[key]) < 0.3
+    assert errors_of(out) == []
 
 
 def test_patterns_take_the_names_on_disk(made, out):

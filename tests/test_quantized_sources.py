@@ -117,7 +117,7 @@ def test_mimo_blocks_that_restart_at_each_head(copy, tmp_path):
             tensors[f"{attention}.{name}_proj.weight_scale_inv"] = scales[:, blocks].flatten(0, 1)
     assert check(source, sample=0).passed
     dequantize(source, tmp_path / "plain")
-    quantize(source, tmp_path / "fp8", rest="fp8")
+    assert f"{attention}.k_proj" in rounded_twice(quantize(source, tmp_path / "fp8", rest="fp8"))[0]
     for folder in ("plain", "fp8"):
         after = plain_tensors(tmp_path / folder)
         assert relative_error(after[f"{attention}.k_proj.weight"], heads[:, :192].flatten(0, 1)) < 0.05

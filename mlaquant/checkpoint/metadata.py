@@ -7,6 +7,7 @@ from typing import Any
 
 from mlaquant.checkpoint.files import CONFIG, MODELOPT_CONFIG
 from mlaquant.families import EXPERT_LINEARS, HEAD, Architecture, Family, Naming, Role, layer_prefix, split_layer
+from mlaquant.families.names import under
 from mlaquant.formats import fp8
 from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 
@@ -42,8 +43,11 @@ class Assignment:
         return self.spelled(name for module in modules for name in self._names_of(module))
 
     def spelled(self, names: Iterable[str]) -> list[str]:
-        """Common names as on disk, which vLLM's modules follow, and as SGLang's have them where that differs."""
-        ways = dict.fromkeys([self.architecture.family.naming, sglang_naming(self.architecture.family)])
+        """Common names as on disk, which vLLM's modules follow, and as SGLang and transformers differ from that."""
+        family = self.architecture.family
+        ways = dict.fromkeys([family.naming, sglang_naming(family)])
+        if family.towers and family.engine_code == "deepseek" and self.scheme.layout == COMPRESSED_TENSORS:
+            ways[Naming(under("model.language_model.") | {x: f"model.{x}" for x in family.towers})] = None
         return list(dict.fromkeys(way.on_disk(name) for name in dict.fromkeys(names) for way in ways))
 
     def ignored(self) -> tuple[list[str], list[str]]:

@@ -145,6 +145,11 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
 
     quantized = [*_batches(source, rounded, scheme, recipe.chosen_method), *_carried_batches(carried, scheme)]
     eight = [_fp8_step(group, scheme) for group in _fused(architecture, in_fp8).values()]
+    again = [m for step in eight if isinstance(step, ToFp8) for m, x in step.group.items() if isinstance(x, Packed)]
+    if again:
+        warnings.append(f"Double rounding: {first_of(again)} gets other FP8 scales than the source's")
+    if beside_fp8 and architecture.mtp_layers and not any(x.format == "mxfp4" for x in untouched.values()):
+        warnings.append("Engines build the MTP layer's experts in MXFP4, and these are not: speculation will not work")
     eight += [Copy({module: matrix}) for module, matrix in untouched.items()]
     cast = [Plain(Spec(f"{m}.weight", "BF16", x.shape), {f"{m}.weight": x}) for m, x in narrowed.items()]
     cached = [*architecture.cached_layers, *(x for x in drafts if x is not None)] if recipe.kv_cache else []

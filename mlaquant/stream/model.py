@@ -20,7 +20,7 @@ from mlaquant.stream.config import build_config, config_errors
 from mlaquant.stream.experts import ExpertsFunction, StreamedExperts
 from mlaquant.stream.loader import Loader
 from mlaquant.stream.rounding import Rounding
-from mlaquant.stream.stand_ins import Call, project, run_in_batches
+from mlaquant.stream.stand_ins import STATE_TOKENS, Call, project, run_in_batches, use_short_chunks
 from mlaquant.stream.state import State
 
 
@@ -234,7 +234,11 @@ class StreamedModel:
                 module.variance_epsilon = self.config.rms_norm_eps  # as the engines; transformers has 1e-6
             elif isinstance(module, nn.Linear):
                 module.register_forward_pre_hook(partial(lambda x, _, args: self.rounding(x, *args), prefix + name))
-            elif batched and (name in ("self_attn", "linear_attn") or (name != path and hasattr(module, "down_proj"))):
+            elif name in ("self_attn", "linear_attn") and hasattr(module, "conv1d"):
+                use_short_chunks(module)
+                if batched:
+                    run_in_batches(module, STATE_TOKENS)
+            elif batched and (name == "self_attn" or (name != path and hasattr(module, "down_proj"))):
                 run_in_batches(module)
         if path in modules:
             gate = modules[path]._apply_gate

@@ -1,5 +1,7 @@
 """`with_sglang`, with the further stand-ins that the other families' classes need."""
 
+# ruff: noqa: E402
+
 import sys
 from pathlib import Path
 from unittest.mock import MagicMock
