@@ -38,7 +38,7 @@ class Rates:
 
 
 RATES = {
-    "cpu": Rates(1.7e8, 1.4e8, 8.6e7, 2e8, 5e8, 8e10, 2e10),
+    "cpu": Rates(1.7e8, 1.4e8, 8.6e7, 7e7, 4e8, 8e10, 2e10),
     "cuda": Rates(2.2e9, 2.2e9, 2.2e9, 5e9, 5e9, 1e14, 2.5e13),
 }
 

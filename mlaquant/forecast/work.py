@@ -19,6 +19,8 @@ from mlaquant.forecast.sample import Sample
 from mlaquant.forecast.shapes import experts_per_token
 from mlaquant.recipe import SOLVERS
 
+_DECODING_BYTES = 11
+"""What a weight takes while its matrix is decoded, or encoded as FP8."""
 _HEAD_SIZE = 128
 """For the cost of attention's scores, which is a small share of the whole."""
 
@@ -134,30 +136,32 @@ class Work:
 
     @cached_property
     def step_bytes(self) -> list[int]:
-        """What a worker holds for each of the largest steps without data, largest first."""
+        """What a worker holds for each step that needs no data, largest first."""
         held = []
         for step in self.steps:
             if isinstance(step, Quantize) and not step.awaited:
-                group = list(step.groups[0].values())
-                weights = sum(x.numel for x in group)
-                batch = max(1, BATCH_WEIGHTS // sum(x.numel * (1 + isinstance(x, Packed)) for x in group))
-                groups = round(len(step.groups) * self.sample.copies(next(iter(step.matrices))))
-                each = sum(x.nbytes for x in group) + weights * 5 // 8
-                if isinstance(step, ToNvfp4):
-                    each = 2 * weights
-                elif isinstance(group[0], Packed):
-                    each = 4 * weights + weights * 5 // 8 + 5 * group[0].numel // min(batch, groups)
-                held += [each * min(batch, groups)] * math.ceil(groups / batch)
+                held += self._batch_bytes(step)
             elif isinstance(step, ToFp8):
-                held.append(11 * sum(x.numel for x in step.group.values()))
+                held.append(_DECODING_BYTES * sum(x.numel for x in step.group.values()))
             elif isinstance(step, Plain):
-                held.append(
-                    max(
-                        7 * x.numel if isinstance(x, Packed) else min(x.nbytes, CHUNK_BYTES)
-                        for x in step.parts.values()
-                    )
-                )
+                part = next(iter(step.parts.values()))
+                held.append(_DECODING_BYTES * part.numel if isinstance(part, Packed) else min(part.nbytes, CHUNK_BYTES))
         return sorted(held, reverse=True)
+
+    def _batch_bytes(self, step: Quantize) -> list[int]:
+        """For each of the batches that a step of the sample stands for."""
+        group = list(step.groups[0].values())
+        weights, packed = sum(x.numel for x in group), isinstance(group[0], Packed)
+        groups = round(len(step.groups) * self.sample.copies(next(iter(step.matrices))))
+        batch = min(groups, max(1, BATCH_WEIGHTS // (weights * (1 + packed))))
+        held = batch * weights * 5 // 8  # the codes and their scales
+        if isinstance(step, ToNvfp4):
+            held *= 3
+        elif packed:
+            held += 4 * batch * weights + _DECODING_BYTES * group[0].numel
+        else:
+            held += batch * sum(x.nbytes for x in group)
+        return [held] * math.ceil(groups / batch)
 
     def _uses(self, name: str) -> float:
         """How often a token meets what a tensor of the sample stands for."""
