@@ -3,13 +3,15 @@
 import json
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, TextIO
 
 import click
 
 import mlaquant
 from mlaquant.cli import check, dequantize, generate, plan, push, quantize, rename, split, validate
 from mlaquant.errors import MlaquantError, explained
+from mlaquant.stopping import Terminated, stopping_on_sigterm
 
 INTERRUPTED = 130
 
@@ -21,7 +23,8 @@ def cli() -> None:
 
     A checkpoint is a folder, or a Hub id written org/name[@revision].
 
-    Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 out of disk or memory, or the network failed.
+    Exit codes: 0 done; 1 a gate or a check failed; 2 bad usage or input; 3 out of disk or memory, or the network
+    failed; 130 interrupted; 143 stopped by SIGTERM.
     """
 
 
@@ -42,21 +45,25 @@ for _command in (
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
+    report = partial(_report, json_to=sys.stdout if "--json" in arguments else None)  # a running command redirects it
     try:
-        with explained("running mlaquant"):
+        with stopping_on_sigterm(report), explained("running mlaquant"):
             sys.exit(cli.main(arguments, prog_name="mlaquant", standalone_mode=False) or 0)
-    except click.ClickException as error:
+    except (click.ClickException, click.Abort, MlaquantError, Terminated) as error:
+        sys.exit(report(error))
+
+
+def _report(error: click.ClickException | click.Abort | MlaquantError | Terminated, json_to: TextIO | None) -> int:
+    """It gives the exit code."""
+    if isinstance(error, click.ClickException):
         error.show()
         message, code = error.format_message(), error.exit_code
-    except MlaquantError as error:
-        message, code = str(error), error.exit_code
-        click.echo(f"Error: {message}", err=True)
-    except click.Abort:
-        message, code = (
-            "Interrupted. The same command again goes on from where it stopped.",
-            INTERRUPTED,
-        )
+    elif isinstance(error, click.Abort):
+        message, code = "Interrupted. The same command again goes on from where it stopped.", INTERRUPTED
         click.echo(message, err=True)
-    if "--json" in arguments:
-        click.echo(json.dumps({"error": message, "exit_code": code}))
-    sys.exit(code)
+    else:
+        message, code = str(error), error.exit_code
+        click.echo("Error: " * isinstance(error, MlaquantError) + message, err=True)
+    if json_to:
+        click.echo(json.dumps({"error": message, "exit_code": code}), json_to)
+    return code

@@ -10,6 +10,7 @@ from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
 from mlaquant.errors import MlaquantError
 from mlaquant.recipe import recipe_names
+from mlaquant.stopping import Terminated
 
 
 @click.command()
@@ -71,7 +72,7 @@ def quantize(as_json: bool, **options: Any) -> None:
     try:
         with reporting(quiet=rank > 0) as progress:
             result = mlaquant.quantize(**common.given(options), distributed=True, progress=progress)
-    except MlaquantError as error:
+    except (MlaquantError, Terminated) as error:
         if rank == 0:
             raise
         click.echo(f"Error on rank {rank}: {error}", err=True)  # standard output is rank 0's alone
