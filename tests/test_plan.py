@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from mlaquant import InputError, plan, quantize
 from mlaquant.forecast.sample import without_counts
+from mlaquant.stream.text import DEFAULT_SEQ_LEN
 from tests.releases import FOUR_BIT, RELEASES, RUNNABLE, transformers_config
 from tests.test_hub import hub as hub
 from tests.toys import FAMILIES, add_mtp_layer, json_of
@@ -143,7 +144,8 @@ def test_a_side_config_declares_the_format(toy, out, tmp_path):
 
 
 def test_a_folder_that_is_still_downloading_is_planned_from_its_config(source):
-    whole = plan(source)
+    whole = plan(source, stream_source=True)
+    assert whole.streaming is None and "does nothing" in whole.warnings[0]
     next(source.glob("*.safetensors")).unlink()
     partial = plan(source)
     assert not partial.from_headers and "cannot be read yet" in partial.warnings[0]
@@ -170,7 +172,7 @@ def test_deepseek_v3_at_full_size(bare):
     planned = plan(bare(V3), method="guided", samples=128, device="cuda", stream_source=True)
     counts = (planned.parameters, planned.active_parameters, planned.mtp_parameters)
     assert counts == pytest.approx((671e9, 37e9, 14e9), abs=0.6e9)
-    assert planned.quantized_matrices == 58 * 256 * 3
+    assert planned.quantized_matrices == 58 * 256 * 3 and planned.seq_len == DEFAULT_SEQ_LEN
     assert planned.quantized[0].output_bytes == 58 * 256 * 3 * (7168 * 2048 * 9 // 16 + 4)
     assert "quantize needs --calibration" in planned.warnings[0]
 
@@ -219,6 +221,7 @@ def test_the_command_takes_the_flags_of_quantize(bare, run, tmp_path):
         ({"vocab_size": None}, [], "model.embed_tokens.weight"),
         ({"kv_lora_rank": -1}, [], "kv_a_"),
         ({"num_hidden_layers": 10**9}, [], "past the limit"),
+        ({"hidden_size": 2**40}, ["--stream-source"], "100 TB"),
         ({"n_routed_experts": 10**9}, [], "past the limit"),
         ({"quantization_config": {"quant_method": "awq"}}, [], "'awq'"),
         ({"quantization_config": [1]}, [], "must be an object"),

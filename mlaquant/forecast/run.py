@@ -24,6 +24,7 @@ from mlaquant.forecast.work import Work
 from mlaquant.recipe import Recipe, Settings, load_recipe
 from mlaquant.scheme import INT4_GROUPS
 
+MAX_SOURCE_BYTES = 10**14
 _SEQ_LEN = 2048
 
 
@@ -51,8 +52,11 @@ def plan(
         raise InputError(without_counts(str(error))) from error
     assert planned.deployment
     work = Work(sample, planned, *_windows(planned.recipe, sample))
-
-    streamed = streaming(work) if stream_source else None
+    if work.source_bytes > MAX_SOURCE_BYTES:
+        raise InputError(f"{source} describes more than the limit of {MAX_SOURCE_BYTES // 10**12} TB of weights.")
+    if stream_source and sample.from_headers:
+        assumed.append("--stream-source does nothing: all shards are on this machine")
+    streamed = streaming(work) if stream_source and not sample.from_headers else None
     here = needs(work, machine, streamed)
     warnings = [*sample.notes, *assumed, *map(without_counts, planned.warnings)]
     if (limit := machine.memory.limit) and limit < here.least_memory_bytes:
