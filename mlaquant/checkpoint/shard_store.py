@@ -108,8 +108,9 @@ class ShardStore:
                 self._readers[path] -= 1
 
     def _request(self, path: Path) -> Future[None]:
-        self._present[path] = self._present.pop(path, None) or self._pool.submit(self._download, path)
-        return self._present[path]
+        arrival = self._present.pop(path) if path in self._present else self._pool.submit(self._download, path)
+        self._present[path] = arrival
+        return arrival
 
     def _remove_all_but(self, count: int) -> None:
         """Of the shards that the route does not hold now, keep so many."""
