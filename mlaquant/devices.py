@@ -26,6 +26,11 @@ def working_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
+def summing_dtype(device: str) -> torch.dtype:
+    """For sums whose order depends on the number of ranks. In float64 it leaves no mark, but GPUs are slow at that."""
+    return torch.float64 if device == "cpu" else torch.float32
+
+
 @contextmanager
 def tensor_cores(device: torch.device) -> Iterator[None]:
     """Let a GPU round the operands of float32 products to TF32, which has 11 bits. Sums stay in float32."""

@@ -146,7 +146,7 @@ def test_with_data_the_loss_is_that_of_one_rank(shared, out, text, method):
 
     architecture, tokens = read_config(locate(job["source"]))[1], 7 * 64 * 17 // 16
     layers = (method == "guided", False)  # the MTP layer gets gptq
-    assert result["moved"] / 2 == sum(exchanged_bytes(architecture, tokens, 2, guided) for guided in layers)
+    assert result["moved"] / 2 == sum(exchanged_bytes(architecture, tokens, 2, guided, "cpu") for guided in layers)
 
 
 @pytest.mark.parametrize(

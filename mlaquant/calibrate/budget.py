@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.devices import Memory
+from mlaquant.devices import Memory, summing_dtype
 from mlaquant.families import EMBEDDING, Architecture, Role, split_layer
 from mlaquant.stream.state import State
 
@@ -76,24 +76,27 @@ class Sizes:
         )
 
 
-def row_bytes(sizes: Sizes, tokens: int, guided: bool, ranks: int = 1) -> dict[str, int]:
+def row_bytes(sizes: Sizes, tokens: int, guided: bool, ranks: int = 1, device: str = "cuda") -> dict[str, int]:
     """What each rank holds of the activations, in the order of their claim to the device.
 
-    Every chunk of experts goes through their inputs, their gradient and a float32 sum, for all ranks' tokens.
+    Every chunk of experts goes through their inputs, their gradient and a sum, for all ranks' tokens.
     The hidden state, which comes with a spare copy, is read once a layer.
     """
     hidden = sizes.architecture.hidden
     whole, own = tokens * hidden, -(-tokens // ranks) * (sizes.width or hidden)
+    sums = summing_dtype(device).itemsize * whole
     if not guided:
-        return {"routed": 2 * whole, "sums": 4 * whole, "hidden": 4 * own}
+        return {"routed": 2 * whole, "sums": sums, "hidden": 4 * own}
     if ranks == 1 and own == whole:  # the experts take the layer's own gradient
-        return {"routed": 2 * whole, "slope": 2 * own, "sums": 4 * whole, "hidden": 4 * own}
-    return {"routed": 2 * whole, "shared": 2 * whole, "sums": 4 * whole, "slope": 2 * own, "hidden": 4 * own}
+        return {"routed": 2 * whole, "slope": 2 * own, "sums": sums, "hidden": 4 * own}
+    return {"routed": 2 * whole, "shared": 2 * whole, "sums": sums, "slope": 2 * own, "hidden": 4 * own}
 
 
-def work_bytes(sizes: Sizes, tokens: int, guided: bool, on_device: Container[str], ranks: int = 1) -> int:
+def work_bytes(
+    sizes: Sizes, tokens: int, guided: bool, on_device: Container[str], ranks: int = 1, device: str = "cuda"
+) -> int:
     """The most that a rank has in the work folder: saved activations, and those that the device has no room for."""
-    rows = row_bytes(sizes, tokens, guided, ranks)
+    rows = row_bytes(sizes, tokens, guided, ranks, device)
     copies = 3 + sizes.architecture.layers * guided
     return copies * rows["hidden"] // 2 + sum(size for name, size in rows.items() if name not in on_device)
 
@@ -116,13 +119,13 @@ class Footprint:
             device,
             -(-architecture.experts // ranks),
         )
-        self._rows = row_bytes(sizes, tokens, guided, ranks)
+        self._rows = row_bytes(sizes, tokens, guided, ranks, device)
 
         scores = 3 * architecture.heads * length if architecture.family.is_mla and not on_gpu else 0
         running = number * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * (sizes.width or hidden))
         grams = max((sum(_gram_bytes(shape, guided) for shape in layer) for layer in sizes.solved), default=0)
         solving = max((_solver_bytes(shape, guided) for layer in sizes.solved for shape in layer), default=0)
-        self._outside = number * sizes.held + grams + max(running, solving)
+        self._outside = number * sizes.held + grams * summing_dtype(device).itemsize // 4 + max(running, solving)
         self._head = sizes.vocabulary * (hidden * (2 + number * guided) + 20 * logits * guided)
 
         shapes = ((2 * width, hidden), (hidden, width))
@@ -130,7 +133,7 @@ class Footprint:
         self._gathering = self._weights + sum(_gram_bytes(shape, guided) for shape in shapes)
         self._solving = self._gathering - 3 * hidden * width * number + _solver_bytes(shapes[0], guided)
         self._layer = number * sizes.held + 8 * hidden**2
-        self._running = number * per_expert * (4 * hidden + 12 * width) + 8 * slab * hidden
+        self._running = number * per_expert * (4 * hidden + 12 * width) + (8 if on_gpu else 12) * slab * hidden
         self._fixed = _LIBRARY_BYTES[device] + 64 * tokens * 4
 
     @property

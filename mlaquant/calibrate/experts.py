@@ -148,17 +148,17 @@ class RoutedExperts:
             of_gate_up = (slopes.unflatten(1, (2, -1)) * of_inner.mul_(routing)[:, None]).flatten(1)
             back = ExpertGradients(outputs.mul_(routing), of_gate_up, slopes)
             if slab.sums is not None:
-                added = (of_gate_up @ gate_up).float()
+                added = of_gate_up @ gate_up
         if statistics:
             statistics.add(place, inputs, inner, routing, back)
         if self._findings and slab.span.real:
             self._findings.widen(f"{self._experts.name}.down_proj", inner)
         if slab.sums is not None and added is not None:  # last, so that a failed allocation leaves the sums alone
-            slab.sums.index_add_(0, rows, added)
+            slab.sums.index_add_(0, rows, added.to(slab.sums.dtype))
 
     def _pool(self, gradient: Rows | None) -> Pooled:
         hidden, dtype = self._architecture.hidden, self._layer.dtype
-        pool = LinearStatistics(hidden, hidden, gradient is not None, self._routed.routes.device)
+        pool = LinearStatistics(hidden, hidden, gradient is not None, self._routed.routes.device, combined=False)
         for span in self._tokens.spans(self._budget.slab_tokens, whole_windows=False):
             outputs = _read(gradient, span)
             pool.add(self._routed.inputs[span.rows].to(dtype), None if outputs is None else outputs.to(dtype))

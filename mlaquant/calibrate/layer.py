@@ -17,6 +17,7 @@ from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.rows import Rows, WorkFolder
 from mlaquant.calibrate.team import Team
 from mlaquant.calibrate.tokens import Span
+from mlaquant.devices import summing_dtype
 from mlaquant.errors import InputError
 from mlaquant.quant.calibrated import LinearStatistics, router_probe
 from mlaquant.stream.attention import watching_cache
@@ -38,6 +39,7 @@ class LayerPass:
         self._seen: dict[str, tuple[Tensor, Tensor]] = {}
         self._routing: list[tuple[Tensor, Tensor]] = []
         self._mixings: list[Tensor | None] = []
+        self._sums_dtype = f"F{8 * summing_dtype(layer.device.type).itemsize}"
         self._plain = layer.state.width == layer.architecture.hidden
         """Whether a row is just the hidden state."""
 
@@ -45,7 +47,7 @@ class LayerPass:
         """Turn the layer's inputs into its outputs, in place."""
         statistics = self._statistics(guided=False)
         if self._layer.experts:
-            inputs, sums = self._for_experts("routed", "BF16"), self._for_experts("sums", "F32")
+            inputs, sums = self._for_experts("routed", "BF16"), self._for_experts("sums", self._sums_dtype)
         for span in self._spans:
             with self._watching(span):
                 stand_in = partial(self._record, inputs, span, False) if self._layer.experts else None
@@ -70,7 +72,7 @@ class LayerPass:
     def backward(self, hidden: Rows, gradient: Rows, generator: torch.Generator) -> None:
         """Turn the gradient of the layer's outputs into that of its inputs, in place."""
         if self._layer.experts:
-            inputs, of_inputs = self._for_experts("routed", "BF16"), self._for_experts("sums", "F32")
+            inputs, of_inputs = self._for_experts("routed", "BF16"), self._for_experts("sums", self._sums_dtype)
             of_experts = gradient if self._plain and self._team.ranks.size == 1 else self._for_experts("shared", "BF16")
             for span in self._spans:
                 try:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mlaquant.calibrate.rows import FileRows, Rows
 from mlaquant.calibrate.tokens import Tokens
+from mlaquant.devices import summing_dtype
 from mlaquant.families import Architecture
 from mlaquant.ranks import Ranks
 
@@ -53,8 +54,9 @@ class Team:
             yield from ((owner, tokens.placed(span)) for span in tokens.spans(self._piece, whole_windows=False))
 
 
-def exchanged_bytes(architecture: Architecture, tokens: int, ranks: int, guided: bool) -> int:
-    """What each rank receives for an MoE layer, and so on average sends: the experts' inputs in BF16 and their
-    float32 sums. `guided` moves those forward and backward, and a BF16 gradient.
+def exchanged_bytes(architecture: Architecture, tokens: int, ranks: int, guided: bool, device: str = "cuda") -> int:
+    """What each rank receives for an MoE layer, and so on average sends: the experts' inputs in BF16, and their
+    sums. `guided` moves those forward and backward, and a BF16 gradient.
     """
-    return tokens * architecture.hidden * (14 if guided else 6) * (ranks - 1) // ranks
+    one_way = 2 + summing_dtype(device).itemsize
+    return tokens * architecture.hidden * (2 * one_way + 2 if guided else one_way) * (ranks - 1) // ranks

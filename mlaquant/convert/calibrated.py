@@ -129,7 +129,8 @@ class Calibrated:
         return Sizes.of(self.source, solved, self._length)
 
     def _require_disk(self, budget: Budget, saved: int, folder: Path, output_bytes: int) -> None:
-        needed = work_bytes(self._sizes, len(self._tokens), self._guided, budget.on_device, self.ranks.size) - saved
+        tokens, device = len(self._tokens), self.memory.device.type
+        needed = work_bytes(self._sizes, tokens, self._guided, budget.on_device, self.ranks.size, device) - saved
         needed *= min(self.ranks.size, local_ranks())
         needed += require_room_to_stream(self.source, self.ranks, folder, output_bytes)
         needed += output_bytes * (self.work.stat().st_dev == folder.stat().st_dev)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlaquant.devices import summing_dtype
 from mlaquant.formats.packing import Quantized
 from mlaquant.quant.moments import Estimate, Moments, lengths
 from mlaquant.quant.solver import Curvature, solve
@@ -43,9 +44,11 @@ def _evened(sizes: Tensor) -> Tensor:
 class LinearStatistics:
     """For one fused group outside the routed experts."""
 
-    def __init__(self, rows: int, columns: int, guided: bool, device: torch.device) -> None:
-        self._inputs = Moments(1, columns, device)
-        self._outputs = Moments(1, rows, device) if guided else None
+    def __init__(self, rows: int, columns: int, guided: bool, device: torch.device, combined: bool = True) -> None:
+        """`combined` says that each rank adds its own tokens."""
+        dtype = summing_dtype(device.type) if combined else torch.float32
+        self._inputs = Moments(1, columns, device, dtype)
+        self._outputs = Moments(1, rows, device, dtype) if guided else None
 
     def add(self, inputs: Tensor, gradients: Tensor | None = None) -> None:
         weights = None

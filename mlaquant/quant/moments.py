@@ -15,22 +15,22 @@ _NO_DATA = 1e3
 class Moments:
     """Σ z zᵀ for each of a batch of matrices."""
 
-    def __init__(self, count: int, width: int, device: torch.device) -> None:
-        self._gram = torch.zeros(count, width, width, device=device)
+    def __init__(self, count: int, width: int, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self._gram = torch.zeros(count, width, width, dtype=dtype, device=device)
         self._squares = torch.zeros(count, dtype=torch.float64, device=device)
 
     def add(self, index: int, vectors: Tensor, weights: Tensor | None = None) -> None:
         """Add [tokens, width], each token's product counting `weights` [tokens, 1] times."""
         z = vectors if weights is None else vectors * weights.sqrt().to(vectors.dtype)
         gram = self._gram[index]
+        self._squares[index] += lengths(z).double().pow(4).sum()
         if z.is_cpu:  # only the blocks on and above the diagonal
-            z = z.float()
+            z = z.to(gram.dtype)
             for start in range(0, len(gram), _CPU_BLOCK):
                 rows = slice(start, start + _CPU_BLOCK)
                 gram[rows, start:].addmm_(z[:, rows].T, z[:, start:])
         else:
             gram += torch.mm(z.T, z, out_dtype=torch.float32)
-        self._squares[index] += lengths(z).double().pow(4).sum()
 
     def combine(self, ranks: Ranks) -> None:
         """Add what the other ranks have gathered."""
@@ -39,7 +39,7 @@ class Moments:
 
     def finish(self) -> "Estimate":
         """The estimate takes over the matrices."""
-        gram, width = self._gram, self._gram.shape[1]
+        gram, width = self._gram.float(), self._gram.shape[1]
         del self._gram
         for start in range(_CPU_BLOCK, width, _CPU_BLOCK) if gram.is_cpu else ():
             rows = slice(start, start + _CPU_BLOCK)
