@@ -50,6 +50,11 @@ def wait_for_stream(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def release_device_memory() -> None:
+    """Hand torch's cache back. A small tensor cut from a large free block would keep all of it from other uses."""
+    torch.cuda.empty_cache()
+
+
 def release_host_memory() -> None:
     """Hand freed pages back. glibc's heap fragments around small objects, and would grow with every layer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

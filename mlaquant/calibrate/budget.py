@@ -121,7 +121,10 @@ class Footprint:
         )
         self._rows = row_bytes(sizes, tokens, guided, ranks, device)
 
-        scores = 3 * architecture.heads * length if architecture.family.is_mla and not on_gpu else 0
+        unfused = architecture.family.sinks or (architecture.family.is_mla and not on_gpu)
+        scores = 3 * architecture.heads * length if unfused else 0
+        if architecture.recurrent_layers:  # the delta rule's products within its chunks, in float32
+            scores = max(scores, 12 * 16 * hidden * 4 // number)
         running = number * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * (sizes.width or hidden))
         grams = max((sum(_gram_bytes(shape, guided) for shape in layer) for layer in sizes.solved), default=0)
         solving = max((_solver_bytes(shape, guided) for layer in sizes.solved for shape in layer), default=0)

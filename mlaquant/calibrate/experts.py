@@ -15,7 +15,7 @@ from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.rows import FileRows, Rows
 from mlaquant.calibrate.team import Team
 from mlaquant.calibrate.tokens import Span
-from mlaquant.devices import release_host_memory
+from mlaquant.devices import release_device_memory, release_host_memory
 from mlaquant.errors import is_out_of_memory
 from mlaquant.formats.packing import Quantized
 from mlaquant.progress import log
@@ -89,7 +89,7 @@ class RoutedExperts:
                     "Out of memory with %d experts at once in layer %d; taking less", len(chunk), self._layer.index
                 )
                 gc.collect()
-                torch.cuda.empty_cache()
+                release_device_memory()
                 continue
             while solved and self._findings:
                 projection, result = solved.popitem()

@@ -17,7 +17,7 @@ from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.rows import Rows, WorkFolder
 from mlaquant.calibrate.team import Team
 from mlaquant.calibrate.tokens import Span
-from mlaquant.devices import summing_dtype
+from mlaquant.devices import release_device_memory, summing_dtype
 from mlaquant.errors import InputError
 from mlaquant.quant.calibrated import LinearStatistics, router_probe
 from mlaquant.stream.attention import watching_cache
@@ -130,6 +130,7 @@ class LayerPass:
 
     def _run_experts(self, inputs: Rows, sums: Rows, gradient: Rows | None = None) -> Tensor:
         """As `RoutedExperts.run`, with all ranks' experts in this rank's rows of `sums`."""
+        release_device_memory()
         routes, weights = (self._team.joined(torch.cat(parts)) for parts in zip(*self._routing, strict=True))
         for rows in [inputs] if gradient is None else [inputs, gradient]:
             self._team.spread(rows)

@@ -12,6 +12,7 @@ from mlaquant.calibrate.findings import Findings
 from mlaquant.calibrate.layer import LayerPass
 from mlaquant.calibrate.rows import Rows, WorkFolder
 from mlaquant.calibrate.team import Team
+from mlaquant.devices import release_device_memory
 from mlaquant.errors import explained
 from mlaquant.families import HEAD
 from mlaquant.quant.calibrated import LinearStatistics, logit_probe
@@ -29,7 +30,7 @@ class Calibration:
         """`passed` hears of each layer that is run forward without being solved."""
         self._model, self._team, self._tokens, self._work, self._budget = model, team, team.tokens, work, budget
         self._guided, self._seed, self._passed = guided, seed, passed
-        self._layers, self._reading = model.checkpoint.architecture.layers, model.checkpoint.location.reach
+        self._layers = model.checkpoint.architecture.layers
         self._hidden, self._gradient = work.scratch("hidden", "BF16"), work.scratch("slope", "BF16") if guided else None
         self._hidden_at: int | None = None
         self._gradient_at: int | None = None
@@ -63,6 +64,10 @@ class Calibration:
         """The last layer, up to this one, whose input is at hand."""
         return next((i for i in range(layer, 0, -1) if i == self._hidden_at or self._has(f"input-{i}")), 0)
 
+    def _turn_to(self, layer: int | None) -> None:
+        self._model.checkpoint.location.reach(layer)
+        release_device_memory()
+
     def _has(self, name: str) -> bool:
         """The ranks must take the same path, so saved rows count only if each has its own."""
         return all(self._team.ranks.exchange(self._work.has(name)))
@@ -71,7 +76,7 @@ class Calibration:
         start = self.nearest_hidden(layer)
         if start != self._hidden_at:
             if not self._work.load(f"input-{start}", self._hidden):
-                self._reading(None)
+                self._turn_to(None)
                 with self._model.embedding(ids := self._tokens.ids.to(self._model.device)) as embed:
                     for span in self._tokens.spans(self._budget.batch_tokens):
                         self._hidden[span.rows] = embed(ids[None, span.rows])[0]
@@ -94,7 +99,7 @@ class Calibration:
             self._backward(index, None)
 
     def _forward(self, index: int, findings: Findings | None) -> None:
-        self._reading(index)
+        self._turn_to(index)
         with explained(f"calibrating layer {index}"), self._model.hold(index) as layer:
             LayerPass(layer, self._team, self._work, self._budget, findings).forward(self._hidden)
             self._hidden_at = index + 1
@@ -106,7 +111,7 @@ class Calibration:
     def _backward(self, index: int, findings: Findings | None) -> None:
         assert self._gradient is not None
         hidden = self._reach_hidden(index)
-        self._reading(index)
+        self._turn_to(index)
         with explained(f"calibrating layer {index}"), self._model.hold(index) as layer:
             self._work.fetch(f"input-{index - 1}")
             through = LayerPass(layer, self._team, self._work, self._budget, findings)
@@ -124,7 +129,7 @@ class Calibration:
     def _probe_logits(self, hidden: Rows, gradient: Rows) -> None:
         """Every rank draws the probes of all tokens, so that they do not depend on the number of ranks."""
         generator, model = self._generator(self._layers), self._model
-        self._reading(None)
+        self._turn_to(None)
         with explained("calibrating the head"), self._model.head(convert=True) as head:
             for span in self._tokens.whole.spans(self._budget.logit_tokens, whole_windows=False):
                 shape = (span.rows.stop - span.rows.start, self._work.shape[1])
@@ -157,6 +162,7 @@ class Calibration:
         hidden = self._reach_hidden(self._layers)
         following = self._tokens.taken_from(self._tokens.whole.ids.roll(-1)).to(self._model.device)
         self._hidden_at = None
+        self._turn_to(index)
         with explained(f"calibrating layer {index}"):
             combine = self._model.draft_input(index)
             with self._model.embedding(following) as embed:

@@ -29,7 +29,9 @@ class Tokens:
     that rounding can break. The data alone holds too few first tokens to protect it.
     """
 
-    def __init__(self, windows: Tensor, vocabulary: int, seed: int, openings: bool) -> None:
+    def __init__(self, windows: Tensor, vocabulary: int, seed: int, openings: bool, least_length: int = 1) -> None:
+        """A shorter window takes as much memory as one of `least_length`."""
+        self._least_length = least_length
         self.real, self._length = windows.numel(), windows.shape[1]
         half, generator = int(self.real * OPENING_SHARE / 2) * openings, torch.Generator().manual_seed(seed)
         seen = windows.flatten()[torch.randint(self.real, (half,), generator=generator)]
@@ -69,6 +71,6 @@ class Tokens:
     def spans(self, size: int, whole_windows: bool = True) -> Iterator[Span]:
         """Runs of at most `size` rows, or of one window if whole windows are longer."""
         for first, last, length in ((0, self.real, self._length), (self.real, len(self), 1)):
-            step = max(1, size // length) * length if whole_windows else size
+            step = max(1, size // max(length, self._least_length)) * length if whole_windows else size
             for start in range(first, last, step):
                 yield Span(slice(start, min(start + step, last)), length, first == 0)

@@ -87,7 +87,8 @@ class Calibrated:
     @cached_property
     def _tokens(self) -> Tokens:
         vocabulary = self.source.weights[f"{EMBEDDING}.weight"].shape[0]
-        return Tokens(self.windows.ids, vocabulary, self.recipe.seed or 0, self.recipe.chosen_method in SOLVERS)
+        least = 64 if self.source.architecture.recurrent_layers else 1
+        return Tokens(self.windows.ids, vocabulary, self.recipe.seed or 0, self.recipe.chosen_method in SOLVERS, least)
 
     @contextmanager
     def prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> Iterator["_Run"]:

@@ -108,6 +108,9 @@ class OpenStage:
         self._running: dict[ShardWriter, list[Future[Outcome]]] = {}
         self._awaited: dict[Spec, ShardWriter] = {}
         self._unflushed = Counter[ShardWriter]()
+        self._fed: deque[tuple[Future[Outcome], int]] = deque()
+        self._backlog = 2 * _FLUSH_BYTES
+        """The most bytes that may wait on the device for a slow disk: about what a chunk of experts gives."""
         for name, steps in stage.shards.items():
             shard = ShardWriter(folder / name, (spec for step in steps for spec in step.writes))
             if ranks.rank == 0:
@@ -124,6 +127,10 @@ class OpenStage:
         (shard,) = {self._awaited.pop(spec) for spec in specs}
         wait_for_stream(tensor.device)
         self._running[shard].append(self._submit(partial(shard.put, specs, [tensor])))
+        self._fed.append((self._running[shard][-1], tensor.nbytes))
+        self._backlog = max(self._backlog, 2 * tensor.untyped_storage().nbytes())
+        while self._fed and (self._fed[0][0].done() or sum(size for _, size in self._fed) > self._backlog):
+            self._fed.popleft()[0].result()
         self._unflushed[shard] += tensor.nbytes
         if self._unflushed[shard] >= _FLUSH_BYTES:
             del self._unflushed[shard]
