@@ -33,6 +33,7 @@ from mlaquant.ranks import ALONE, Ranks, local_ranks
 from mlaquant.recipe import SOLVERS, Recipe
 from mlaquant.stream.model import StreamedModel
 from mlaquant.stream.overlap import sketch
+from mlaquant.stream.stand_ins import STATE_TOKENS
 from mlaquant.stream.text import Windows, load_windows
 
 _BACKWARD_COST = 3.5
@@ -87,7 +88,7 @@ class Calibrated:
     @cached_property
     def _tokens(self) -> Tokens:
         vocabulary = self.source.weights[f"{EMBEDDING}.weight"].shape[0]
-        least = 64 if self.source.architecture.recurrent_layers else 1
+        least = STATE_TOKENS if self.source.architecture.recurrent_layers else 1
         return Tokens(self.windows.ids, vocabulary, self.recipe.seed or 0, self.recipe.chosen_method in SOLVERS, least)
 
     @contextmanager
