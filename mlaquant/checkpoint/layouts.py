@@ -159,7 +159,7 @@ def recognise(module: str, parts: Mapping[str, Stored]) -> Stored | Packed:
 def _match(codes: Stored, scales: Stored, others: Mapping[str, Stored]) -> Packed | None:
     rows, width = codes.shape
     if codes.dtype == "F8_E4M3":
-        fits = not others and scales.dtype in FLOATS + EXPONENTS and fp8.scale_grid(codes.shape, scales.shape)
+        fits = not others and scales.dtype in FLOATS + EXPONENTS and bool(fp8.scale_grid(codes.shape, scales.shape))
         return Packed("fp8", codes.shape, codes, scales, others) if fits else None
     if len(scales.shape) != 2 or scales.shape[0] != rows or not scales.numel:
         return None

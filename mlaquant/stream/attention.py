@@ -33,12 +33,22 @@ def _attend_with_sinks(module: nn.Module, query: Tensor, key: Tensor, value: Ten
     return eager(module, query, *_cached(module, key, value), *args, **kwargs)[0], None
 
 
-def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> Any:
     key, value = _cached(module, key, value)
+    if (
+        (picked := kwargs.get("indices")) is not None
+        and attention_mask is not None
+        and attention_mask.dtype == torch.bool
+    ):
+        # transformers 5.17 leaves an indexer's choice to any attention but its own. Later ones give a float mask.
+        allowed = attention_mask.new_zeros(len(picked), 1, *attention_mask.shape[2:])
+        attention_mask = attention_mask & allowed.scatter_(-1, picked[:, None].long(), True)
     if key.shape[2] == 1:  # a first token attends to itself; GPU kernels are not made for thousands of such windows
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2), None
     with sdpa_kernel(_BACKENDS):
-        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 
 AttentionInterface.register(ATTENTION, _attend)
