@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlaquant.errors import MlaquantError, ResourceError
+from mlaquant.errors import ResourceError
 
 T = TypeVar("T")
 PATIENCE = timedelta(days=7)
@@ -34,7 +34,7 @@ class Ranks:
     on_gpus: bool = False
     """Whether each rank has a GPU of its own, and tensors go by NCCL. Otherwise they go through the host."""
     group: dist.ProcessGroup | None = None
-    cause: Callable[[], MlaquantError | None] = field(default=lambda: None, compare=False)
+    cause: Callable[[], BaseException | None] = field(default=lambda: None, compare=False)
     """Why another rank has stopped, if it said so."""
 
     def share(self, count: int, rank: int | None = None) -> range:

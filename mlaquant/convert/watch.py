@@ -17,16 +17,19 @@ import torch.distributed as dist
 
 from mlaquant.errors import InputError, MlaquantError, ResourceError
 from mlaquant.ranks import ALONE, PATIENCE, Ranks, join_launched, launched_ranks
+from mlaquant.stopping import Terminated
 
+Failure = MlaquantError | Terminated
 JOIN_SECONDS = 600
 SILENCE_SECONDS = 120
 """A machine that loses power closes no socket. Its rank counts as dead after this long."""
 GRACE_SECONDS = 10
 """For the job to stop by itself. It cannot while it waits inside NCCL, or for a silent rank."""
 _BEAT_SECONDS = 0.2
-_AGAIN = "Finished layers are kept: run the same command again, with any number of ranks."
-_LOST = f"Another rank has stopped or cannot be reached; it may have run out of memory. {_AGAIN}"
-_TERMINATED = f"This rank was told to end, which torchrun does when another rank has stopped. {_AGAIN}"
+_LOST = (
+    "Another rank has stopped or cannot be reached; it may have run out of memory. "
+    "Finished layers are kept: run the same command again, with any number of ranks."
+)
 
 
 @contextmanager
@@ -50,11 +53,11 @@ class _Watch:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = replace(ranks, group=dist.new_group(timeout=timedelta(seconds=SILENCE_SECONDS), backend="gloo"))
-        self._own: MlaquantError | None = None
-        self._heard: MlaquantError | None = None
+        self._own: Failure | None = None
+        self._heard: Failure | None = None
         self._left, self._over = threading.Event(), threading.Event()
 
-    def cause(self) -> MlaquantError | None:
+    def cause(self) -> Failure | None:
         self._over.wait(10 * _BEAT_SECONDS)
         return self._heard
 
@@ -68,7 +71,8 @@ class _Watch:
             yield
         except BaseException as error:
             kind = InputError if isinstance(error, InputError) else ResourceError
-            self._own = kind(f"Rank {self._ranks.rank} failed: {str(error) or type(error).__name__}")
+            message = f"Rank {self._ranks.rank} failed: {str(error) or type(error).__name__}"
+            self._own = error if isinstance(error, Terminated) else kind(message)
             raise
         finally:
             self._left.set()
@@ -83,7 +87,7 @@ class _Watch:
 
     def _terminated(self, *_: object) -> None:
         if not self._left.is_set():
-            raise self.cause() or ResourceError(_TERMINATED)
+            raise self.cause() or Terminated()
 
     def _beat(self) -> None:
         try:
@@ -115,7 +119,7 @@ def _end_with_main_thread(code: int) -> None:
     os._exit(code)
 
 
-def _abort(error: MlaquantError) -> NoReturn:
+def _abort(error: Failure) -> NoReturn:
     """The output bears a kill at any moment."""
     print(f"Error: {error}", file=sys.stderr, flush=True)
     os._exit(error.exit_code)
