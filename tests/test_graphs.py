@@ -12,7 +12,6 @@ from mlaquant.runtime.cache import PAGE, Piece
 from mlaquant.runtime.decoder import Decoder
 from tests.releases import RUNNABLE
 from tests.runtime_toys import (
-    HYBRID,
     NEW_TOKENS,
     PROMPTS,
     case,
@@ -118,14 +117,12 @@ def test_logits_are_as_close_as_transformers_own_in_bf16(toy, family):
 @needs_gpu
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_releases_and_their_outputs_run_on_the_gpu(release, name):
-    rests = random_prompts(8, 9, 10, 11)
-    for made in released(release(name), name):
-        exact = expected_logits(made.model, PROMPTS, rests)
-        for gpu_experts in [None, 1][: 1 + (name in HYBRID)]:
-            session = session_of(made.folder, DEVICE, as_reference=True, gpu_experts=gpu_experts)
-            error = typical_error(followed(session, PROMPTS, rests), exact)
-            print(made.folder.name, gpu_experts, error)
-            assert error < (0.15 if "index_topk" in made.model.config.to_dict() else 0.03)
+    """One prompt, since each size of a batch has kernels of its own to compile."""
+    job = random_prompts(61), random_prompts(15)
+    for made, gpu_experts in zip(released(release(name), name), (None, 1), strict=True):
+        session = session_of(made.folder, DEVICE, as_reference=True, gpu_experts=gpu_experts)
+        error = typical_error(followed(session, *job), expected_logits(made.model, *job))
+        assert error < (0.15 if "index_topk" in made.model.config.to_dict() else 0.03), made.folder.name
 
 
 @needs_gpu

@@ -64,7 +64,8 @@ class Pages:
 
 def kept(count: _Count, ranks: Ranks) -> _Count:
     """How many of the first `count` positions are this rank's. This is the causal mask."""
-    return (count + (ranks.size - 1 - ranks.rank)) // ranks.size
+    own: _Count = (count + (ranks.size - 1 - ranks.rank)) // ranks.size
+    return own
 
 
 def upload(target: Tensor, values: np.ndarray) -> None:

@@ -31,8 +31,7 @@ def linear(weights: Weights, name: str, module: nn.Linear, kernels: CurrentKerne
 
 def product(matrix: Matrix, kernels: CurrentKernels) -> nn.Module:
     def multiply(inputs: Tensor) -> Tensor:
-        own, flat = kernels(), inputs.flatten(0, -2).contiguous()
-        return own.linear(flat, matrix, wide=True).unflatten(0, inputs.shape[:-1])
+        return kernels().linear(inputs.flatten(0, -2).contiguous(), matrix, wide=True).view(*inputs.shape[:-1], -1)
 
     return Call(multiply)
 
