@@ -10,6 +10,7 @@ import yaml
 
 from mlaquant.errors import InputError, did_you_mean, explained
 from mlaquant.families.described import clean_description
+from mlaquant.followup import GATE_KEYS, FollowUp, as_gates, gates_in
 from mlaquant.scheme import COMPRESSED_TENSORS, INT4_GROUPS, MODELOPT, NVFP4_BLOCK, Scheme
 
 RECIPE_VERSION = 1
@@ -31,6 +32,7 @@ CHOICES = {
     "method": ("rtn", "search", "modelopt", *SOLVERS),
     "engine": ("vllm", "sglang", "ktransformers", "transformers"),
 }
+_NAMES = ("draft", "report", "junit", "summary", "push", "base_model", "message")
 
 
 class _Default(str):
@@ -63,8 +65,8 @@ class Settings(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """What to quantize, how, and where the result must load. Each field but `family` is a flag too."""
+class Recipe(FollowUp):
+    """What to quantize, how, where the result must load, and what follows. Each field but `family` is a flag too."""
 
     format: str = _Default("nvfp4a16")
     group_size: int | None = None
@@ -145,6 +147,8 @@ class Recipe:
         """This recipe with the given settings in place of its own."""
         _reject_unknown(settings)
         given = {key: value for key, value in settings.items() if value is not None}
+        gates = self.gates.override(gates_in(given))
+        given = {key: value for key, value in given.items() if key not in GATE_KEYS} | {"gates": gates}
         own = dict(vars(self))
         if (_clean("format", given.get("format", self.format)) == "int4") != (self.format == "int4"):
             own |= {"group_size": None, "layout": None}  # they belonged to the other format
@@ -152,10 +156,11 @@ class Recipe:
 
 
 def _reject_unknown(keys: Iterable[str]) -> None:
-    known = [entry.name for entry in fields(Recipe)]
+    known = [entry.name for entry in sorted(fields(Recipe), key=lambda entry: hasattr(FollowUp, entry.name))]
     for key in keys:
-        if key not in known:
-            raise InputError(f"Unknown key '{key}'.{did_you_mean(key, known)} The keys: {', '.join(known)}.")
+        if key not in (*known, *GATE_KEYS):
+            nearest = did_you_mean(key, [*known, *GATE_KEYS])
+            raise InputError(f"Unknown key '{key}'.{nearest} The keys: {', '.join(known)}.")
 
 
 def _choice(key: str, value: object) -> str:
@@ -168,22 +173,32 @@ def _choice(key: str, value: object) -> str:
 def _clean(key: str, value: object) -> object:
     if key == "family":
         return clean_description(value)
-    if key in ("include", "exclude", "engine", "calibration"):
+    if key == "gates":
+        return as_gates(value)
+    if key == "tasks" and isinstance(value, bool):
+        return value or ()
+    if key == "push" and value is False:
+        return None
+    if key in _NAMES:
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+            raise InputError(f"'{key}' must be a text that is not empty.")
+        return os.fspath(value)
+    if key in ("include", "exclude", "engine", "calibration", "eval_text", "tasks"):
         items = [value] if isinstance(value, str | os.PathLike) else value
         if not isinstance(items, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in items):
             raise InputError(f"'{key}' must be a text or a list of texts.")
         return tuple(dict.fromkeys(_choice(key, item) if key in CHOICES else os.fspath(item) for item in items))
     if key in CHOICES:
         return int(_choice(key, value)) if key == "group_size" else _choice(key, value)
-    if key in ("eplb", "quantize_mtp"):
+    if key in ("eplb", "quantize_mtp", "validate", "decode", "private", "create_pr", "push_overwrite"):
         if not isinstance(value, bool):
             raise InputError(f"'{key}' must be true or false.")
-    elif key == "column":
+    elif key in ("column", "eval_column"):
         if not isinstance(value, str):
-            raise InputError("'column' must be a text.")
-    elif key == "seed":
+            raise InputError(f"'{key}' must be a text.")
+    elif key in ("seed", "eval_seed"):
         if type(value) is not int or not 0 <= value < 2**32:
-            raise InputError("'seed' must be a whole number from 0 to 4294967295.")
+            raise InputError(f"'{key}' must be a whole number from 0 to 4294967295.")
     elif type(value) is not int or value < 1:
         raise InputError(f"'{key}' must be a positive whole number.")
     return value
@@ -221,15 +236,25 @@ def _parse(data: bytes) -> Recipe:
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise InputError("It must hold lines of 'key: value', such as 'format: int4'.")
-    settings: dict[str, Any] = {}
-    for key_node, value_node in root.value:
+    nodes = _by_key(root)
+    if isinstance(gates := nodes.get("gates"), yaml.MappingNode):
+        for limits in _by_key(gates).values():
+            if isinstance(limits, yaml.MappingNode):
+                _by_key(limits)
+    settings = {key: loader.construct_object(node, deep=True) for key, node in nodes.items()}
+    if settings.pop("version", RECIPE_VERSION) != RECIPE_VERSION:
+        raise InputError(f"This mlaquant reads recipes of 'version: {RECIPE_VERSION}'. Upgrade it.")
+    return Recipe().override(settings)
+
+
+def _by_key(mapping: yaml.MappingNode) -> dict[str, yaml.Node]:
+    nodes: dict[str, yaml.Node] = {}
+    for key_node, value_node in mapping.value:
         line = key_node.start_mark.line + 1
         if not isinstance(key_node, yaml.ScalarNode):
             raise InputError(f"The key on line {line} is not a word.")
         key = key_node.value.lower().replace("-", "_")
-        if key in settings:
+        if key in nodes:
             raise InputError(f"'{key}' is given twice, the second time on line {line}. Keep one.")
-        settings[key] = loader.construct_object(value_node, deep=True)
-    if settings.pop("version", RECIPE_VERSION) != RECIPE_VERSION:
-        raise InputError(f"This mlaquant reads recipes of 'version: {RECIPE_VERSION}'. Upgrade it.")
-    return Recipe().override(settings)
+        nodes[key] = value_node
+    return nodes

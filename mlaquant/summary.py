@@ -4,17 +4,21 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlaquant.checkpoint.files import EXPERT_LOAD
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.convert.carried import DOUBLE_ROUNDINGS
 from mlaquant.convert.plan import Plan
 from mlaquant.convert.resume import Converted
+from mlaquant.deploy.check.findings import CheckResult
 from mlaquant.deploy.rename.configs import RewriteReport
 from mlaquant.deploy.split import SplitResult
 from mlaquant.engines import Verdict
 from mlaquant.evaluate.metrics import Validation
+
+if TYPE_CHECKING:  # it brings in the Hub's client
+    from mlaquant.deploy.push.run import PushResult
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,14 @@ class QuantizeResult:
     """Of the quantized matrices, those that keep the source's 4-bit codes."""
     decoded_matrices: int = 0
     """Quantized matrices of the source that became BF16."""
+    check: CheckResult | None = None
+    """Of the written files; None on torchrun's other ranks."""
+    push: "PushResult | None" = None
+    """None too where the check or a gate failed."""
+
+    @property
+    def passed(self) -> bool:
+        return all(step.passed for step in (self.check, self.validation) if step)
 
 
 def _calibration(manifest: Manifest, folder: Path) -> CalibrationSummary | None:

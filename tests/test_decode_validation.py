@@ -59,7 +59,7 @@ def use_sessions(monkeypatch, reference, checkpoint):
 
 
 def forbid_work(monkeypatch):
-    for name in ("mlaquant.evaluate.validate.one_pass", "mlaquant.evaluate.trials.open_session"):
+    for name in ("mlaquant.evaluate.validator.one_pass", "mlaquant.evaluate.trials.open_session"):
         monkeypatch.setattr(name, lambda *_, **__: pytest.fail("a model was loaded"))
 
 

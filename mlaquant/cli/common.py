@@ -32,7 +32,6 @@ device = click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", h
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output of mlaquant's.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own tokenizer code.")
 seed = count("--seed", "Shuffles the records, and seeds the calibrated methods. [default: 0]", least=0)
-max_kl = click.option("--max-kl", type=float, metavar="X", help="Exit 1 if the mean KL is above this.")
 draft_tokens = count("--draft-tokens", "Tokens that the draft proposes at a time. [default: 1 for mtp, else 3]")
 context_parallel = count("--context-parallel", "Ranks to shard the cache over. [default: 1]")
 gpu_experts = count("--gpu-experts", "Experts of a layer to keep on the GPU; the rest run on the CPU.", least=0)

@@ -1,4 +1,4 @@
-"""The flags that set gates, and those that write reports."""
+"""The flags that `validate` and `quantize` share: gates, decoding and tasks, and reports."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -10,6 +10,7 @@ from mlaquant.cli import common
 from mlaquant.gates import Gates
 
 Command = Callable[..., Any]
+DECODE = "Also measure KL step by step, through the cache."
 
 
 def _limit(flag: str, text: str) -> Callable[[Any], Any]:
@@ -41,6 +42,24 @@ gate_flags = _together(
     _limit("--max-draft-drop", "The most that it may be below the reference's. Implies --draft mtp."),
     click.option("--baseline", metavar="FILE", help="An earlier report, --json output or validated checkpoint."),
     _limit("--max-regression", "How much worse than the baseline's a figure may be. [default: 5%]"),
+)
+trial_flags = _together(
+    common.count("--decode-samples", "Prompts to cut from the windows. [default: 16]"),
+    common.count("--decode-tokens", "Steps to decode from each. [default: 32]"),
+    click.option(
+        "--tasks",
+        multiple=True,
+        is_flag=False,
+        flag_value="arithmetic,json",
+        metavar="[NAME|FILE]",
+        help="Score both models on arithmetic, json, or a JSON Lines, JSON, CSV or Parquet file. Repeatable. "
+        "With no value: arithmetic and json.",
+    ),
+    common.count("--task-samples", "The most problems of each task. [default: 200 generated; all of a file]"),
+    common.count("--task-max-tokens", "The longest reply. [default: 12 to 512, by the kind of problem]"),
+    click.option("--draft", metavar="mtp|CHECKPOINT", help="Report this draft's acceptance rate. Implies --decode."),
+    common.draft_tokens,
+    common.count("--batch-size", "Prompts to decode together. [default: 32]"),
 )
 report_flags = _together(
     click.option("--report", metavar="FILE.html", help="Write a report that needs no network. It quotes the text."),

@@ -1,16 +1,26 @@
 """The `quantize` command."""
 
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
 import mlaquant
 from mlaquant.cli import common, summaries
+from mlaquant.cli.check import check_summary
 from mlaquant.cli.console import reporting
-from mlaquant.errors import MlaquantError
+from mlaquant.cli.gates import DECODE, gate_flags, report_flags, trial_flags
+from mlaquant.cli.push import push_summary
+from mlaquant.errors import CheckFailed, MlaquantError
+from mlaquant.quoting import printable
 from mlaquant.recipe import recipe_names
 from mlaquant.stopping import Terminated
+
+
+def _switch(name: str, text: str) -> Callable[[Any], Any]:
+    """Left out, it keeps the recipe's value."""
+    return click.option(f"--{name}/--no-{name}", default=None, help=text)
 
 
 @click.command()
@@ -47,12 +57,25 @@ from mlaquant.stopping import Terminated
 @common.count("--tp", "Refuse what would not load at this tensor-parallel size.")
 @common.count("--ep", "The expert-parallel size that the result must load at.")
 @click.option("--eplb", is_flag=True, default=None, help="The result must load under EPLB.")
-@click.option("--validate", is_flag=True, help="Measure the loss afterwards.")
+@_switch("validate", "Measure the loss afterwards. A text, a gate, a task or a report turns it on too.")
 @click.option("--eval-text", multiple=True, metavar="DATA", help=common.TEXT)
 @click.option("--eval-column", metavar="NAME", help=common.COLUMN)
 @common.count("--eval-samples", common.SAMPLES)
 @common.count("--eval-seq-len", common.SEQ_LEN, least=2)
-@common.max_kl
+@common.count("--eval-seed", "Shuffles its records, and chooses the tasks' problems. [default: 0]", least=0)
+@_switch("decode", DECODE)
+@trial_flags
+@gate_flags
+@report_flags
+@click.option(
+    "--push", metavar="REPO", help="Publish as org/name[@branch], if check and the gates pass on --eval-text."
+)
+@click.option("--no-push", is_flag=True, help="Do all that the recipe says but its push.")
+@_switch("private", "Create the repository as private, and refuse a public one.")
+@_switch("create-pr", "Open a pull request, and leave the branch as it is.")
+@_switch("push-overwrite", "Replace another model in the repository.")
+@click.option("--base-model", metavar="ORG/NAME", help="For the card, where the source is a folder.")
+@click.option("--message", metavar="TEXT", help="The title of the commit or the pull request.")
 @click.option("--rename-to", metavar="FAMILY", help="Write the output as this model_type, as 'rename' would.")
 @common.count("--ranks", "Afterwards, split the output for this many ranks, into OUTPUT-split.")
 @common.split_layout
@@ -60,14 +83,17 @@ from mlaquant.stopping import Terminated
 @common.device
 @common.overwrite
 @common.json_output
-def quantize(as_json: bool, **options: Any) -> None:
-    """Write a 4-bit checkpoint that engines load unchanged.
+def quantize(no_push: bool, as_json: bool, **options: Any) -> None:
+    """Write a 4-bit checkpoint that engines load unchanged, check it and, on request, validate and publish it.
 
     Flags override the recipe. The same command again goes on where it stopped.
     Under torchrun, the ranks share the work.
     """
     from mlaquant.ranks import launched_rank
 
+    if no_push and options["push"] is not None:
+        raise click.UsageError("Give --push or --no-push, not both.")
+    options |= {"push": False} if no_push else {}
     rank = launched_rank()
     try:
         with reporting(quiet=rank > 0) as progress:
@@ -79,5 +105,17 @@ def quantize(as_json: bool, **options: Any) -> None:
         sys.exit(error.exit_code)
     if rank > 0:
         return
-    common.print_result(result, summaries.quantize_summary(result), as_json)
+    common.print_result(result, _summary(result), as_json)
+    if result.check and not result.check.passed:
+        click.echo(f"Error: {result.output} is written, but fails 'mlaquant check'.", err=True)
     common.apply_gate(result.validation)
+    if not result.passed:
+        sys.exit(CheckFailed.exit_code)
+
+
+def _summary(result: "mlaquant.QuantizeResult") -> Iterator[str]:
+    yield from summaries.quantize_summary(result)
+    if result.check and not result.check.passed:
+        yield from check_summary(result.check)
+    if result.push:
+        yield from map(printable, push_summary(result.push))

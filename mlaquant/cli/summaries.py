@@ -47,6 +47,9 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
             f"median and {data.fewest_expert_tokens:,} at least ({data.expert_load_file})"
         )
     yield f"  Time        {result.seconds:.1f} s on {result.device}"
+    if checked := result.check:
+        listed = f", with {checked.warnings} warning{'s' * (checked.warnings != 1)} that 'mlaquant check' lists"
+        yield f"  Check       {'passed' if checked.passed else 'failed'}{listed * bool(checked.warnings)}"
     yield "Left alone"
     for kind in result.left_alone:
         yield f"  {kind.what:16}{decimal(kind.bytes):>11}  {kind.why}"

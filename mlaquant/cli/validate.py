@@ -8,7 +8,7 @@ import click
 import mlaquant
 from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
-from mlaquant.cli.gates import gate_flags, report_flags, take_gates
+from mlaquant.cli.gates import DECODE, gate_flags, report_flags, take_gates, trial_flags
 from mlaquant.errors import CheckFailed
 
 
@@ -22,20 +22,8 @@ from mlaquant.errors import CheckFailed
 @common.count("--seq-len", common.SEQ_LEN, least=2)
 @gate_flags
 @report_flags
-@click.option("--decode", is_flag=True, help="Also measure KL step by step, through the cache.")
-@common.count("--decode-samples", "Prompts to cut from the windows. [default: 16]")
-@common.count("--decode-tokens", "Steps to decode from each. [default: 32]")
-@click.option(
-    "--tasks",
-    multiple=True,
-    is_flag=False,
-    flag_value="arithmetic,json",
-    metavar="[NAME|FILE]",
-    help="Score both models on arithmetic, json, or a JSON Lines, JSON, CSV or Parquet file. Repeatable. "
-    "With no value: arithmetic and json.",
-)
-@common.count("--task-samples", "The most problems of each task. [default: 200 generated; all of a file]")
-@common.count("--task-max-tokens", "The longest reply. [default: 12 to 512, by the kind of problem]")
+@click.option("--decode", is_flag=True, help=DECODE)
+@trial_flags
 @click.option("--save-logits", metavar="FILE", help="Store both models' answers, for --load-logits. Implies --decode.")
 @click.option("--load-logits", metavar="FILE", help="Stored answers for --endpoint, in place of both models.")
 @click.option(
@@ -46,11 +34,8 @@ from mlaquant.errors import CheckFailed
 )
 @click.option("--endpoint-model", metavar="NAME", help="The model to ask for, if the server has several.")
 @click.option("--max-distance", type=float, metavar="X", help="How far the server may be from us. [default: 0.1]")
-@click.option("--draft", metavar="mtp|CHECKPOINT", help="Report this draft's acceptance rate. Implies --decode.")
-@common.draft_tokens
 @common.context_parallel
 @common.gpu_experts
-@common.count("--batch-size", "Prompts to decode together. [default: 32]")
 @click.option("--cache-dir", metavar="DIR", help="Keeps the reference's results. [default: ~/.cache/mlaquant]")
 @click.option("--no-cache", is_flag=True, help="Neither read nor keep the reference's results.")
 @common.trust

@@ -33,6 +33,10 @@ class Baselines:
     """Each with its checkpoint's name, if the file gives one."""
 
     @classmethod
+    def of(cls, gates: Gates) -> "Baselines | None":
+        return cls.load(Path(gates.baseline).expanduser()) if gates.baseline else None
+
+    @classmethod
     def load(cls, path: Path) -> "Baselines":
         """From an HTML report, the output of --json, or a checkpoint's mlaquant.json."""
         path = path / MANIFEST if path.is_dir() else path

@@ -10,6 +10,7 @@ from mlaquant.evaluate.reports import GateResult
 from mlaquant.gates import DEFAULT_REGRESSION, EVERY_TASK, Gates, flag_of
 from mlaquant.progress import log
 
+_ONLY_BASELINE = "Only the baseline has these, on the same problems or prompts: "
 _ROUNDING = 1e-12
 """So that a drop from 0.9 to 0.85 is within 0.05."""
 
@@ -61,10 +62,11 @@ def judge(result: Validation, gates: Gates, baseline: Validation | None = None) 
         for name, limit in gates.by_task(gate).items():
             if name.lower() not in measured:
                 verdicts.append(_held(result, _Figure(gate, f"Score on {name}", None, True, name), gate, limit))
+    result = replace(result, warnings=[x for x in result.warnings if not x.startswith(_ONLY_BASELINE)])
     if baseline:
         verdicts += _against(result, baseline, gates)
         if missing := [was.name for was, now in _paired(result, baseline) if not now]:
-            warning = f"Only the baseline has these, on the same problems or prompts: {', '.join(missing)}"
+            warning = _ONLY_BASELINE + ", ".join(missing)
             log.warning("%s", warning)
             result = replace(result, warnings=[*result.warnings, warning])
     return replace(result, max_kl=gates.max_kl, gates=verdicts, passed=all(gate.passed for gate in verdicts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -110,10 +110,13 @@ class Record:
     """One measurement's entry in the manifest of a local folder of ours. For any other, it does nothing.
 
     Nor does it for a checkpoint that is its own reference, which would pass any gate.
+    `decoding` is a hash of the prompts and the draft, if this measurement decodes.
     """
 
-    def __init__(self, checkpoint: Checkpoint, reference: Checkpoint, windows: Windows) -> None:
-        self._checkpoint, self._folder = checkpoint, checkpoint.location.folder
+    def __init__(
+        self, checkpoint: Checkpoint, reference: Checkpoint, windows: Windows, decoding: str | None = None
+    ) -> None:
+        self._checkpoint, self._folder, self._decoding = checkpoint, checkpoint.location.folder, decoding
         self._key: dict[str, Any] = {}
         itself = self._folder.resolve() == reference.location.folder.resolve()
         if not checkpoint.location.repo and not itself and Manifest.load(self._folder):
@@ -127,11 +130,27 @@ class Record:
                     "windows": list(windows.ids.shape),
                 }
 
+    @property
+    def digest(self) -> str:
+        return digest_of(self._key)
+
     def find(self) -> Validation | None:
-        manifest = Manifest.load(self._folder) if self._key else None
-        entries = manifest.validations if manifest else []
         with _readable(self._checkpoint):
-            return next((Validation.from_dict(e["result"]) for e in entries if e["measured_on"] == self._key), None)
+            return Validation.from_dict(entry["result"]) if (entry := self._entry()) else None
+
+    def recall(self, tasks: Mapping[str, str]) -> tuple[Validation | None, Validation | None]:
+        """The recorded first pass, and the same with this decoding and just these tasks, by name and digest."""
+        if not (found := self.find()):
+            return None, None
+        scores, first_pass = {(x.name, x.digest): x for x in found.tasks}, replace(found, decode=None, tasks=[])
+        if tasks.items() - scores.keys() or self._decoding not in (None, self._entry().get("decoding")):
+            return first_pass, None
+        decode = found.decode if self._decoding else None
+        return first_pass, replace(found, decode=decode, tasks=[scores[task] for task in tasks.items()])
+
+    def _entry(self) -> dict[str, Any]:
+        manifest = Manifest.load(self._folder) if self._key else None
+        return next((x for x in manifest.validations if x["measured_on"] == self._key), {}) if manifest else {}
 
     def save(self, result: Validation) -> None:
         """Add the result, and drop those that were measured on other files. Earlier decoding and tasks are kept."""
@@ -172,4 +191,6 @@ class Record:
             result = replace(result, decode=result.decode or earlier.decode, tasks=list(tasks.values()))
         kept = [x for x in entries if x["measured_on"]["files"] == self._key["files"] and x["measured_on"] != self._key]
         entry = {"measured_on": self._key, "reference_fingerprint": self._fingerprint}
+        if decoding := self._decoding or self._entry().get("decoding"):
+            entry["decoding"] = decoding
         return [*kept, entry | {"result": asdict(result.for_storing())}]

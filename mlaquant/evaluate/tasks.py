@@ -42,6 +42,10 @@ class Task:
     prompts: list[list[int]]
     limits: list[int]
 
+    @property
+    def digest(self) -> str:
+        return digest_of([self.prompts, self.limits, [problem.answer for problem in self.problems]])
+
 
 def load_tasks(
     names: bool | Source | Sequence[Source],
@@ -52,7 +56,7 @@ def load_tasks(
     seed: int,
 ) -> list[Task]:
     tasks: list[Task] = []
-    for source in dict.fromkeys(_sources(names)):
+    for source in find_tasks(names):
         if isinstance(source, str):
             name, problems = source, list(islice(GENERATORS[source](seed), samples or DEFAULT_SAMPLES))
         else:
@@ -65,6 +69,11 @@ def load_tasks(
         taken = any(task.name == name for task in tasks)
         tasks.append(Task(f"{name} ({len(tasks) + 1})" if taken else name, problems, prompts, limits))
     return tasks
+
+
+def find_tasks(names: bool | Source | Sequence[Source]) -> list[str | Path]:
+    """The names of built-in tasks, and the paths of files that exist."""
+    return list(dict.fromkeys(_sources(names)))
 
 
 def _sources(names: bool | Source | Sequence[Source]) -> Iterator[str | Path]:
@@ -142,7 +151,7 @@ def score(task: Task, reference: list[Reply], checkpoint: list[Reply]) -> TaskRe
     low, high = paired_interval(gained, lost, total)
     return TaskReport(
         name=task.name,
-        digest=digest_of([task.prompts, task.limits, [problem.answer for problem in task.problems]]),
+        digest=task.digest,
         samples=total,
         reference_score=sum(expected) / total,
         score=sum(got) / total,

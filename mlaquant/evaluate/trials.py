@@ -4,10 +4,13 @@ import json
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 
 import torch
 
+from mlaquant.checkpoint.files import digest_of
 from mlaquant.checkpoint.location import locate
+from mlaquant.checkpoint.manifest import SourceIdentity
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.errors import explained
 from mlaquant.evaluate import decode, tasks
@@ -61,8 +64,18 @@ class Trials:
             decode.require_spill_room(self.prompts, configs[0].vocab_size)
 
     @property
-    def task_names(self) -> list[str]:
-        return [task.name for task in self._tasks]
+    def task_digests(self) -> dict[str, str]:
+        """By name."""
+        return {task.name: task.digest for task in self._tasks}
+
+    @cached_property
+    def decoding_digest(self) -> str | None:
+        """A hash of what decides the figures of decoding, beside the two models. None if it is not asked for."""
+        if not self.prompts:
+            return None
+        options, draft = self._options, self._draft()
+        drafter = vars(SourceIdentity.of(draft)) if draft else options.drafts_by_mtp
+        return digest_of([vars(self.prompts), drafter, options.draft_tokens])
 
     def run(self, result: Validation, progress: Progress, cache: Cache) -> SavedLogits:
         """Add to the one-pass result."""
@@ -75,16 +88,18 @@ class Trials:
         warnings = [*(decode.caveats(report) if report else []), *(x for task in scores for x in tasks.caveats(task))]
         for warning in warnings:
             log.warning("%s", warning)
-        result = replace(result, decode=report, tasks=scores, warnings=result.warnings + warnings)
+        result = replace(result, decode=report, tasks=scores, warnings=list(dict.fromkeys(result.warnings + warnings)))
         passages = steps.passages() if steps else []
         return SavedLogits(result, passages, self._spellings(passages))
+
+    def _draft(self) -> Checkpoint | None:
+        name = self._options.draft
+        return open_checkpoint(locate(name)) if name and not self._options.drafts_by_mtp else None
 
     def _run_reference(
         self, steps: decode.Decoding | None, progress: Progress, cache: Cache
     ) -> list[list[tasks.Reply]]:
-        models, options = [self._reference], self._options
-        if options.draft and not options.drafts_by_mtp:
-            models.append(open_checkpoint(locate(options.draft)))
+        models, options = [self._reference, *filter(None, [self._draft()])], self._options
         asked = [[x.prompts, x.limits, [(p.kind.cue, p.kind.max_tokens) for p in x.problems]] for x in self._tasks]
         with cache.tape(
             models,

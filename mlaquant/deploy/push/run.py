@@ -28,6 +28,20 @@ MESSAGE = "Upload a checkpoint with mlaquant"
 _FINDINGS_SHOWN = 5
 
 
+class AnotherModel(InputError):
+    """The repository holds one, and nobody asked to replace it."""
+
+    def __init__(self, repo: str, files: list[str], flag: str = "--overwrite") -> None:
+        super().__init__(repo, files, flag)
+        self.repo, self.files, self._flag = repo, files, flag
+
+    def __str__(self) -> str:
+        return (
+            f"{self.repo} holds another model: {first_of(self.files)!r} would be replaced or deleted. Pass "
+            f"{self._flag} to replace it, or --create-pr to propose that, or choose another name."
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class PushResult:
     """After a dry run, the lists say what would have been done."""
@@ -202,9 +216,5 @@ def _allowed_changes(
 ) -> Changes:
     changes = compare(files, state.files)
     if changes.replaces_model and not may_replace and not state.new_branch:
-        differing = [name for name in changes.stale + changes.changed if name != CARD]
-        raise InputError(
-            f"{remote.name} holds another model: {first_of(differing)!r} would be replaced or deleted. Pass "
-            "--overwrite to replace it, or --create-pr to propose that, or choose another name."
-        )
+        raise AnotherModel(remote.name, [name for name in changes.stale + changes.changed if name != CARD])
     return changes

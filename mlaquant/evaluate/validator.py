@@ -1,0 +1,120 @@
+"""Measuring checkpoints against one reference on one text, judging them, and recording the results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlaquant.checkpoint.files import digest_of
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.devices import resolve_device
+from mlaquant.errors import CheckFailed
+from mlaquant.evaluate.baseline import Baselines
+from mlaquant.evaluate.cache import Cache
+from mlaquant.evaluate.comparison import Candidate, recipe_of
+from mlaquant.evaluate.judging import judge, require_tasks
+from mlaquant.evaluate.kept import KeptResult
+from mlaquant.evaluate.logits_file import SavedLogits
+from mlaquant.evaluate.metrics import Validation
+from mlaquant.evaluate.one_pass import one_pass, require_same_model
+from mlaquant.evaluate.record import Record
+from mlaquant.evaluate.reports import GateResult
+from mlaquant.evaluate.request import PROBLEMS, RUNTIME, STEPS, Request
+from mlaquant.progress import Progress, log
+from mlaquant.stream.text import load_windows
+from mlaquant.stream.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from mlaquant.evaluate.server import Server
+    from mlaquant.evaluate.trials import Trials
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    checkpoint: Checkpoint
+    baseline: Validation | None
+    trials: Trials | None
+
+
+class Validator:
+    """Making one and its subjects checks every checkpoint, file and gate, and runs no model."""
+
+    def __init__(
+        self, request: Request, reference: Checkpoint, baselines: Baselines | None, server: Server | None = None
+    ) -> None:
+        self._request, self.reference, self._baselines, self._server = request, reference, baselines, server
+        self._cache, self._device = Cache.of(request.cache), resolve_device(request.device)
+        text = request.text, request.samples, request.seq_len, request.trust_remote_code
+        self._windows = load_windows(reference, *text, column=request.column, seed=request.seed)
+        self._tokenizer = load_tokenizer(reference, request.trust_remote_code) if request.report else None
+
+    def subject(self, name: str, checkpoint: Checkpoint) -> Subject:
+        require_same_model(checkpoint, self.reference)
+        count, length = self._windows.ids.shape
+        baseline = self._baselines.choose(name, self._windows.digest, (count, length)) if self._baselines else None
+        trials = self._trials(checkpoint) if self._request.decode or self._request.tasks else None
+        return Subject(name, checkpoint, baseline, trials)
+
+    def measure(self, subject: Subject, progress: Progress, *, reuse: bool = False) -> Candidate:
+        """With `reuse`, what was measured on the same files in the same way is judged again, and not measured."""
+        checkpoint, request = subject.checkpoint, self._request
+        candidate = Candidate(name=subject.name, bytes=checkpoint.nbytes, recipe=recipe_of(checkpoint))
+        decoding = subject.trials.decoding_digest if subject.trials else None
+        record = Record(checkpoint, self.reference, self._windows, decoding)
+        try:
+            saved = self._what_is_left(subject, record, progress) if reuse else self._measure(subject, None, progress)
+        except CheckFailed as error:
+            record.save_verdict([GateResult.not_finite(str(error))])
+            return replace(candidate, error=str(error))
+        result = judge(saved.validation, request.gates, subject.baseline)
+        if reuse and result.for_storing() == record.find():
+            record.save_verdict(result.gates)
+        else:
+            record.save(result)
+        saved = replace(saved, validation=result)
+        if request.save_logits is not None:
+            saved.save(Path(request.save_logits).expanduser())
+        if self._server:
+            from mlaquant.evaluate.endpoint import compare_server
+
+            result = compare_server(saved, self._server, request.max_distance, progress)
+        return replace(candidate, validation=result)
+
+    def _measure(self, subject: Subject, first_pass: Validation | None, progress: Progress) -> SavedLogits:
+        result = first_pass or one_pass(
+            subject.checkpoint, self.reference, self._windows, self._device, progress, self._cache, self._tokenizer
+        )
+        return subject.trials.run(result, progress, self._cache) if subject.trials else SavedLogits(result, [], {})
+
+    def _what_is_left(self, subject: Subject, record: Record, progress: Progress) -> SavedLogits:
+        trials, kept = subject.trials, None
+        if report := self._request.report:
+            key = digest_of([record.digest, trials and [trials.decoding_digest, trials.task_digests]])
+            kept = KeptResult(Path(report).expanduser(), key)
+            first_pass, earlier = None, kept.load()
+        else:
+            first_pass, earlier = record.recall(trials.task_digests if trials else {})
+        if earlier:
+            log.info("These files were measured already")
+            return SavedLogits(earlier, [], {})
+        saved = self._measure(subject, first_pass, progress)
+        if kept:
+            kept.save(saved.validation)
+        return saved
+
+    def _trials(self, checkpoint: Checkpoint) -> Trials:
+        from mlaquant.evaluate.trials import Trials, Wanted  # these bring in the runtime's kernels
+        from mlaquant.runtime.session import Options
+
+        request = self._request
+        wanted = Wanted(
+            decode=request.decode, tasks=request.tasks, seed=request.seed, **request.given(*STEPS, *PROBLEMS)
+        )
+        options, trust = Options(**request.given(*RUNTIME)), request.trust_remote_code
+        trials = Trials(checkpoint, self.reference, self._windows, wanted, options, self._device, trust)
+        require_tasks(request.gates, list(trials.task_digests))
+        if self._server and trials.prompts:
+            self._server.require_context(max(map(len, trials.prompts.ids)) + trials.prompts.steps)
+        return trials
