@@ -9,14 +9,18 @@ from pathlib import Path
 from string import ascii_lowercase as LETTERS
 from typing import Any
 
-from mlaquant.errors import InputError
+from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.problems import TEXT, WORKED, Problem, as_number, choice_problem, schema_problem, worked_problem
 from mlaquant.evaluate.schemas import check_schema
-from mlaquant.stream.data_files import ROW_READERS, SEPARATORS, Rows, filled_rows, open_text
+from mlaquant.parsing import parse_json
+from mlaquant.stream.data_files import ROW_READERS, Rows, read_rows
+from mlaquant.stream.records import clean_text
+from mlaquant.stream.tables import SEPARATORS, bare_rows
 
 _PROMPTS, _ANSWERS = {"question", "prompt"}, {"answer", "schema"}
 _COLUMNS = {*_PROMPTS, *_ANSWERS, "choices", *LETTERS}
 _BARE_COLUMNS = ("question", "a", "b", "c", "d", "answer")
+MAX_TASK_BYTES = 2**30
 _EXPECTED = (
     "A problem is a 'question' or 'prompt' with an 'answer' or a 'schema'; "
     "a table with no header has six cells to a row: the question, four choices and a letter."
@@ -27,6 +31,9 @@ def read_problems(path: Path) -> list[Problem]:
     """Every problem of a file, checked to its end."""
     if path.suffix.lower() not in ROW_READERS:
         raise InputError(f"{path} is not a task file: its name must end in one of {', '.join(ROW_READERS)}.")
+    with explained(f"reading {path}"):
+        if path.stat().st_size > MAX_TASK_BYTES:
+            raise InputError(f"{path} is larger than the limit of 1 GiB for a task file. Keep a sample of it.")
     with closing(_rows(path)) as rows:
         problems = [problem for place, row in rows if (problem := _problem(row, place, f"{path}, {place}"))]
     if not problems:
@@ -40,14 +47,14 @@ def read_problems(path: Path) -> list[Problem]:
 def _rows(path: Path) -> Rows:
     separator = _bare_separator(path) if path.suffix.lower() in (".csv", ".tsv") else None
     if separator is None:
-        yield from ROW_READERS[path.suffix.lower()](path)
+        yield from read_rows(path, _PROMPTS | _ANSWERS)
         return
-    with open_text(path) as file:
-        for place, cells in filled_rows(path, file, separator):
+    with closing(bare_rows(path, separator)) as rows:
+        for place, cells in rows:
             if len(cells) != len(_BARE_COLUMNS):
                 raise InputError(
                     f"{path}, {place} has {len(cells)} cells, not the question, four choices and a letter. "
-                    f"A cell that holds {separator!r} or a line break must be in double quotes."
+                    "A cell that holds the separator or a line break must be in double quotes."
                 )
             yield place, dict(zip(_BARE_COLUMNS, cells, strict=True))
 
@@ -55,9 +62,9 @@ def _rows(path: Path) -> Rows:
 def _bare_separator(path: Path) -> str | None:
     """The separator, if the table opens with a problem as MMLU's own files do, and not with a header."""
     for separator in SEPARATORS:
-        with open_text(path) as file:
+        with closing(bare_rows(path, separator)) as rows:
             try:
-                _, first = next(filled_rows(path, file, separator), ("", []))
+                _, first = next(rows, ("", []))
             except InputError:  # quotes look broken under the wrong separator
                 continue
         cells = [cell.strip().lower() for cell in first]
@@ -119,13 +126,13 @@ def _texts(cells: dict[str, Any], name: str, where: str) -> Iterator[str]:
 def _text(cells: dict[str, Any], name: str, where: str) -> str:
     if _is_blank(cell := cells[name]) or isinstance(cell, list | dict | bytes):
         raise InputError(f"{where} has {cell!r:.40} in '{name}', where text or a number should be.")
-    return str(cell).replace("\r\n", "\n").replace("\r", "\n").strip()
+    return clean_text(str(cell), where).strip()
 
 
 def _schema(cell: Any, where: str) -> Any:
     try:
-        schema = json.loads(cell if isinstance(cell, str) else json.dumps(cell))
-    except (ValueError, TypeError, RecursionError) as error:
+        schema = parse_json(cell if isinstance(cell, str) else json.dumps(cell))
+    except (ValueError, TypeError) as error:
         raise InputError(f"{where} has a 'schema' that is not valid JSON ({error}).") from error
     check_schema(schema, where)
     return schema

@@ -1,7 +1,6 @@
 """From rows to records: choosing the column, reading its cells as text or chats, and shuffling."""
 
 import heapq
-import json
 import random
 import re
 from collections.abc import Iterable, Iterator
@@ -10,15 +9,18 @@ from itertools import chain, islice
 from typing import Any
 
 from mlaquant.errors import InputError, did_you_mean
+from mlaquant.parsing import parse_json
 from mlaquant.progress import log
 from mlaquant.stream.data_files import Row
 
 Chat = list[dict[str, Any]]
 
 _TEXT_NAMES, _CHAT_NAMES = ("text", "content"), ("messages", "conversations")
+USUAL_COLUMNS = _TEXT_NAMES + _CHAT_NAMES
+_MESSAGE_KEYS = ("role", "from", "content", "value", "tool_calls")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant"}
 _ROWS_SEEN = 1000
-_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
 # A CSV has no types, so its numbers and truth values are told from text by their spelling.
 _NOT_PROSE = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|true|false|nan|", re.IGNORECASE)
 _KINDS = {int: "a number", float: "a number", bool: "true or false", dict: "an object", list: "a list"}
@@ -77,7 +79,7 @@ def _choose_column(name: str, rows: list[dict[str, Any]], wanted: str | None) ->
         return wanted
     if wanted is None:
         texts = [column for column in columns if any(_holds_text(row.get(column)) for row in rows)]
-        usual = [column for column in columns if column.lower() in _TEXT_NAMES + _CHAT_NAMES]
+        usual = [column for column in columns if column.lower() in USUAL_COLUMNS]
         matches = [column for column in usual if column in texts] or usual or texts or columns
         problem = f"It is unclear which column of {name} holds the text."
     else:
@@ -96,7 +98,9 @@ def _holds_text(cell: Any) -> bool:
 
 
 def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and any(isinstance(x, dict) and ("role" in x or "from" in x) for x in cell)
+    return isinstance(cell, list) and any(
+        key.lower() in ("role", "from") for x in cell if isinstance(x, dict) for key in x
+    )
 
 
 def _content(cell: Any, column: str | None, where: str) -> str | Chat:
@@ -105,7 +109,7 @@ def _content(cell: Any, column: str | None, where: str) -> str | Chat:
     if cell is None or cell == []:
         return ""
     if isinstance(cell, str):
-        return _text(cell, where) if cell.strip() else ""
+        return clean_text(cell, where) if cell.strip() else ""
     if not _is_chat(cell):
         kind = _KINDS.get(type(cell), f"a value of type {type(cell).__name__}")
         inside = "" if column is None else f" in '{column}'"
@@ -124,8 +128,8 @@ def _decoded(cell: str, column: str | None, where: str) -> Any:
     if not _WRITTEN_CHAT.match(cell):
         return cell
     try:
-        return chat if _is_chat(chat := json.loads(cell)) else cell
-    except (ValueError, RecursionError) as error:
+        return chat if _is_chat(chat := parse_json(cell)) else cell
+    except ValueError as error:
         if column is None or column.lower() in _TEXT_NAMES:  # a corpus of code may start like a chat
             return cell
         raise InputError(
@@ -134,19 +138,26 @@ def _decoded(cell: str, column: str | None, where: str) -> Any:
 
 
 def _message(message: Any, where: str) -> dict[str, Any]:
-    # Parquet gives each message every key that any has, as null.
-    fields = {key: x for key, x in message.items() if x is not None} if isinstance(message, dict) else {}
+    pairs = message.items() if isinstance(message, dict) else ()
+    keys, fields = set(), {}
+    for written, value in pairs:
+        keys.add(key := written.lower() if written.lower() in _MESSAGE_KEYS else written)
+        if value is not None:  # Parquet gives each message every key that any has, as null
+            if key in fields:
+                raise InputError(f"{where} has '{key}' twice, in different spellings. Keep one.")
+            fields[key] = value
     role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", ""))
-    if not isinstance(role, str) or not message.keys() & {"content", "value", "tool_calls"}:
+    if not isinstance(role, str) or not keys & {"content", "value", "tool_calls"}:
         raise InputError(f"{where} needs 'role' and 'content', or 'from' and 'value'.")
     parts = content if isinstance(content, list) else [content]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f"{where} has content that is not text. Only text, or a list of text parts, is read.")
-    return fields | {"role": _ROLES.get(role.lower(), role.lower()), "content": _text("".join(map(str, texts)), where)}
+    role = clean_text(role.lower(), where)
+    return fields | {"role": _ROLES.get(role, role), "content": clean_text("".join(map(str, texts)), where)}
 
 
-def _text(text: str, where: str) -> str:
+def clean_text(text: str, where: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

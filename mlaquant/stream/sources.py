@@ -6,14 +6,15 @@ from contextlib import closing
 from pathlib import Path
 
 from mlaquant.errors import InputError, explained
-from mlaquant.stream.data_files import ROW_READERS
+from mlaquant.parsing import open_text
+from mlaquant.stream.data_files import ROW_READERS, read_rows
 from mlaquant.stream.hub_data import HubData
-from mlaquant.stream.records import read_records, shuffled
+from mlaquant.stream.records import USUAL_COLUMNS, read_records, shuffled
 from mlaquant.stream.tokenizer import Encoder
 
 Source = str | os.PathLike[str]
 
-_FILE_SUFFIXES = (*ROW_READERS, ".txt", ".text", ".md", ".raw", ".arrow", ".xlsx", ".gz", ".zst", ".zip")
+_FILE_SUFFIXES = (*ROW_READERS, ".txt", ".text", ".md", ".raw", ".arrow", ".xls", ".xlsx", ".gz", ".zst", ".zip")
 # Far more than any tokenizer packs into a token, so the records that are kept always suffice.
 _CHARACTERS_PER_TOKEN = 64
 
@@ -21,7 +22,7 @@ _CHARACTERS_PER_TOKEN = 64
 def find_source(source: Source) -> Path | HubData:
     """A file that exists wins over a Hub data set of the same spelling."""
     name = os.fspath(source)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on an unknown user)
     with explained(f"reading {path}"):
         if name and path.is_dir():
             raise InputError(f"{path} is a folder. Give a file in it; several can be given.")
@@ -46,8 +47,17 @@ def tokens_of(
         with closing(source.rows(seed)) as rows:
             yield from map(encoder.record, read_records(source.name, rows, column))
     elif is_plain(source):
+        _refuse_binary(source)
         yield encoder.first_tokens(source, count)
     else:
-        with closing(ROW_READERS[source.suffix.lower()](source)) as rows:
+        with closing(read_rows(source, {*USUAL_COLUMNS, (column or "text").lower()})) as rows:
             records = shuffled(read_records(str(source), rows, column), seed, _CHARACTERS_PER_TOKEN * count)
         yield from map(encoder.record, records)
+
+
+def _refuse_binary(path: Path) -> None:
+    """An archive can be valid UTF-8, and plain text has no syntax that would show it."""
+    if path.is_file():  # a pipe can be read only once
+        with open_text(path) as file:
+            if "\0" in file.read(4096):
+                raise InputError(f"{path} is a binary file, not text. Unpack it, or save its text as UTF-8.")
