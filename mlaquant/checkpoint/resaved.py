@@ -1,0 +1,59 @@
+"""Side files that an editor saved with a byte order mark. transformers reads only plain UTF-8."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mlaquant.checkpoint.files import MAX_JSON_BYTES
+from mlaquant.errors import InputError, explained, first_of
+from mlaquant.parsing import open_text
+
+_READ_BY_TRANSFORMERS = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+
+
+def resaved_warnings(folder: Path) -> list[str]:
+    if not (names := _resaved(folder, _READ_BY_TRANSFORMERS)):
+        return []
+    return [
+        f"{first_of(names)} has a byte order mark or is UTF-16, and is copied as it is. Engines will refuse or "
+        "misread it: save it as UTF-8 without a mark"
+    ]
+
+
+@contextmanager
+def as_plain_utf8(folder: Path) -> Iterator[Path]:
+    """The folder, or a stand-in of links in which such files are plain."""
+    if not (names := _resaved(folder, (*_READ_BY_TRANSFORMERS, "config.json"))):
+        yield folder
+        return
+    with TemporaryDirectory(prefix="mlaquant-") as scratch:
+        with explained(f"copying the tokenizer of {folder}"):
+            for path in folder.iterdir():
+                if path.name not in names:
+                    Path(scratch, path.name).symlink_to(path.absolute())
+                elif path.stat().st_size > MAX_JSON_BYTES:
+                    raise InputError(f"{path} is larger than the limit of 256 MiB.")
+                else:
+                    with open_text(path) as file:
+                        Path(scratch, path.name).write_text(file.read(), "utf-8")
+        yield Path(scratch)
+
+
+def _resaved(folder: Path, names: tuple[str, ...]) -> list[str]:
+    found = []
+    for name in names:
+        if (folder / name).is_file():
+            with open_text(folder / name) as file:
+                found += [name] * (file.encoding != "utf-8")
+    return found
