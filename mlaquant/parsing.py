@@ -69,7 +69,7 @@ class LimitedLoader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node | None, tuple[int, int, int]] = {}
         """The levels, values and characters of each finished node."""
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if isinstance(event, yaml.AliasEvent):
             if (node := super().compose_node(parent, index)) not in self._sizes:

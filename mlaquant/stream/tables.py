@@ -90,7 +90,7 @@ def trimmed(cells: list[str]) -> list[str]:
 
 def _top_of(lines: Iterator[str]) -> tuple[list[str], str | None]:
     """The first lines, and the separator that Excel's `sep=` declares. What is skipped stays as a blank line."""
-    top = []
+    top: list[str] = []
     for line in lines:
         if declared := _DECLARED.fullmatch(line):
             return [*top, "\n", *islice(lines, _LINES_SEEN)], declared[2]
