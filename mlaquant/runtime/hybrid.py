@@ -27,7 +27,7 @@ from mlaquant.runtime.weights import Weights
 from mlaquant.stream.attention import ATTENTION, WITH_SINKS, watching_cache
 from mlaquant.stream.config import build_config, config_errors
 from mlaquant.stream.loader import Loader
-from mlaquant.stream.stand_ins import Call
+from mlaquant.stream.stand_ins import Call, use_short_chunks
 
 _Arguments = dict[str, Any]
 
@@ -151,6 +151,8 @@ class HybridDecoder(Stepper):
                 module.variance_epsilon = self._config.rms_norm_eps  # as the engines; transformers has 1e-6
             elif name in ("self_attn", "linear_attn"):
                 module.forward = partial(self._attend, module.forward)
+                if hasattr(module, "conv1d"):
+                    use_short_chunks(module)
             elif name == architecture.family.experts:
                 block = modules[name.rpartition(".")[0]]
                 layer.set_submodule(name, hybrid_modules.experts(weights, prefix, block, module, share, kernels))
