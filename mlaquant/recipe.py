@@ -11,11 +11,18 @@ import yaml
 from mlaquant.errors import InputError, did_you_mean, explained
 from mlaquant.families.described import clean_description
 from mlaquant.followup import GATE_KEYS, FollowUp, as_gates, gates_in
+from mlaquant.parsing import LimitedLoader, reject_repeated_keys
 from mlaquant.scheme import COMPRESSED_TENSORS, INT4_GROUPS, MODELOPT, NVFP4_BLOCK, Scheme
 
 RECIPE_VERSION = 1
 MAX_RECIPE_BYTES = 2**20
 NAMED_RECIPES = Path(__file__).parent / "recipes"
+_YAML_HINTS = {
+    "alias": "A pattern that starts with * needs quotes in YAML.",
+    "character '\\t'": "YAML takes spaces, not tabs.",
+    "mapping values are not allowed": "A title needs a # before it, and a value that holds ': ' needs quotes.",
+    "unacceptable character": "Save it as UTF-8.",
+}
 
 SOLVERS = ("gptq", "guided")
 """The methods that need calibration data."""
@@ -224,37 +231,23 @@ def load_recipe(name: str | os.PathLike[str]) -> Recipe:
     try:
         return _parse(data)
     except (InputError, yaml.YAMLError, RecursionError, ValueError) as error:
-        hint = "\nA pattern that starts with * needs quotes in YAML." if "alias" in str(error) else ""
+        hint = next((f"\n{hint}" for words, hint in _YAML_HINTS.items() if words in str(error)), "")
         raise InputError(f"Recipe {path}: {error}{hint}") from error
 
 
 def _parse(data: bytes) -> Recipe:
     if len(data) > MAX_RECIPE_BYTES:
         raise InputError("It is larger than the limit of 1 MiB.")
-    # The node tree still shows a key given twice, which a loaded mapping would hide.
-    loader = yaml.SafeLoader(data)
+    loader = LimitedLoader(data)
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise InputError("It must hold lines of 'key: value', such as 'format: int4'.")
-    nodes = _by_key(root)
-    if isinstance(gates := nodes.get("gates"), yaml.MappingNode):
-        for limits in _by_key(gates).values():
-            if isinstance(limits, yaml.MappingNode):
-                _by_key(limits)
-    settings = {key: loader.construct_object(node, deep=True) for key, node in nodes.items()}
+    reject_repeated_keys(root)
+    settings: dict[str, Any] = {}
+    for key_node, value_node in root.value:
+        if not isinstance(key_node, yaml.ScalarNode):
+            raise InputError(f"The key on line {key_node.start_mark.line + 1} is not a word.")
+        settings[key_node.value.lower().replace("-", "_")] = loader.construct_object(value_node, deep=True)
     if settings.pop("version", RECIPE_VERSION) != RECIPE_VERSION:
         raise InputError(f"This mlaquant reads recipes of 'version: {RECIPE_VERSION}'. Upgrade it.")
     return Recipe().override(settings)
-
-
-def _by_key(mapping: yaml.MappingNode) -> dict[str, yaml.Node]:
-    nodes: dict[str, yaml.Node] = {}
-    for key_node, value_node in mapping.value:
-        line = key_node.start_mark.line + 1
-        if not isinstance(key_node, yaml.ScalarNode):
-            raise InputError(f"The key on line {line} is not a word.")
-        key = key_node.value.lower().replace("-", "_")
-        if key in nodes:
-            raise InputError(f"'{key}' is given twice, the second time on line {line}. Keep one.")
-        nodes[key] = value_node
-    return nodes

@@ -246,7 +246,7 @@ def test_a_bad_record_is_named_before_any_work(toy, tmp_path, run, monkeypatch, 
     [
         ("a.csv", "q,1,2,3,4,A\n\nq, too,1,2,3,4,A\n", "line 3 has 7 cells"),
         ("a.csv", "q,1,2,3,4,A\nq,1,2,3,4,E\n", "line 2 has the answer 'E'"),
-        ("a.csv", "My quiz,,\nquestion,answer,note\nq,a,n\n", "line 2 has no 'prompt' or 'question', only 'My quiz'"),
+        ("a.csv", "My,own,quiz\nquestion,answer,note\nq,a,n\n", "line 2 has no 'prompt' or 'question', only 'My'"),
         ("a.csv", "question,answer\n", "has no problems"),
         ("a.jsonl", '{"question": "q", "answer": "a"}\n{', "line 2 is not valid JSON"),
         ("a.txt", "q a", "must end in one of"),

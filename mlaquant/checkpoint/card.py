@@ -12,6 +12,7 @@ import xxhash
 import yaml
 
 from mlaquant.checkpoint.files import checksum, partial_of, publish
+from mlaquant.parsing import LimitedLoader
 from mlaquant.quoting import printable
 
 CARD = "README.md"
@@ -60,7 +61,7 @@ def metadata_of(card: str) -> dict[str, Any] | None:
     """None if it cannot be read."""
     text = front_matter(card)[0]
     try:
-        metadata = (yaml.safe_load(text) or {}) if len(text) <= _MAX_METADATA else None
+        metadata = (yaml.load(text, LimitedLoader) or {}) if len(text) <= _MAX_METADATA else None
     except (yaml.YAMLError, RecursionError, ValueError):
         return None
     return metadata if isinstance(metadata, dict) else None

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.card import CARD, side_checksum
+from mlaquant.checkpoint.field_types import require_types
 from mlaquant.checkpoint.files import MANIFEST, digest_of, read_json, write_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError, first_of
@@ -108,7 +109,9 @@ class Manifest:
         try:
             data["source"] = SourceIdentity(**data["source"])
             data["stages"] = {name: FinishedStage(**stage) for name, stage in data["stages"].items()}
-            manifest = cls(**data)
+            require_types(manifest := cls(**data))
+            if manifest.calibration and not isinstance(manifest.calibration["sketch"], str):
+                raise TypeError("'sketch' is not a text")
             escapes = any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged ({error}). Remove the folder, or choose another.") from error

@@ -11,6 +11,7 @@ import click
 import mlaquant
 from mlaquant.cli import check, dequantize, generate, plan, push, quantize, rename, split, validate
 from mlaquant.errors import MlaquantError, explained
+from mlaquant.quoting import printable
 from mlaquant.stopping import Terminated, stopping_on_sigterm
 
 INTERRUPTED = 130
@@ -63,7 +64,9 @@ def _report(error: click.ClickException | click.Abort | MlaquantError | Terminat
         click.echo(message, err=True)
     else:
         message, code = str(error), error.exit_code
-        click.echo("Error: " * isinstance(error, MlaquantError) + message, err=True)
+        click.echo(
+            "Error: " * isinstance(error, MlaquantError) + "\n".join(map(printable, message.split("\n"))), err=True
+        )
     if json_to:
         click.echo(json.dumps({"error": message, "exit_code": code}), json_to)
     return code

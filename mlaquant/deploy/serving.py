@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mlaquant.checkpoint.card import code, fenced
 from mlaquant.engines import KTRANSFORMERS, SGLANG, TRANSFORMERS, VLLM, Verdict
+from mlaquant.parsing import open_text
 from mlaquant.recipe import Recipe
 
 _TITLES = {VLLM: "vLLM", SGLANG: "SGLang", KTRANSFORMERS: "KTransformers", TRANSFORMERS: "transformers"}
@@ -19,7 +20,10 @@ def serving(folder: Path, engines: Mapping[str, Verdict], target: Recipe, nvfp4:
         "for loading; mlaquant did not start the engines."
     ]
     settings = folder / "tokenizer_config.json"
-    own_code = settings.is_file() and b'"auto_map"' in settings.read_bytes()
+    own_code = False
+    if settings.is_file():
+        with open_text(settings) as file:
+            own_code = '"auto_map"' in file.read()
     for engine, verdict in engines.items():
         if verdict.loads:
             flags = [found[1] for note in verdict.notes if (found := _ADVISED_FLAG.search(note))]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlaquant.checkpoint.field_types import require_types
 from mlaquant.evaluate.reports import DecodeReport, Details, EndpointReport, GateResult, TaskReport
 
 
@@ -89,6 +90,7 @@ class Validation:
             tasks=[TaskReport(**task) for task in data.get("tasks", [])],
             gates=[GateResult(**gate) for gate in data.get("gates", [])],
         )
+        require_types(result.for_storing())
         return result if "gates" in data else result.gated(result.max_kl)
 
 
