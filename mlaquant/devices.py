@@ -74,7 +74,7 @@ class Memory:
     def parse(cls, device: torch.device, size: str | int | None) -> "Memory":
         if size is None:
             return cls(device)
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).strip().lower())
+        match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).strip().lower())
         if not match or (isinstance(size, str) and not match[2] and float(match[1]) < 2**20):
             raise InputError(f"--max-memory cannot be '{size}'. Give a size with its unit, such as 24GiB or 500MB.")
         return cls(device, int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")))

@@ -54,6 +54,8 @@ def explained(doing: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise ResourceError(f"Out of memory while {doing}. {again}") from error
+        if "home directory" in str(error):  # from Path.expanduser
+            raise InputError(f"Failed while {doing}: a path starts with ~, but not with a user's home.") from error
         error.add_note(f"while {doing}")
         raise
 

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from mlaquant.errors import InputError, ResourceError
+from mlaquant.parsing import parse_json
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -29,18 +30,9 @@ _SPARE_BYTES = 16 * 2**20
 def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is larger than the limit of 256 MiB.")
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result and result[key] != value:
-                raise InputError(f"{path} gives '{key}' twice, with different values. Keep one.")
-            result[key] = value
-        return result
-
     try:
-        value = json.loads(path.read_bytes(), object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
+        value = parse_json(path.read_bytes())
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object.")

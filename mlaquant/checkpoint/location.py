@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mlaquant.checkpoint.files import CONFIG, MANIFEST, require_room
 from mlaquant.checkpoint.tensors import Stored, read_header
-from mlaquant.errors import InputError, MlaquantError, ResourceError
+from mlaquant.errors import InputError, MlaquantError, ResourceError, explained
 from mlaquant.progress import log
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
@@ -86,8 +86,10 @@ def is_foreign(name: str) -> bool:
 def locate(source: str | os.PathLike[str]) -> Location:
     """A folder that exists wins over a Hub id of the same spelling."""
     name = os.fspath(source)
-    path = Path(name).expanduser()
-    if path.is_dir():
+    with explained(f"looking for {name}"):
+        path = Path(name).expanduser()
+        is_folder = path.is_dir()
+    if is_folder:
         if (path / CONFIG).is_file():
             return Location(name, path)
         if (path / MANIFEST).is_file():

@@ -10,6 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from mlaquant.progress import Progress, log
+from mlaquant.quoting import printable
 
 
 class _Lines(logging.Handler):
@@ -17,7 +18,7 @@ class _Lines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(label + record.getMessage(), file=sys.stderr, flush=True)
+        print(label + "\n".join(map(printable, record.getMessage().split("\n"))), file=sys.stderr, flush=True)
 
 
 class _Bar(Progress):
