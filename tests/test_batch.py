@@ -137,7 +137,8 @@ def test_tasks_and_drafts_are_reused_only_where_they_are_the_same(job, source, m
     first = job(*tasks, 2, *draft)["validation"]
     assert [x["gate"] for x in first["gates"]] == ["max_kl", "min_top1", "max_task_drop", "min_draft_acceptance"]
     assert job(*tasks, 2, *draft)["validation"] == first
-    assert job("--no-push")["validation"] | {"gates": None} == first | {"tasks": [], "decode": None, "gates": None}
+    drafts_alone = job("--no-push", *draft)["validation"]
+    assert drafts_alone["decode"] == first["decode"] and not drafts_alone["tasks"]
     assert job(*tasks, 2, *draft)["validation"] == first and measured == ["one_pass", "run"]
     job(*tasks, 2, *draft, "--draft-tokens", 2)
     assert job(*tasks, 3)["validation"]["tasks"][0]["samples"] == 3 and measured == ["one_pass", "run", "run", "run"]

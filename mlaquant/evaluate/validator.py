@@ -94,8 +94,10 @@ class Validator:
             key = digest_of([record.digest, trials and [trials.decoding_digest, trials.task_digests]])
             kept = KeptResult(Path(report).expanduser(), key)
             first_pass, earlier = None, kept.load()
-        else:
+        elif trials or subject.baseline:  # a gate must not judge a task that this run did not ask for
             first_pass, earlier = record.recall(trials.task_digests if trials else {})
+        else:
+            first_pass, earlier = None, record.find()
         if earlier:
             log.info("These files were measured already")
             return SavedLogits(earlier, [], {})
