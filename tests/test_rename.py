@@ -300,10 +300,10 @@ def test_any_format_passes_with_its_calibration_record(glm, tmp_path, out):
     with editing(ours) as tensors:
         tensors["model.layers.0.mlp.up_proj.qweight"] = tensors.pop("model.layers.0.mlp.up_proj.weight").int()
     with editing_json(ours / "mlaquant.json") as manifest:
-        manifest["calibration"] = {"sketch": "ff:AAA="}
+        manifest["calibration"] = record = {"digest": "0", "samples": 1, "seq_len": 2, "sketch": "ff:AAA="}
     (ours / "mlaquant-expert-load.json").write_text('{"version":1}')
     rename(ours, out, to=V3)
-    assert json_of(out / "mlaquant.json")["calibration"] == {"sketch": "ff:AAA="}
+    assert json_of(out / "mlaquant.json")["calibration"] == record
     for name in ("mlaquant-expert-load.json", "hf_quant_config.json"):
         assert (out / name).read_bytes() == (ours / name).read_bytes()
     assert json_of(out / "config.json")["quantization_config"] == json_of(ours / "config.json")["quantization_config"]

@@ -9,6 +9,7 @@ from mlaquant.checkpoint.field_types import require_types
 from mlaquant.checkpoint.files import MANIFEST, digest_of, read_json, write_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError, first_of
+from mlaquant.recipe import CHOICES
 from mlaquant.version import VERSION
 
 FORMAT_VERSION = 1
@@ -95,6 +96,17 @@ class Manifest:
             return "the source's weights were modified after that job began"
         return None
 
+    def _require_parts(self) -> None:
+        """Those of its free-form fields that the card and validation read. Raises KeyError or TypeError."""
+        kinds: dict[str, type] = {"sketch": str}
+        if self.command == "quantize":
+            kinds |= {"digest": str, "samples": int, "seq_len": int}
+            if self.recipe["format"] not in CHOICES["format"] or self.recipe["layout"] not in CHOICES["layout"]:
+                raise TypeError("its recipe has an unknown 'format' or 'layout'")
+        for key, kind in kinds.items():
+            if self.calibration and type(self.calibration[key]) is not kind:
+                raise TypeError(f"'{key}' has a value of the wrong kind")
+
     def save(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"version": FORMAT_VERSION} | asdict(self))
 
@@ -110,8 +122,7 @@ class Manifest:
             data["source"] = SourceIdentity(**data["source"])
             data["stages"] = {name: FinishedStage(**stage) for name, stage in data["stages"].items()}
             require_types(manifest := cls(**data))
-            if manifest.calibration and not isinstance(manifest.calibration["sketch"], str):
-                raise TypeError("'sketch' is not a text")
+            manifest._require_parts()
             escapes = any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged ({error}). Remove the folder, or choose another.") from error

@@ -1,6 +1,7 @@
 """Reading an earlier report, to gate against it."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from html.parser import HTMLParser
 from pathlib import Path
@@ -100,7 +101,8 @@ def _from_page(page: str) -> str:
             if tag == "meta" and ("name", FORMAT) in attrs:
                 found.append(dict(attrs)["content"])
 
-    Finder().feed(page[:_HEAD_CHARACTERS].partition("</head>")[0])
+    with suppress(AssertionError):  # how html.parser gives up on a broken '<!['
+        Finder().feed(page[:_HEAD_CHARACTERS].partition("</head>")[0])
     if not found:
         raise ValueError("the page holds no figures")
     return found[0] or ""
