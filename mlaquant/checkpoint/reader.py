@@ -21,6 +21,10 @@ _OF_A_SPLIT = (files.SPLIT_MANIFEST, files.SGLANG_MAP, files.KTRANSFORMERS_LOAD)
 _TOOL_FOLDERS = (".git", ".cache", "__pycache__")
 
 
+class PointsOutside(InputError):
+    """Unlike a missing shard, this does not pass once a download ends."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     location: Location
@@ -150,7 +154,7 @@ def read_tensors(folder: Path, location: Location | None = None) -> tuple[list[s
     shards = sorted(set(listed.values()))
     for shard in shards:
         if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise InputError(f"{index} points outside its folder, to {shard}.")
+            raise PointsOutside(f"{index} points outside its folder, to {shard}.")
     if absent := [shard for shard in shards if location.shard_size(shard) is None]:
         raise InputError(f"{index} lists {first_of(absent)}, which is missing. Download it again.")
 

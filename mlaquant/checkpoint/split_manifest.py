@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from mlaquant.checkpoint.field_types import require_types
 from mlaquant.checkpoint.files import SPLIT_MANIFEST, partial_of, publish, read_json
 from mlaquant.errors import InputError
 
@@ -73,11 +74,15 @@ class SplitManifest:
             raise InputError(f"{path} has 'version' {version!r}; this mlaquant reads {FORMAT_VERSION}. Upgrade it.")
         try:
             data["shards"] = {name: Shard(**x) for name, x in data["shards"].items()}
-            manifest = cls(**data)
-            ranks, experts = set(range(manifest.ranks)), set(range(manifest.experts))
+            require_types(manifest := cls(**data))
+            ranks = set(range(manifest.ranks))
             sound = (
-                all(
-                    len(row) == manifest.physical_experts and set(row) <= experts
+                0 < manifest.experts <= manifest.physical_experts
+                and min(manifest.slots_per_rank) >= 0
+                and 0 <= (manifest.ranks_per_node or 0) <= manifest.ranks
+                and manifest.physical_to_logical
+                and all(
+                    len(row) == manifest.physical_experts and 0 <= min(row) <= max(row) < manifest.experts
                     for row in manifest.physical_to_logical
                 )
                 and all(

@@ -56,6 +56,8 @@ def _folder_problems(folder: Path, manifest: SplitManifest) -> Iterator[Problem]
     if read_json(folder / SGLANG_MAP) != {"physical_to_logical_map": manifest.physical_to_logical}:
         yield f"{where}/{SGLANG_MAP}", "SGLang would look for experts on ranks that lack them.", _AGAIN
     (_, architecture), (shards, tensors) = read_config(Location(where, folder)), read_tensors(folder)
+    if len(manifest.physical_to_logical) != architecture.layers:
+        raise InputError(f"its split's manifest does not have the model's {architecture.layers} layers")
     if unlisted := [name for name in manifest.shards_for(ranks) if name not in shards]:
         yield f"{where}/{first_of(unlisted)}", "The index does not list it, so engines would not read it.", _AGAIN
 

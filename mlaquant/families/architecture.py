@@ -103,6 +103,8 @@ class Architecture:
             value = config.get(key)
             if type(value) is not int or value <= 0:
                 raise InputError(f"{origin}: '{key}' must be a positive whole number, not {value!r}.")
+            if value >= 2**63:
+                raise InputError(f"{origin}: '{key}' is past the limit of 2^63, which no model comes near.")
             return value
 
         return cls(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mlaquant.checkpoint.files import CONFIG, MODELOPT_CONFIG, read_json
 from mlaquant.checkpoint.location import Location, locate
-from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
+from mlaquant.checkpoint.reader import Checkpoint, PointsOutside, open_checkpoint
 from mlaquant.checkpoint.tensors import Spec
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.convert.selection import matching
@@ -82,6 +82,8 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
     if path.name == CONFIG and location.shard_names():
         try:
             whole = open_checkpoint(replace(location, repo=None), recipe.family)
+        except PointsOutside:
+            raise
         except InputError as error:
             notes.append(f"The weights cannot be read yet, so this follows the config: {error}")
         else:

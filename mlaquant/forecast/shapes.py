@@ -14,6 +14,7 @@ from mlaquant.deploy.check.shapes import (
     outer_shapes,
     routed_in_config,
 )
+from mlaquant.errors import InputError
 from mlaquant.families import EMBEDDING, EXPERT_LINEARS, Architecture, layer_prefix, text_config
 
 _MIMO_DRAFTS = 3
@@ -36,7 +37,10 @@ def tensor_shapes(config: dict[str, Any], architecture: Architecture, experts: S
 
 def experts_per_token(config: dict[str, Any]) -> int:
     model = Model(text_config(config), None, partial=False)
-    return model.number("num_experts_per_tok") or model.number("num_experts_per_token") or 1
+    count = model.number("num_experts_per_tok") or model.number("num_experts_per_token") or 1
+    if count >= 2**63:
+        raise InputError("The config's 'num_experts_per_tok' is past the limit of 2^63, which no model comes near.")
+    return count
 
 
 def _weights(modules: Shapes) -> Shapes:

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from mlaquant.checkpoint.files import read_json
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.resaved import as_plain_utf8
 from mlaquant.errors import InputError
 from mlaquant.stream.config import build_config
 from mlaquant.stream.data_files import open_text
@@ -27,7 +28,8 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
             "Read it, then pass --trust-remote-code to run it."
         )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
+        with as_plain_utf8(folder) as plain:
+            tokenizer = AutoTokenizer.from_pretrained(plain, config=config, trust_remote_code=trust_remote_code)
     except Exception as error:  # tokenizers raises plain Exceptions
         raise InputError(
             f"The tokenizer of {name} does not load; check tokenizer.json and {settings.name}. {error}"

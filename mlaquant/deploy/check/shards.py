@@ -117,15 +117,18 @@ def _read_headers(source: Folder, shards: list[str], faults: list[Fault]) -> Ite
 
 def _parse_header(text: bytes, path: Path, size: int) -> dict[str, Stored]:
     """safetensors opens only whole files, so its conditions are tested here: the tensors must tile the file."""
-    entries = json.loads(text)
-    entries.pop("__metadata__", None)
+    entries = json.loads(text.decode())
+    json.dumps(entries, ensure_ascii=False, allow_nan=False).encode()  # Python alone reads NaN and half characters
+    if (metadata := entries.pop("__metadata__", None)) is not None and {*map(type, metadata.values())} - {str}:
+        raise InputError("its '__metadata__' holds other values than texts")
     tensors, base, position = {}, 8 + len(text), 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in DTYPES:
             raise InputError(f"{name} has the unknown type {entry['dtype']}")
         tensor = tensors[name] = Stored(name, entry["dtype"], tuple(entry["shape"]), path, base + position)
-        if not all(type(x) is int and x >= 0 for x in tensor.shape):
-            raise InputError(f"{name} has the shape {entry['shape']}")
+        numbers = [*entry["shape"], *entry["data_offsets"]]
+        if not isinstance(entry["shape"], list) or not all(type(x) is int and 0 <= x < 2**64 for x in numbers):
+            raise InputError(f"{name} has the shape {entry['shape']} and the offsets {entry['data_offsets']}")
         if entry["data_offsets"] != [position, position := position + tensor.nbytes]:
             raise InputError(f"the offsets of {name} do not fit its shape, or those of its neighbours")
     if base + position != size:
