@@ -18,7 +18,7 @@ from tests.test_decode_validation import PlainSession, forbid_work, greedy, logi
 from tests.toys import editing, editing_json, json_of
 
 KEY = "not-a-real-key"
-SMALL = {"samples": 2, "seq_len": 12, "decode_samples": 4, "decode_tokens": 5}
+SMALL = {"samples": 2, "seq_len": 12, "decode_samples": 4, "decode_tokens": 5, "device": "cpu"}
 FLAGS = [part for name, value in SMALL.items() for part in (f"--{name.replace('_', '-')}", value)]
 
 
@@ -156,6 +156,9 @@ def test_a_fault_in_decoding_alone_or_on_one_prompt_is_found(pair, mock, ask):
     mock.spoil = lambda prompt, step, logits: logits.roll(7) if step else logits
     got = ask(code=1).json["endpoint"]["server_to_runtime"]
     assert got["prefill_distance"] < 1e-4 and got["decode_distance"] > 0.05
+    limit = 0.9 * got["decode_distance"]
+    assert max(got["distance"], got["worst_prompt_distance"] / 3) < limit  # the prefills hide it
+    ask("--max-distance", limit, code=1)
 
     start = json_of(pair.saved)["passages"][0]["prompt"]
     start += json_of(pair.saved)["passages"][0]["reference"]["tokens"]

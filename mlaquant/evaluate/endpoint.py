@@ -49,6 +49,8 @@ def compare_server(saved: SavedLogits, server: Server, max_distance: float | Non
     file, engine = _agreement(reference, ours, saved.spellings), _agreement(runtime, served, saved.spellings)
     result, limit = saved.validation, MAX_DISTANCE if max_distance is None else max_distance
     bad_file = _differs(file, MAX_FILE_DISTANCE) if result.max_kl is None else not result.kl <= result.max_kl
+    # A server that strays is asked again, so bad decode kernels bring in many sound prefills.
+    bad_engine = _differs(engine, limit) or (engine.decode_distance or 0) > limit
     report = EndpointReport(
         url=server.url,
         model=server.model,
@@ -57,7 +59,7 @@ def compare_server(saved: SavedLogits, server: Server, max_distance: float | Non
         server_to_runtime=engine,
         server_to_reference=_agreement(reference, served, saved.spellings),
         max_distance=limit,
-        fault=_fault(bad_file, _differs(engine, limit)),
+        fault=_fault(bad_file, bad_engine),
     )
     return replace(result, endpoint=report, passed=result.passed and report.fault is None)
 
