@@ -211,6 +211,8 @@ def make_release(folder, name, quantized=True, **sizes):
             tensor.normal_(0, 0.1 if "sinks" not in key else 1)
     model.save_pretrained(folder)
     tensors = tensors_of(folder)
+    if name != "kimi_linear":  # transformers 5.17 saves some of these in BF16
+        tensors |= {key: x.float() for key, x in tensors.items() if key.endswith("e_score_correction_bias")}
     for path in list(folder.iterdir()):
         path.unlink()
     tensors = _AS_RELEASED.get(name, _with_draft_layer)(tensors, text)

@@ -14,7 +14,7 @@ from mlaquant.evaluate import trials
 from tests.oracles import decoded, token_kl, whole_model, windows_of, with_weights
 from tests.toys import add_mtp_layer, editing_json, json_of
 
-SMALL = {"samples": 2, "seq_len": 24, "decode_samples": 3, "decode_tokens": 6}
+SMALL = {"samples": 2, "seq_len": 24, "decode_samples": 3, "decode_tokens": 6, "device": "cpu"}
 
 
 def greedy(model, prompt, count):
@@ -95,7 +95,7 @@ def test_every_figure_matches_whole_passes(pair, text, monkeypatch, runtime):
     assert report.kl_by_prompt == pytest.approx(kl.mean(1).tolist(), rel=1e-3)
     assert report.kl_standard_error == pytest.approx(float(kl.mean(1).std()) / 3**0.5, rel=1e-2)
     assert report.top1_agreement == pytest.approx(float(torch.stack(same).float().mean()))
-    assert result.kl == validate(pair.out, pair.source, text=text, samples=2, seq_len=24).kl
+    assert result.kl == validate(pair.out, pair.source, text=text, samples=2, seq_len=24, device="cpu").kl
 
 
 def test_a_fault_in_the_cache_shows_at_its_step_and_not_in_one_pass(pair, text, monkeypatch, run):

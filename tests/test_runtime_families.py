@@ -78,7 +78,8 @@ def test_the_commands_run_a_release_and_its_output(release, name, run, text):
     source, output = released(release(name), name)
     flags = ["--trust-remote-code", "--device", "cpu"]
     got = run("generate", source.folder, "--prompt", "abc", "--max-tokens", 3, *flags).json
-    assert len(got["token_ids"]) == 3 and got["cached_tokens_per_rank"] == [got["prompt_tokens"] + 2]
+    assert len(got["token_ids"]) == 3 or got["stopped_by"] == "end_token"  # random weights may choose it
+    assert got["cached_tokens_per_rank"] == [got["prompt_tokens"] + len(got["token_ids"]) - 1]
     flags += ["--text", text, "--samples", 2, "--seq-len", 32, "--decode", "--decode-tokens", 3]
     flags += ["--tasks", "arithmetic", "--task-samples", 1, "--task-max-tokens", 2]
     report = run("validate", output.folder, "--reference", source.folder, *flags).json
