@@ -40,8 +40,8 @@ class Budget:
     def shrink(self, experts: int) -> bool:
         """Take less from now on, since so many experts did not fit. False if there is no less to take."""
         if experts > 1:
-            self.chunk_experts = min(self.chunk_experts, experts // 2)
-            self.pass_experts = min(self.pass_experts, experts // 2)
+            fewer = 3 * experts // 4  # a miss is mostly narrow, and small chunks leave a GPU's solver idle
+            self.chunk_experts, self.pass_experts = min(self.chunk_experts, fewer), min(self.pass_experts, fewer)
         elif self.expert_tokens > _FEWEST_EXPERT_TOKENS:
             self.expert_tokens //= 2
         else:
