@@ -1,7 +1,8 @@
 """Time the calibrated methods on one DeepSeek-V3 MoE layer at real size, from FP8 files to the output. Linux only.
 
 The weights and tokens are random, and the vocabulary has 4096 entries, so that the layer is all that counts. Each job
-runs in a process of its own, after the same job on a toy, which does the imports and compiles the kernels.
+runs in a process of its own, after the same job on a toy, which does the imports and compiles the kernels. They
+start up together, and are timed in turn.
 A job is `gptq` or `guided`, or one of them with a limit for --max-memory, such as `guided@24GiB`.
 """
 
@@ -135,8 +136,12 @@ class Phases:
 def one_job(work: Path, job: str, options: argparse.Namespace, device: torch.device) -> None:
     method, _, limit = job.partition("@")
     settings = {"method": method, "format": options.format, "calibration": work / "text.txt", "device": str(device)}
-    quantize(work / "toy", work / "output", **settings, samples=2, seq_len=options.seq_len)
-    rmtree(work / "output")
+    output = work / f"output-{os.getpid()}"
+    quantize(work / "toy", output, **settings, samples=2, seq_len=options.seq_len)
+    rmtree(output)
+    torch.cuda.empty_cache()
+    (work / f"ready-{os.getpid()}").touch()
+    input()
     os.sync()  # so that no job pays for another's writes
     for path in (work / "source").glob("*.safetensors") if options.cold else ():
         with path.open("rb") as file:
@@ -146,7 +151,7 @@ def one_job(work: Path, job: str, options: argparse.Namespace, device: torch.dev
     logging.getLogger("mlaquant").setLevel(logging.INFO)
     began, phases = time.perf_counter(), Phases(device)
     settings |= {"samples": options.samples, "seq_len": options.seq_len, "max_memory": limit or None}
-    result = quantize(work / "source", work / "output", **settings)
+    result = quantize(work / "source", output, **settings)
     seconds = time.perf_counter() - began
     for phase, spent in sorted(phases.seconds().items(), key=lambda item: -item[1]):
         print(f"  {spent:6.2f} s  {phase}")
@@ -177,19 +182,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         work, began = Path(name), time.perf_counter()
         make_layer(work / "toy", device, not options.bf16, **TOY)
-        make_layer(work / "source", device, not options.bf16, **TOY if options.toy else {})
         write_random_text(work / "text.txt", options.samples * options.seq_len)
+        command = [sys.executable, __file__, *sys.argv[1:], "--inside", name]
+        jobs = [
+            subprocess.Popen(command, env=os.environ | {"BENCH_JOB": x}, stdin=subprocess.PIPE) for x in options.jobs
+        ]
+        make_layer(work / "source", device, not options.bf16, **TOY if options.toy else {})
         torch.cuda.empty_cache()
         size = sum(path.stat().st_size for path in (work / "source").iterdir()) / 1e9
         print(f"{card}, {os.cpu_count()} cores; {options.samples} x {options.seq_len} tokens")
         print(f"Made {size:.2f} GB in {time.perf_counter() - began:.0f} s\n", flush=True)
-        failed = False
-        for job in options.jobs:
-            command = [sys.executable, __file__, *sys.argv[1:], "--inside", name]
-            failed |= bool(subprocess.run(command, env=os.environ | {"BENCH_JOB": job}).returncode)
+        while any(job.poll() is None and not (work / f"ready-{job.pid}").exists() for job in jobs):
+            time.sleep(0.1)
+        for job in jobs:
+            job.communicate(b"go\n")
             for path in work.glob("output*"):
                 rmtree(path)
-        sys.exit(failed)
+        sys.exit(any(job.returncode for job in jobs))
 
 
 if __name__ == "__main__":
