@@ -10,8 +10,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import mlaquant
-from mlaquant.checkpoint.card import code, fenced, table
 from mlaquant.deploy.card import card_to_publish
+from mlaquant.quoting import code, fenced, table
 from tests.toys import editing_json, files_of, json_of
 
 BODY = "# Toy\r\n\r\nIt scores 99.9 on everything. ---\r\n"

@@ -197,6 +197,8 @@ CASES = [
     Case("index-invalid", INDEX, "int4", file(INDEX, lambda _: b"[]")),
     Case("index-invalid", INDEX, "int4", keys(INDEX, "weight_map", x="../other.safetensors")),
     warning("index-invalid", INDEX, "int4", file(INDEX, ABSENT)),
+    warning("file-encoding", "config.json", "int4", file("config.json", lambda x: x.decode().encode("utf-8-sig"))),
+    warning("file-encoding", "tokenizer.json", "int4", file("tokenizer.json", lambda x: x.decode().encode("utf-16"))),
     Case("index-mismatch", f"{UP}.weight", "modelopt", wrong_shard),
     Case("shard-missing", ".safetensors", "modelopt", file(f"{UP}.weight", ABSENT)),
     Case("shard-damaged", ".safetensors", "modelopt", file(f"{UP}.weight", lambda data: data[:-1])),

@@ -14,11 +14,10 @@ from safetensors.torch import save
 
 import mlaquant
 from mlaquant import Gates, InputError
-from mlaquant.checkpoint import streaming
+from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.checkpoint.split_reader import open_model, open_rank
-from mlaquant.checkpoint.tensors import read_header
 from mlaquant.deploy.card import card_to_publish
 from mlaquant.deploy.check.shards import read_contents
 from mlaquant.deploy.check.sources import Folder
@@ -80,14 +79,14 @@ def measured(toy, text, tmp_path_factory):
 
 
 def test_safetensors_headers(tmp_path):
-    """Our three readers are held against the library, which the engines use."""
+    """Our reader is held against the library, which the engines use."""
     data = save({"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.uint8), "c": torch.ones(0)}, {"format": "pt"})
     end, path = 8 + int.from_bytes(data[:8], "little"), tmp_path / "model.safetensors"
 
     def attempt(draw):
         text = damage_json(draw, json.loads(data[8:end]))
         start = len(text).to_bytes(8, "little") + text
-        path.write_bytes(whole := scramble(draw, data) if draw.random() < 0.2 else start + data[end:])
+        path.write_bytes(scramble(draw, data) if draw.random() < 0.2 else start + data[end:])
         contents = read_contents(Folder(Location("toy", tmp_path)))
         try:
             with safe_open(path, "pt") as file:
@@ -95,9 +94,8 @@ def test_safetensors_headers(tmp_path):
         except SafetensorError:
             expected = None
         assert bool(contents.faults) == (expected is None), "check and safetensors disagree"
-        streamed = streaming._parse_header(path, whole[: 8 + int.from_bytes(whole[:8], "little")], len(whole))
-        assert streamed == read_header(path) == contents.tensors
-        assert {name: x.shape for name, x in streamed.items()} == expected
+        assert read_header(path) == contents.tensors
+        assert {name: x.shape for name, x in contents.tensors.items()} == expected
 
     fuzz(400, attempt)
 

@@ -17,10 +17,10 @@ from types import SimpleNamespace
 import pytest
 
 from mlaquant import quantize
+from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.checkpoint.shard_store import ShardStore, at_hand, traffic
-from mlaquant.checkpoint.tensors import read_header
 from mlaquant.convert.scratch import estimate_streaming
 from mlaquant.families import split_layer
 from tests.toys import INDEX, files_of, json_of, shards_of
@@ -147,8 +147,10 @@ def test_check_reads_headers_and_scales_but_no_byte_of_a_weight(hub, source, out
             file.write(data)
     hub.files.clear()
     hub.files.update(files_of(out))
+    hub.files["tokenizer.json"] = hub.files["tokenizer.json"].decode().encode("utf-8-sig")
 
     printed = hub.run("check", "org/toy@v1", code=1)
+    assert "[file-encoding] tokenizer.json" in printed
     assert re.findall(r"Error \[(.+?)]", printed) == ["scale-finite", "fused-scale"] and "Not checked" in printed
     served = [x for x in hub.served if x[0].endswith(".safetensors")]
     headers = sum(8 + int.from_bytes(data[:8], "little") for data in shards_of(out).values())

@@ -15,7 +15,7 @@ import yaml
 from huggingface_hub import constants
 
 import mlaquant
-from mlaquant.checkpoint.tensors import read_header
+from mlaquant.checkpoint.headers import read_header
 from mlaquant.deploy.push import contents, failures
 from tests.mock_hub import READ_TOKEN, SIGNATURE, TOKEN, Refusal, mock_hub, require_loopback
 from tests.toys import editing_json, files_of

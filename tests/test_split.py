@@ -15,8 +15,9 @@ from safetensors.torch import load_file, save_file
 
 from mlaquant import InputError, Recipe, merge, quantize, split
 from mlaquant.checkpoint import copying
+from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.split_reader import open_model, open_rank
-from mlaquant.checkpoint.tensors import Stored, read_header
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.convert.stages import natural_order
 from mlaquant.deploy import rewriting, sorting
 from mlaquant.deploy.check.run import format_verdicts
@@ -263,7 +264,7 @@ def test_one_odd_expert_changes_the_verdicts_as_it_does_for_check(made, out, dam
     target = Recipe(tp=2, ep=2, eplb=True)
     with editing(shutil.copytree(made / "w4a4", out)) as tensors:
         damage(tensors)
-    tensors = sorting.named_tensors(source := open_model(out))
+    tensors = (source := open_model(out)).tensors()
     got = verdicts_of(source, tensors, sorting.expert_places(tensors, source.architecture), target)
     assert got == format_verdicts(str(out), target) != format_verdicts(str(made / "w4a4"), target)
 

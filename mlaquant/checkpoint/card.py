@@ -11,9 +11,8 @@ from typing import Any
 import xxhash
 import yaml
 
-from mlaquant.checkpoint.files import checksum, partial_of, publish
+from mlaquant.checkpoint.files import checksum, partial_of, publish, write_whole
 from mlaquant.parsing import LimitedLoader
-from mlaquant.quoting import printable
 
 CARD = "README.md"
 WHOLE, SERVING, ACCURACY = "card", "serving", "accuracy"
@@ -32,8 +31,7 @@ def read_card(folder: Path, errors: str = "surrogateescape") -> str:
 
 def write_card(folder: Path, text: str) -> None:
     if text != read_card(folder):
-        partial_of(folder / CARD).write_bytes(_bytes(text))
-        publish(folder / CARD)
+        write_whole(folder / CARD, _bytes(text))
 
 
 def marked(name: str, text: str) -> str:
@@ -90,34 +88,15 @@ def copy_side_file(source: Path, name: str, folder: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if card is None:
         shutil.copyfile(source / name, partial_of(target))
+        publish(target)
     else:
-        partial_of(target).write_bytes(card)
-    publish(target)
+        write_whole(target, card)
 
 
 def side_checksum(source: Path, name: str) -> str:
     """Of what `copy_side_file` writes, so that validating a checkpoint does not outdate what was made from it."""
     card = _without_figures(source, name)
     return checksum(source / name) if card is None else xxhash.xxh3_64_hexdigest(card)
-
-
-def code(text: object) -> str:
-    """Any text as inline code, which nothing in it can end."""
-    line = printable(str(text))
-    line = line.replace("|", r"\x7c").replace("<!--", r"\x3c!--")  # these would end a cell, or pass for a mark
-    ticks = "`" * (_longest_ticks(line) + 1)
-    return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
-
-
-def fenced(text: str, language: str) -> str:
-    ticks = "`" * max(3, _longest_ticks(text) + 1)
-    return f"{ticks}{language}\n{text.rstrip()}\n{ticks}"
-
-
-def table(*rows: tuple[str, ...]) -> str:
-    """The first row is the head."""
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
 def _span(card: str, name: str) -> tuple[int, int] | None:
@@ -134,7 +113,3 @@ def _without_figures(folder: Path, name: str) -> bytes | None:
 
 def _bytes(card: str) -> bytes:
     return card.encode("utf-8", "surrogateescape")
-
-
-def _longest_ticks(text: str) -> int:
-    return max(map(len, re.findall("`+", text)), default=0)

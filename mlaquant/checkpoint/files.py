@@ -28,8 +28,7 @@ _SPARE_BYTES = 16 * 2**20
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise InputError(f"{path} is larger than the limit of 256 MiB.")
+    require_small(path)
     try:
         value = parse_json(path.read_bytes())
     except ValueError as error:
@@ -39,12 +38,37 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def require_small(path: Path) -> None:
+    """For a file that is read whole."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than the limit of 256 MiB.")
+
+
+def require_version(path: Path, found: object, known: int) -> None:
+    """For a file in one of our own formats."""
+    if found != known:
+        raise InputError(f"{path} has 'version' {found!r}; this mlaquant reads {known}. Upgrade it.")
+
+
+def leaves_folder(name: str) -> bool:
+    """Whether a file name from an index, a manifest or the Hub points outside."""
+    return Path(name).is_absolute() or ".." in Path(name).parts
+
+
+def numbered_shards(count: int) -> list[str]:
+    return [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+
+
 def json_bytes(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def write_json(path: Path, value: object) -> None:
-    partial_of(path).write_bytes(json_bytes(value))
+    write_whole(path, json_bytes(value))
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    partial_of(path).write_bytes(data)
     publish(path)
 
 

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from mlaquant.checkpoint.files import CONFIG, MANIFEST, require_room
-from mlaquant.checkpoint.tensors import Stored, read_header
+from mlaquant.checkpoint.headers import read_header
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.errors import InputError, MlaquantError, ResourceError, explained
 from mlaquant.progress import log
 
@@ -63,6 +65,32 @@ class Location:
         with hub_errors(self.name):
             tree = list_repo_tree(self.repo, revision=self.commit, recursive=True)
             return {x.path: x.size for x in tree if isinstance(x, RepoFile) and not is_foreign(x.path)}
+
+    def start_of(self, name: str, count: int) -> bytes:
+        """The first bytes of a file on the Hub that has so many. A server that ignores the range is cut off."""
+        data = bytearray()
+        with self.request(name, 0, count) as response:
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= count:
+                    return bytes(data[:count])
+            raise ConnectionError
+
+    @contextmanager
+    def request(self, name: str, offset: int, length: int) -> Iterator[Any]:
+        """The Hub's answer to a range request, with its body unread."""
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
+
+        assert self.repo
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        with (
+            hub_errors(self.name),
+            http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=60) as response,
+        ):
+            response.raise_for_status()
+            yield response
 
     def download(self, sizes: Mapping[str, int]) -> None:
         """Bring these files into the Hub's cache."""

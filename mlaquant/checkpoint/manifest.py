@@ -6,7 +6,7 @@ from typing import Any
 
 from mlaquant.checkpoint.card import CARD, side_checksum
 from mlaquant.checkpoint.field_types import require_types
-from mlaquant.checkpoint.files import MANIFEST, digest_of, read_json, write_json
+from mlaquant.checkpoint.files import MANIFEST, digest_of, leaves_folder, read_json, require_version, write_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError, first_of
 from mlaquant.recipe import CHOICES
@@ -116,16 +116,14 @@ class Manifest:
         if not path.is_file():
             return None
         data = read_json(path)
-        if (version := data.pop("version", None)) != FORMAT_VERSION:
-            raise InputError(f"{path} has 'version' {version!r}; this mlaquant reads {FORMAT_VERSION}. Upgrade it.")
+        require_version(path, data.pop("version", None), FORMAT_VERSION)
         try:
             data["source"] = SourceIdentity(**data["source"])
             data["stages"] = {name: FinishedStage(**stage) for name, stage in data["stages"].items()}
             require_types(manifest := cls(**data))
             manifest._require_parts()
-            escapes = any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged ({error}). Remove the folder, or choose another.") from error
-        if escapes:
+        if any(map(leaves_folder, manifest.files)):
             raise InputError(f"{path} lists files outside its folder. Remove the folder, or choose another.")
         return manifest

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint import files
-from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, read_json
+from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, leaves_folder, read_json
 from mlaquant.checkpoint.location import Location, is_foreign
 from mlaquant.checkpoint.split_manifest import SplitManifest, is_split
 from mlaquant.checkpoint.tensors import Stored
@@ -134,6 +134,16 @@ def assemble(
     return Checkpoint(location, config, architecture, shards, weights, activation_scales)
 
 
+def read_index(index: Path) -> dict[str, str]:
+    """Tensor names to file names."""
+    listed = read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or not listed or not all(isinstance(x, str) for x in listed.values()):
+        raise InputError(f"{index}: 'weight_map' must map tensor names to file names.")
+    if outside := sorted(filter(leaves_folder, set(listed.values()))):
+        raise PointsOutside(f"{index} points outside its folder, to {outside[0]}.")
+    return listed
+
+
 def read_tensors(folder: Path, location: Location | None = None) -> tuple[list[str], dict[str, Stored]]:
     index, location = folder / INDEX, location or Location(str(folder), folder)
     if not index.exists():
@@ -148,13 +158,8 @@ def read_tensors(folder: Path, location: Location | None = None) -> tuple[list[s
         shard = found[0] if len(found) == 1 else "model.safetensors"
         return [shard], location.header(shard)
 
-    listed = read_json(index).get("weight_map")
-    if not isinstance(listed, dict) or not listed or not all(isinstance(x, str) for x in listed.values()):
-        raise InputError(f"{index}: 'weight_map' must map tensor names to file names.")
+    listed = read_index(index)
     shards = sorted(set(listed.values()))
-    for shard in shards:
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise PointsOutside(f"{index} points outside its folder, to {shard}.")
     if absent := [shard for shard in shards if location.shard_size(shard) is None]:
         raise InputError(f"{index} lists {first_of(absent)}, which is missing. Download it again.")
 

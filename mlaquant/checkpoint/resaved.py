@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mlaquant.checkpoint.files import MAX_JSON_BYTES
-from mlaquant.errors import InputError, explained, first_of
+from mlaquant.checkpoint.files import CONFIG, require_small
+from mlaquant.errors import explained, first_of
 from mlaquant.parsing import open_text
 
-_READ_BY_TRANSFORMERS = (
+READ_BY_TRANSFORMERS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -23,7 +23,7 @@ _READ_BY_TRANSFORMERS = (
 
 
 def resaved_warnings(folder: Path) -> list[str]:
-    if not (names := _resaved(folder, _READ_BY_TRANSFORMERS)):
+    if not (names := _resaved(folder, READ_BY_TRANSFORMERS)):
         return []
     return [
         f"{first_of(names)} has a byte order mark or is UTF-16, and is copied as it is. Engines will refuse or "
@@ -34,7 +34,7 @@ def resaved_warnings(folder: Path) -> list[str]:
 @contextmanager
 def as_plain_utf8(folder: Path) -> Iterator[Path]:
     """The folder, or a stand-in of links in which such files are plain."""
-    if not (names := _resaved(folder, (*_READ_BY_TRANSFORMERS, "config.json"))):
+    if not (names := _resaved(folder, (*READ_BY_TRANSFORMERS, CONFIG))):
         yield folder
         return
     with TemporaryDirectory(prefix="mlaquant-") as scratch:
@@ -42,9 +42,8 @@ def as_plain_utf8(folder: Path) -> Iterator[Path]:
             for path in folder.iterdir():
                 if path.name not in names:
                     Path(scratch, path.name).symlink_to(path.absolute())
-                elif path.stat().st_size > MAX_JSON_BYTES:
-                    raise InputError(f"{path} is larger than the limit of 256 MiB.")
                 else:
+                    require_small(path)
                     with open_text(path) as file:
                         Path(scratch, path.name).write_text(file.read(), "utf-8")
         yield Path(scratch)

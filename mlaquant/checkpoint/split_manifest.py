@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 from mlaquant.checkpoint.field_types import require_types
-from mlaquant.checkpoint.files import SPLIT_MANIFEST, partial_of, publish, read_json
+from mlaquant.checkpoint.files import SPLIT_MANIFEST, read_json, require_version, write_whole
 from mlaquant.errors import InputError
 
 FORMAT_VERSION = 1
@@ -64,14 +64,12 @@ class SplitManifest:
         return json_by_rows(data)
 
     def save(self, folder: Path) -> None:
-        partial_of(folder / SPLIT_MANIFEST).write_text(self.text())
-        publish(folder / SPLIT_MANIFEST)
+        write_whole(folder / SPLIT_MANIFEST, self.text().encode())
 
     @classmethod
     def load(cls, folder: Path) -> "SplitManifest":
         data = read_json(path := folder / SPLIT_MANIFEST)
-        if (version := data.pop("version", None)) != FORMAT_VERSION:
-            raise InputError(f"{path} has 'version' {version!r}; this mlaquant reads {FORMAT_VERSION}. Upgrade it.")
+        require_version(path, data.pop("version", None), FORMAT_VERSION)
         try:
             data["shards"] = {name: Shard(**x) for name, x in data["shards"].items()}
             require_types(manifest := cls(**data))

@@ -4,10 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, assemble, open_checkpoint, read_config, read_tensors
 from mlaquant.checkpoint.split_manifest import SplitManifest, is_split, rank_folder
-from mlaquant.checkpoint.tensors import Stored, read_header
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.errors import InputError, explained
 from mlaquant.families import Architecture, Role, split_layer
 

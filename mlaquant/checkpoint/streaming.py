@@ -3,7 +3,6 @@
 Its small files go to the Hub's cache as usual. Shards that are in that cache already are read there, and left there.
 """
 
-import json
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,16 +13,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from mlaquant.checkpoint.files import flush
+from mlaquant.checkpoint.files import flush, leaves_folder
+from mlaquant.checkpoint.headers import LENGTH_BYTES, BadHeader, header_length, parse_header, read_header
 from mlaquant.checkpoint.location import Location, hub_errors
 from mlaquant.checkpoint.shard_store import ShardStore
-from mlaquant.checkpoint.tensors import DTYPES, Stored, read_header
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.errors import InputError, ResourceError, explained
 
 T = TypeVar("T")
 RETRY_SECONDS = (0.1, 0.5, 2.0)
 """huggingface_hub itself resumes a download that breaks off. These are for when it gives up."""
-_MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 _CONNECTIONS = 8
 _ARRIVING = ".arriving"
 
@@ -37,7 +36,7 @@ class Streamed(Location):
     @cached_property
     def store(self) -> ShardStore:
         names = [name for name in self.sizes if name.endswith(".safetensors") and not (self.folder / name).is_file()]
-        if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+        if outside := list(filter(leaves_folder, names)):
             raise InputError(f"{self.name} lists a file outside its folder: {outside[0]}.")
         return ShardStore({self.scratch / name: self.sizes[name] for name in names}, self._download_shard)
 
@@ -52,45 +51,32 @@ class Streamed(Location):
         return self.sizes.get(name)
 
     def header(self, name: str) -> dict[str, Stored]:
-        path = self.scratch / name
-        return (
-            _parse_header(path, self._headers[path], self.sizes[name])
-            if path in self._headers
-            else super().header(name)
-        )
+        if (start := self._starts.get(path := self.scratch / name)) is None:
+            return super().header(name)
+        try:
+            header_length(start[:LENGTH_BYTES], self.sizes[name])
+            return parse_header(start[LENGTH_BYTES:], path, self.sizes[name])
+        except BadHeader as error:
+            raise InputError(f"{name} on the Hub is cut short or is no safetensors file ({error}).") from error
 
     def reach(self, layer: int | None) -> None:
         self.store.reach(layer)
 
     @cached_property
-    def _headers(self) -> dict[Path, bytes]:
+    def _starts(self) -> dict[Path, bytes]:
+        """Each shard up to the end of its header. Damage counts only once it is asked for, as the index lists it."""
+
         def fetch(path: Path) -> bytes:
-            size = 8 + int.from_bytes(_patiently(partial(self._start_of, path, 8)), "little")
-            fits = size <= min(self.store.sizes[path], _MAX_HEADER_BYTES)
-            return _patiently(partial(self._start_of, path, size)) if fits else b""
+            start_of = partial(self.start_of, path.relative_to(self.scratch).as_posix())
+            size = self.store.sizes[path]
+            start = _patiently(partial(start_of, LENGTH_BYTES)) if size >= LENGTH_BYTES else b""
+            try:
+                return _patiently(partial(start_of, LENGTH_BYTES + header_length(start, size)))
+            except BadHeader:
+                return start
 
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             return dict(zip(self.store.sizes, pool.map(fetch, self.store.sizes), strict=True))
-
-    def _start_of(self, path: Path, count: int) -> bytes:
-        """A server that ignores the range is cut off after it."""
-        from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
-
-        assert self.repo
-        if self.store.sizes[path] < count:
-            return b""
-        url, data = hf_hub_url(self.repo, path.relative_to(self.scratch).as_posix(), revision=self.commit), b""
-        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-        with (
-            hub_errors(self.name),
-            http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=60) as response,
-        ):
-            response.raise_for_status()
-            for piece in response.iter_bytes():
-                if len(data := data + piece) >= count:
-                    return data[:count]
-            raise ConnectionError
 
     def _download_shard(self, path: Path) -> None:
         from huggingface_hub import hf_hub_download
@@ -133,21 +119,3 @@ def _patiently(attempt: Callable[[], T]) -> T:
         except ResourceError:
             time.sleep(seconds)
     return attempt()
-
-
-def _parse_header(path: Path, data: bytes, size: int) -> dict[str, Stored]:
-    """Enough checks to plan by. safetensors makes the rest once the shard has arrived."""
-    tensors = {}
-    try:
-        for name, entry in json.loads(data[8:]).items():
-            if name != "__metadata__":
-                start, end = entry["data_offsets"]
-                if entry["dtype"] not in DTYPES:
-                    raise InputError(f"{name} in {path.name} has the unsupported type {entry['dtype']}.")
-                tensors[name] = stored = Stored(name, entry["dtype"], tuple(entry["shape"]), path, len(data) + start)
-                whole = all(type(x) is int and x >= 0 for x in (start, *stored.shape))
-                if not whole or stored.nbytes != end - start or len(data) + end > size:
-                    raise ValueError(f"{name} does not fit its place")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path.name} on the Hub is cut short or is no safetensors file ({error}).") from error
-    return tensors

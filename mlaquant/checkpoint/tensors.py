@@ -1,14 +1,10 @@
 """Tensors as safetensors files describe them."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-
-from mlaquant.errors import InputError
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -63,26 +59,3 @@ class Stored(Spec):
         width = self.shape[-1]
         offset = self.offset + start * width * DTYPES[self.dtype].itemsize
         return Stored(self.name, self.dtype, (stop - start, width), self.path, offset)
-
-
-def read_header(path: Path) -> dict[str, Stored]:
-    """The tensors of a file, after safetensors has checked the header against the file's size."""
-    try:
-        with safe_open(path, "numpy"):
-            pass
-    except SafetensorError as error:
-        raise InputError(
-            f"{path} is cut short or is no safetensors file ({error}). Download it again; "
-            "in a git clone, run 'git lfs pull'."
-        ) from error
-    with path.open("rb") as file:  # the library does not give out offsets
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        if entry["dtype"] not in DTYPES:
-            raise InputError(f"{name} in {path} has the unsupported type {entry['dtype']}.")
-    return {
-        name: Stored(name, entry["dtype"], tuple(entry["shape"]), path, 8 + size + entry["data_offsets"][0])
-        for name, entry in header.items()
-    }

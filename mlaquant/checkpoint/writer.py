@@ -11,7 +11,8 @@ from pathlib import Path
 from torch import Tensor
 
 from mlaquant.checkpoint.files import INDEX, partial_of, write_json
-from mlaquant.checkpoint.tensors import DTYPES, Spec, read_header
+from mlaquant.checkpoint.headers import read_header
+from mlaquant.checkpoint.tensors import DTYPES, Spec
 from mlaquant.checkpoint.transfer import Lane
 
 

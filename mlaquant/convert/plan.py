@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlaquant.checkpoint.files import INDEX, read_json
+from mlaquant.checkpoint.files import INDEX
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.metadata import Assignment, quantized_configs
-from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
+from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config, read_index
 from mlaquant.checkpoint.tensors import FLOATS, Spec, Stored
 from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.convert import sources
@@ -60,8 +60,8 @@ def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
         architecture.family.require_runnable()
     if location.repo and not recipe.format_given and (four_bits := sources.declared_four_bits(config)):
         location.fetch(only=INDEX)
-        listed = read_json(location.folder / INDEX).get("weight_map") if (location.folder / INDEX).exists() else None
-        if any(name.endswith((".weight_scale", ".scale")) for name in listed or ()):
+        listed = read_index(location.folder / INDEX) if (location.folder / INDEX).exists() else {}
+        if any(name.endswith((".weight_scale", ".scale")) for name in listed):
             sources.require_format(location.name, recipe, four_bits)
     return open_checkpoint(location, recipe.family)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+from mlaquant.checkpoint.files import numbered_shards
 from mlaquant.convert.steps import Step
 from mlaquant.families import split_layer
 
@@ -50,8 +51,7 @@ def into_stages(steps: Iterable[Step]) -> list[Stage]:
         layer, _ = split_layer(step.writes[0].name)
         layers[-1 if layer is None else layer].append(step)
     cut = {layer: _cut(layers[layer]) for layer in sorted(layers)}
-    count = sum(map(len, cut.values()))
-    names = (f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count))
+    names = iter(numbered_shards(sum(map(len, cut.values()))))
     return [
         Stage(None if layer < 0 else layer, {next(names): shard for shard in shards}) for layer, shards in cut.items()
     ]

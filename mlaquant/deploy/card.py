@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint import card as text
-from mlaquant.checkpoint.card import ACCURACY, CARD, SERVING, UNMEASURED, WHOLE, code, marked
+from mlaquant.checkpoint.card import ACCURACY, CARD, SERVING, UNMEASURED, WHOLE, marked
 from mlaquant.checkpoint.files import CONFIG, checksum, digest_of
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.output import locked
@@ -18,6 +18,7 @@ from mlaquant.engines import TRANSFORMERS, Verdict
 from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.card import accuracy
 from mlaquant.progress import log
+from mlaquant.quoting import code, fenced, table
 from mlaquant.recipe import Recipe
 
 _OF_THE_SOURCE = (
@@ -98,13 +99,13 @@ def _new_card(
         "## Accuracy",
         marked(ACCURACY, UNMEASURED),
         "## How it was made",
-        text.table(("Setting", "Value"), *_provenance(manifest, libraries)),
+        table(("Setting", "Value"), *_provenance(manifest, libraries)),
     ]
     header, body = text.front_matter(original)
     if original.strip():
         parts += ["## The source's card", "What follows, figures included, describes the source and not these files."]
     if header.strip():
-        parts.append(f"<details><summary>Its metadata</summary>\n\n{text.fenced(header, 'yaml')}\n\n</details>")
+        parts.append(f"<details><summary>Its metadata</summary>\n\n{fenced(header, 'yaml')}\n\n</details>")
     card = text.with_metadata("\n" + marked(WHOLE, "\n\n".join(parts)) + "\n\n" + body, metadata)
     return _with_serving(card, folder, manifest, engines, target)
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlaquant.checkpoint.copying import Contents, Joined
-from mlaquant.checkpoint.files import CONFIG, INDEX, SPLIT_MANIFEST, digest_of
+from mlaquant.checkpoint.files import CONFIG, INDEX, SPLIT_MANIFEST, digest_of, numbered_shards
 from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
 from mlaquant.checkpoint.output import check_destination
 from mlaquant.checkpoint.split_reader import is_split_root, open_model
 from mlaquant.checkpoint.writer import write_index
 from mlaquant.deploy import rewriting
 from mlaquant.deploy.coverage import damaged_shards
-from mlaquant.deploy.sorting import cut, named_tensors
+from mlaquant.deploy.sorting import cut
 from mlaquant.errors import InputError, explained, first_of
 from mlaquant.progress import Progress
 
@@ -47,7 +47,7 @@ def merge(
                 f"{first_of(x.resolve().as_posix() for x in damaged)} does not match its checksum. Copy it again."
             )
 
-    stored, manifest = named_tensors(source), source.split
+    stored, manifest = source.tensors(), source.split
     tensors: dict[str, Contents] = {}
     for name, members in manifest.stacks.items():
         if not members or not set(members) <= stored.keys():
@@ -55,7 +55,7 @@ def merge(
         parts = [stored.pop(member) for member in members]
         tensors[name] = Joined(parts[0].dtype, tuple(manifest.stack_shapes[name]), parts)
     pieces, carried = cut(tensors | stored), rewriting.carried_files(source)
-    shards = {f"model-{i:05}-of-{len(pieces):05}.safetensors": piece for i, piece in enumerate(pieces, 1)}
+    shards = dict(zip(numbered_shards(len(pieces)), pieces, strict=True))
 
     def finish(target: Path, _: Mapping[str, str]) -> None:
         write_index(target, list(shards))

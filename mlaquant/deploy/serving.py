@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from mlaquant.checkpoint.card import code, fenced
 from mlaquant.engines import KTRANSFORMERS, SGLANG, TRANSFORMERS, VLLM, Verdict
 from mlaquant.parsing import open_text
+from mlaquant.quoting import code, fenced
 from mlaquant.recipe import Recipe
 
 _TITLES = {VLLM: "vLLM", SGLANG: "SGLang", KTRANSFORMERS: "KTransformers", TRANSFORMERS: "transformers"}

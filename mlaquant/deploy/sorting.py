@@ -20,11 +20,6 @@ Places = Mapping[str, tuple[int, int] | None]
 _Tensor = TypeVar("_Tensor", bound=Contents)
 
 
-def named_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
-    """Every tensor, with a stack of experts cut into its matrices."""
-    return checkpoint.tensors()
-
-
 def expert_places(names: Iterable[str], architecture: Architecture) -> Places:
     """`expert_of` each tensor, asked once for each module."""
     modules = {name: module_of(name) for name in names}
@@ -33,7 +28,7 @@ def expert_places(names: Iterable[str], architecture: Architecture) -> Places:
 
 
 def sort_tensors(
-    checkpoint: Checkpoint, tensors: Mapping[str, Stored], manifest: SplitManifest, places: Places | None = None
+    checkpoint: Checkpoint, tensors: Mapping[str, Stored], manifest: SplitManifest, places: Places
 ) -> Iterator[tuple[str, list[int], dict[str, Stored]]]:
     """Each shard's name, its ranks and its tensors."""
     holders = defaultdict[tuple[int, int], set[int]](set)
@@ -42,7 +37,6 @@ def sort_tensors(
             for expert in experts:
                 holders[layer, expert].add(rank)
     kinds, everyone = defaultdict[tuple[str, tuple[int, ...]], dict[str, Stored]](dict), tuple(range(manifest.ranks))
-    places = places or expert_places(tensors, checkpoint.architecture)
     for name, tensor in tensors.items():
         if (place := places[name]) is None:
             kinds["shared", everyone][name] = tensor

@@ -22,7 +22,7 @@ from mlaquant.deploy.folders import Folders
 from mlaquant.deploy.launch import Launch, Serving
 from mlaquant.deploy.loads import read_loads
 from mlaquant.deploy.placement import Layout
-from mlaquant.deploy.sorting import expert_places, named_tensors, sort_tensors
+from mlaquant.deploy.sorting import expert_places, sort_tensors
 from mlaquant.deploy.verdicts import verdicts_of
 from mlaquant.errors import InputError
 from mlaquant.families import layer_prefix
@@ -77,7 +77,7 @@ def split(
         scaled = any(x.name.endswith(".input_scale") and ".experts." in x.name for x in source.activation_scales)
         serving = replace(serving, scaled_inputs=scaled)
         launched = Recipe(tp=serving.attention_ranks, ep=ranks, eplb=eplb or bool(redundant))
-        places = expert_places(tensors := named_tensors(source), architecture)
+        places = expert_places(tensors := source.tensors(), architecture)
         serving.require(launches := serving.launches(verdicts_of(source, tensors, places, launched), loads is not None))
 
         first = f"{architecture.family.experts}.0.up_proj.weight"

@@ -7,13 +7,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.files import MANIFEST, MAX_JSON_BYTES
+from mlaquant.checkpoint.files import MANIFEST, require_small, require_version
 from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.comparison import Comparison
 from mlaquant.evaluate.judging import judge
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.gates import Gates
-from mlaquant.stream.data_files import open_text
+from mlaquant.parsing import open_text, parse_json
 
 FORMAT, FORMAT_VERSION = "mlaquant-report", 1
 _HEAD_CHARACTERS = 2**24
@@ -42,16 +42,14 @@ class Baselines:
         """From an HTML report, the output of --json, or a checkpoint's mlaquant.json."""
         path = path / MANIFEST if path.is_dir() else path
         with explained(f"reading the baseline {path}"):
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise InputError(f"The baseline {path} is larger than the limit of 256 MiB.")
+            require_small(path)
             with open_text(path) as file:
                 text = file.read()
         try:
-            data = json.loads(_from_page(text) if text.lstrip().startswith("<") else text)
-            if data.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-                raise InputError(f"{path} has 'version' {data['version']!r}; this mlaquant reads 1. Upgrade it.")
+            data = parse_json(_from_page(text) if text.lstrip().startswith("<") else text)
+            require_version(path, data.get("version", FORMAT_VERSION), FORMAT_VERSION)
             results = [(name, _checked(result)) for name, result in _entries(data) if result]
-        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
             raise InputError(
                 f"The baseline {path} is not a report of mlaquant's, or is damaged. Give a file from --report or "
                 f"--json, or a validated checkpoint's folder. ({type(error).__name__}: {error})"

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.card import ACCURACY, UNMEASURED, code, read_card, table, with_part, write_card
+from mlaquant.checkpoint.card import ACCURACY, UNMEASURED, read_card, with_part, write_card
 from mlaquant.checkpoint.files import MANIFEST, digest_of
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.errors import InputError
 from mlaquant.evaluate.metrics import Validation
+from mlaquant.quoting import code, table
 
 _SIMULATED = {"activations": "activations", "kv_cache": "the KV cache"}
 # A warning is not quoted, since it may hold a path.

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.files import digest_of, read_json, write_json
+from mlaquant.checkpoint.files import digest_of, read_json, require_version, write_json
 from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.metrics import Validation
 
@@ -63,8 +63,7 @@ class SavedLogits:
             data = read_json(path)
         if data.pop("format", None) != FORMAT:
             raise InputError(f"{path} was not written by --save-logits.")
-        if (version := data.pop("version", None)) != FORMAT_VERSION:
-            raise InputError(f"{path} has 'version' {version!r}; this mlaquant reads {FORMAT_VERSION}. Upgrade it.")
+        require_version(path, data.pop("version", None), FORMAT_VERSION)
         if data.pop("digest", None) != digest_of(data):
             raise InputError(f"{path} has changed since it was written. Write it again with --save-logits.")
         passages = [

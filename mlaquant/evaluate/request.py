@@ -7,7 +7,7 @@ from typing import Any
 
 from mlaquant.errors import InputError
 from mlaquant.gates import EVERY_TASK, Gates
-from mlaquant.stream.text import Source
+from mlaquant.stream.sources import Source
 
 File = str | os.PathLike[str]
 STEPS, PROBLEMS = ("decode_samples", "decode_tokens"), ("task_samples", "task_max_tokens")

@@ -21,7 +21,8 @@ from mlaquant.evaluate.prompting import Prompter
 from mlaquant.progress import Progress, log
 from mlaquant.runtime.session import Options, Session, check_options, open_session
 from mlaquant.stream.config import build_config
-from mlaquant.stream.text import Source, Windows
+from mlaquant.stream.sources import Source
+from mlaquant.stream.text import Windows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from mlaquant.evaluate.validator import Validator
 from mlaquant.families import FAMILY_KEY
 from mlaquant.gates import Gates
 from mlaquant.progress import Progress
-from mlaquant.stream.text import Source
+from mlaquant.stream.sources import Source
 
 if TYPE_CHECKING:
     from mlaquant.evaluate.server import Server

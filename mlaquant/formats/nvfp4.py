@@ -14,7 +14,7 @@ LARGEST = 6.0
 
 # Below 2^-6 an E4M3 number is subnormal: vLLM's Marlin path zeroes such blocks.
 MIN_SCALE, MAX_SCALE = 2.0**-6, 448.0
-MIN_SCALE_BYTE, MAX_SCALE_BYTE, UNIT_SCALE_BYTE = 0x08, 0x7E, 0x38
+MIN_SCALE_BYTE, MAX_SCALE_BYTE = 0x08, 0x7E
 # Keeps every product of scales, and the reciprocal that compressed-tensors stores, normal in float32.
 _MIN_GLOBAL_SCALE = 2.0**-100
 

@@ -6,10 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.errors import InputError, explained
-from mlaquant.parsing import open_text as open_text
-from mlaquant.parsing import parse_json
-from mlaquant.stream.tables import SEPARATORS as SEPARATORS
-from mlaquant.stream.tables import filled_rows as filled_rows
+from mlaquant.parsing import open_text, parse_json
 from mlaquant.stream.tables import lines_of, named_rows
 
 Row = tuple[str, Any]

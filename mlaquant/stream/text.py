@@ -15,8 +15,7 @@ from mlaquant.errors import InputError
 from mlaquant.progress import log
 from mlaquant.stream.config import build_config
 from mlaquant.stream.hub_data import HubData
-from mlaquant.stream.sources import Source as Source
-from mlaquant.stream.sources import find_source, is_plain, tokens_of
+from mlaquant.stream.sources import Source, find_source, is_plain, tokens_of
 from mlaquant.stream.tokenizer import Encoder
 
 SMOKE_TEXT = Path(__file__).with_name("smoke.txt")

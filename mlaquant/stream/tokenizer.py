@@ -9,8 +9,8 @@ from mlaquant.checkpoint.files import read_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.resaved import as_plain_utf8
 from mlaquant.errors import InputError
+from mlaquant.parsing import open_text
 from mlaquant.stream.config import build_config
-from mlaquant.stream.data_files import open_text
 from mlaquant.stream.records import Chat, Record
 
 # Cutting a text changes only its last few tokens, so a start this much longer than needed reads as the whole.

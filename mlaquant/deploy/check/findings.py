@@ -12,6 +12,7 @@ RULES = (
     "config-invalid",
     "index-invalid",
     "index-mismatch",
+    "file-encoding",
     "shard-missing",
     "shard-damaged",
     "shard-unlisted",

@@ -12,6 +12,7 @@ from mlaquant.checkpoint.split_reader import read_split
 from mlaquant.deploy.check import decoding
 from mlaquant.deploy.check.agreement import agreement_faults
 from mlaquant.deploy.check.configs import read_quantization
+from mlaquant.deploy.check.encodings import encoding_faults
 from mlaquant.deploy.check.findings import CheckResult, Fault, fold
 from mlaquant.deploy.check.launch import launch_faults
 from mlaquant.deploy.check.modules import Model, gather
@@ -52,7 +53,7 @@ def check(
         if thorough and source.location.repo:
             raise InputError(f"--thorough reads the weights, so it needs a folder. Download {name}, or drop the flag.")
         job = _Job(source, contents, target, sample, thorough)
-        faults = [*contents.faults, *job.faults()]
+        faults = [*contents.faults, *encoding_faults(source), *job.faults()]
     findings = fold(faults, target.engine)
     errors = sum(finding.severity == "error" for finding in findings)
     stopped = {engine for fault in faults if fault.blocks for engine in fault.engines}

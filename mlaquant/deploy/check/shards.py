@@ -1,18 +1,17 @@
 """The index against the shards' headers."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from mlaquant.checkpoint.files import INDEX, read_json
-from mlaquant.checkpoint.tensors import DTYPES, Stored
+from mlaquant.checkpoint.files import INDEX
+from mlaquant.checkpoint.headers import LENGTH_BYTES, BadHeader, header_length, parse_header
+from mlaquant.checkpoint.reader import read_index
+from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy.check.findings import Fault
 from mlaquant.deploy.check.sources import Folder
 from mlaquant.engines import KTRANSFORMERS, TRANSFORMERS
 from mlaquant.errors import InputError
 
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _SINGLE = "model.safetensors"
 _AGAIN = "download or write the checkpoint again"
 
@@ -64,16 +63,10 @@ def _read_index(source: Folder, present: list[str], faults: list[Fault]) -> dict
         return {}
     path = source.whole(INDEX)
     try:
-        listed = read_json(path).get("weight_map")
-        if not isinstance(listed, dict) or not listed or not all(isinstance(x, str) for x in listed.values()):
-            raise InputError("'weight_map' must map tensor names to file names")
-        for shard in set(listed.values()):
-            if Path(shard).is_absolute() or ".." in Path(shard).parts:
-                raise InputError(f"it points outside its folder, to {shard}")
+        return read_index(path)
     except InputError as error:
         faults.append(Fault("index-invalid", INDEX, "loading stops at the index", _AGAIN, detail=str(error)))
         return {}
-    return listed
 
 
 def _mismatches(listed: dict[str, str], headers: dict[str, dict[str, Stored]]) -> Iterator[Fault]:
@@ -96,41 +89,19 @@ def _read_headers(source: Folder, shards: list[str], faults: list[Fault]) -> Ite
     for shard in shards:
         if (size := source.size(shard)) is None:
             faults.append(Fault("shard-missing", shard, "the index lists it, so loading stops", "download it again"))
-        elif size < 8:
+        elif size < LENGTH_BYTES:
             damaged(shard, f"it has {size} bytes")
         else:
             sizes[shard] = size
     lengths = {}
-    for shard, start in zip(sizes, source.read([(folder / shard, 0, 8) for shard in sizes]), strict=True):
-        if 0 < (length := int.from_bytes(start, "little")) <= min(sizes[shard] - 8, _MAX_HEADER_BYTES):
-            lengths[shard] = length
-        else:
-            damaged(shard, "it is cut short, or is no safetensors file")
-    for shard, text in zip(lengths, source.read([(folder / x, 8, n) for x, n in lengths.items()]), strict=True):
+    for shard, start in zip(sizes, source.read([(folder / x, 0, LENGTH_BYTES) for x in sizes]), strict=True):
         try:
-            yield shard, _parse_header(text, folder / shard, sizes[shard])
-        except InputError as error:
+            lengths[shard] = header_length(start, sizes[shard])
+        except BadHeader as error:
             damaged(shard, str(error))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            damaged(shard, "its header is not that of a safetensors file")
-
-
-def _parse_header(text: bytes, path: Path, size: int) -> dict[str, Stored]:
-    """safetensors opens only whole files, so its conditions are tested here: the tensors must tile the file."""
-    entries = json.loads(text.decode())
-    json.dumps(entries, ensure_ascii=False, allow_nan=False).encode()  # Python alone reads NaN and half characters
-    if (metadata := entries.pop("__metadata__", None)) is not None and {*map(type, metadata.values())} - {str}:
-        raise InputError("its '__metadata__' holds other values than texts")
-    tensors, base, position = {}, 8 + len(text), 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-        if entry["dtype"] not in DTYPES:
-            raise InputError(f"{name} has the unknown type {entry['dtype']}")
-        tensor = tensors[name] = Stored(name, entry["dtype"], tuple(entry["shape"]), path, base + position)
-        numbers = [*entry["shape"], *entry["data_offsets"]]
-        if not isinstance(entry["shape"], list) or not all(type(x) is int and 0 <= x < 2**64 for x in numbers):
-            raise InputError(f"{name} has the shape {entry['shape']} and the offsets {entry['data_offsets']}")
-        if entry["data_offsets"] != [position, position := position + tensor.nbytes]:
-            raise InputError(f"the offsets of {name} do not fit its shape, or those of its neighbours")
-    if base + position != size:
-        raise InputError(f"its header describes {base + position:,} bytes, but it has {size:,}")
-    return tensors
+    texts = source.read([(folder / shard, LENGTH_BYTES, length) for shard, length in lengths.items()])
+    for shard, text in zip(lengths, texts, strict=True):
+        try:
+            yield shard, parse_header(text, folder / shard, sizes[shard])
+        except BadHeader as error:
+            damaged(shard, str(error))

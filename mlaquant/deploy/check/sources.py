@@ -30,6 +30,11 @@ class Folder:
         """Where to read all of a small file."""
         return self.location.folder / name
 
+    def start(self, name: str, count: int) -> bytes:
+        """The first bytes of a small file that has so many."""
+        with self.whole(name).open("rb") as file:
+            return file.read(count)
+
     def read(self, ranges: Sequence[Range]) -> Iterator[bytes]:
         for (path, _, length), data in zip(ranges, self._fetch(ranges), strict=True):
             if len(data) != length:
@@ -49,13 +54,8 @@ class Hub(Folder):
     """Paths are those that the files would have in the Hub's cache. Only JSON files are put there."""
 
     def __init__(self, location: Location, repo: str) -> None:
-        from huggingface_hub import RepoFile, list_repo_tree
-
         super().__init__(location)
-        self._repo = repo
-        with hub_errors(location.name):
-            tree = list_repo_tree(repo, revision=location.commit, recursive=True)
-            self._sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        self._repo, self._sizes = repo, location.listing()
 
     def shards(self) -> list[str]:
         return sorted(name for name in self._sizes if name.endswith(".safetensors") and "/" not in name)
@@ -69,28 +69,21 @@ class Hub(Folder):
         with hub_errors(self.location.name):
             return Path(hf_hub_download(self._repo, name, revision=self.location.commit))
 
+    def start(self, name: str, count: int) -> bytes:
+        return self.location.start_of(name, count)
+
     def _fetch(self, ranges: Sequence[Range]) -> Iterator[bytes]:
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             yield from pool.map(self._request, ranges)
 
     def _request(self, wanted: Range) -> bytes:
-        from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
-
         path, offset, length = wanted
-        name = path.relative_to(self.location.folder).as_posix()
-        url = hf_hub_url(self._repo, name, revision=self.location.commit)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        with (
-            hub_errors(self.location.name),
-            http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=60) as response,
-        ):
-            response.raise_for_status()
+        with self.location.request(path.relative_to(self.location.folder).as_posix(), offset, length) as response:
             if response.status_code != 206:  # the body is the whole shard: leave it unread
                 raise ResourceError(
                     f"The server of {self.location.name} ignores range requests. Download it, and check the folder."
                 )
-            return response.read()
+            return bytes(response.read())
 
 
 def open_source(location: Location) -> Folder:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mlaquant.checkpoint.copying import link_or_copy, write_shard
-from mlaquant.checkpoint.files import checksum
+from mlaquant.checkpoint.files import checksum, numbered_shards
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest
 from mlaquant.checkpoint.output import OutputFolder
 from mlaquant.checkpoint.tensors import Stored
@@ -64,7 +64,7 @@ def plan_shards(folder: Path, tensors: Mapping[str, Stored], wrapper: Wrapper | 
     names = [path.name for path in paths]
     # Engines look only for *.safetensors at the top, and a gap in the numbers would look like a lost file.
     if changed - kept.keys() or any(path.parent != folder or path.suffix != ".safetensors" for path in paths):
-        names = [f"model-{number + 1:05}-of-{len(paths):05}.safetensors" for number in range(len(paths))]
+        names = numbered_shards(len(paths))
     return [Shard(name, path, kept[path], path not in changed) for name, path in zip(names, paths, strict=True)]
 
 

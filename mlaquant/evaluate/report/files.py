@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlaquant.checkpoint.files import partial_of, publish
+from mlaquant.checkpoint.files import write_whole
 from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.comparison import Comparison
 from mlaquant.evaluate.report.junit import junit_xml
@@ -42,8 +42,7 @@ class Outputs:
                     with path.open("ab") as file:
                         file.write(b"\n" + content)
                 else:
-                    partial_of(path.resolve()).write_bytes(content)
-                    publish(path.resolve())
+                    write_whole(path.resolve(), content)
 
 
 def _is_shared(flag: str, path: Path) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
-from mlaquant.checkpoint.card import code, table
 from mlaquant.evaluate.comparison import Candidate, Comparison
 from mlaquant.evaluate.report.wording import MARK, SMOKE_TEST, figure, verdict
+from mlaquant.quoting import code, table
 
 _SIGNS = {"passed": "✅", "failed": "❌", "open": "⚪"}
 
