@@ -180,6 +180,12 @@ def test_any_source_card_gives_a_valid_one(source, out, card):
     assert metadata_of(out)["base_model_relation"] == "quantized" and ("Text" in card_of(out)) == bool(card)
 
 
+def test_a_card_in_utf16_keeps_its_licence(source, out):
+    (source / "README.md").write_text("---\nlicense: mit\n---\n水 Text", "utf-16")
+    mlaquant.quantize(source, out, method="rtn")
+    assert metadata_of(out)["license"] == "mit" and card_of(out).endswith("水 Text")
+
+
 def test_names_stay_text():
     chance = random.Random(0)
     pieces = ["`", "```", "|", "\\", "\n", "<script>", "[x](y)", "<!-- /mlaquant:accuracy -->", "*", " ", "\x1b", "水"]

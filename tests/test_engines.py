@@ -30,8 +30,8 @@ def test_verdicts(toy, out, family, settings, loading):
 
 
 def test_sglang_must_not_fold_packed_shared_experts_into_plain_ones(toy, out):
-    notes = quantize(toy(), out, scope="mlp", exclude=["*.experts"]).engines["sglang"].notes
-    assert any("--disable-shared-experts-fusion" in note for note in notes)
+    verdict = quantize(toy(), out, scope="mlp", exclude=["*.experts"]).engines["sglang"]
+    assert verdict.flags == ["--disable-shared-experts-fusion"] and verdict.flags[0] in verdict.notes[0]
 
 
 def test_a_choice_that_one_engine_cannot_load_works_and_warns(toy, run, out):

@@ -259,6 +259,14 @@ def without_a_draft_expert(tensors):
     del tensors["model.layers.2.mlp.experts.3.up_proj.weight"]
 
 
+def test_a_command_has_every_flag_that_the_format_needs_and_no_note_against_it(toy, out, tmp_path):
+    quantize(toy(**SIZES), tmp_path / "whole", method="rtn", scope="mlp", exclude=["*.experts"])
+    sglang = split(tmp_path / "whole", out, ranks=3, redundant=4).engines["sglang"]
+    assert sglang.command.endswith(" --disable-shared-experts-fusion")
+    assert sglang.command.count("--ep-num-redundant-experts") == 1 and "redundant-experts 4" in sglang.command
+    assert "launch with" not in str(sglang.notes)
+
+
 @pytest.mark.parametrize("damage", [without_an_input_scale, with_a_long_input_scale, without_a_draft_expert])
 def test_one_odd_expert_changes_the_verdicts_as_it_does_for_check(made, out, damage):
     target = Recipe(tp=2, ep=2, eplb=True)

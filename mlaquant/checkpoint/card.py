@@ -3,6 +3,7 @@
 Figures hold only for the files that they were measured on, so a card that goes to another folder goes without them.
 """
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -23,10 +24,15 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?\n)??---[ \t]*(?:\r?\n|\Z)", r
 _MAX_METADATA = 2**20
 
 
-def read_card(folder: Path, errors: str = "surrogateescape") -> str:
-    """Empty if there is none. By default, bytes that are not UTF-8 survive `write_card`."""
-    path = folder / CARD
-    return path.read_bytes().decode("utf-8-sig", errors) if path.is_file() else ""
+def read_card(folder: Path) -> str:
+    """Empty if there is none. Bytes that are not UTF-8 survive `write_card`."""
+    return _stored(folder).decode("utf-8-sig", "surrogateescape")
+
+
+def quoted_card(folder: Path) -> str:
+    """For a new card: in the encoding that its byte order mark says, and without what that cannot read."""
+    data = _stored(folder)
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def write_card(folder: Path, text: str) -> None:
@@ -97,6 +103,10 @@ def side_checksum(source: Path, name: str) -> str:
     """Of what `copy_side_file` writes, so that validating a checkpoint does not outdate what was made from it."""
     card = _without_figures(source, name)
     return checksum(source / name) if card is None else xxhash.xxh3_64_hexdigest(card)
+
+
+def _stored(folder: Path) -> bytes:
+    return (folder / CARD).read_bytes() if (folder / CARD).is_file() else b""
 
 
 def _span(card: str, name: str) -> tuple[int, int] | None:

@@ -86,7 +86,7 @@ def _lacks_card(folder: Path, manifest: Manifest) -> bool:
 def _new_card(
     folder: Path, manifest: Manifest, engines: Mapping[str, Verdict], target: Recipe, libraries: Sequence[str] = ()
 ) -> str:
-    original = text.with_part(text.read_card(folder, errors="replace"), WHOLE, None)
+    original = text.with_part(text.quoted_card(folder), WHOLE, None)
     if (inherited := text.metadata_of(original)) is None:
         log.warning("The metadata in the source's %s cannot be read, so the card has no licence. Add it there", CARD)
     metadata = _metadata(inherited or {}, manifest, engines)

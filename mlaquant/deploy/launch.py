@@ -18,9 +18,6 @@ from mlaquant.families import Architecture, text_config
 from mlaquant.recipe import Recipe
 
 MOUNT = "/model"
-_MARLIN = "--moe-runner-backend marlin"
-_ASKS_MARLIN = f"launch with {_MARLIN}"
-"""How `engines` words its advice for weight-only NVFP4 in the modelopt layout."""
 
 
 @dataclass
@@ -89,14 +86,16 @@ class Serving:
                 "keeps the busiest experts on the GPU"
             )
         for engine, launch in launches.items():
-            if formats:
-                launch.problems += formats[engine].problems
-                launch.notes += formats[engine].notes
-            if engine == SGLANG and launch.command and (advice := [x for x in launch.notes if _ASKS_MARLIN in x]):
-                launch.command += f" {_MARLIN}"
-                launch.notes = [note for note in launch.notes if note not in advice]
+            format_ = formats[engine] if formats else Verdict()
+            launch.problems += format_.problems
             launch.loads = not launch.problems
-            launch.command = launch.command if launch.loads else None
+            if launch.loads and launch.command:
+                words = launch.command.split()  # the split's own count of redundant experts stands
+                launch.flags = [flag for flag in format_.flags if flag.split()[0] not in words]
+                launch.command = " ".join([launch.command, *launch.flags])
+                launch.notes += format_.other_notes()
+            else:
+                launch.command, launch.notes = None, launch.notes + format_.notes
             if launch.command and engine in (VLLM, SGLANG) and self.nodes > self.layout.nodes:
                 launch.notes.append(
                     "with each rank as a node of its own; --ranks-per-node makes folders for larger nodes"

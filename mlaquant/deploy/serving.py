@@ -1,6 +1,5 @@
 """The command that serves a whole checkpoint on each engine, as the model card gives it."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from mlaquant.quoting import code, fenced
 from mlaquant.recipe import Recipe
 
 _TITLES = {VLLM: "vLLM", SGLANG: "SGLang", KTRANSFORMERS: "KTransformers", TRANSFORMERS: "transformers"}
-_ADVISED_FLAG = re.compile(r"launch with (--[a-z-]+(?: \w+)?)(?:[;:]|$)")
 
 
 def serving(folder: Path, engines: Mapping[str, Verdict], target: Recipe, nvfp4: bool) -> str:
@@ -26,12 +24,11 @@ def serving(folder: Path, engines: Mapping[str, Verdict], target: Recipe, nvfp4:
             own_code = '"auto_map"' in file.read()
     for engine, verdict in engines.items():
         if verdict.loads:
-            flags = [found[1] for note in verdict.notes if (found := _ADVISED_FLAG.search(note))]
-            words = [*_command(engine, target, nvfp4), *flags, *["--trust-remote-code"] * own_code]
+            words = [*_command(engine, target, nvfp4), *verdict.flags, *["--trust-remote-code"] * own_code]
             parts += [f"### {_TITLES[engine]}", fenced(" ".join(words), "sh")]
             if engine == KTRANSFORMERS:
                 parts.append("It needs a folder. Give `--kt-threadpool-count` the machine's count of NUMA nodes.")
-            parts += [f"Note: {code(note)}" for note in verdict.notes if not _ADVISED_FLAG.search(note)]
+            parts += [f"Note: {code(note)}" for note in verdict.other_notes()]
     if own_code:
         parts.append("The tokenizer is Python code in this repository. Read it before you pass `--trust-remote-code`.")
     if others := [_TITLES[engine] for engine, verdict in engines.items() if not verdict.loads]:

@@ -70,6 +70,8 @@ class Fault:
     engines: tuple[str, ...] = ENGINES
     blocks: bool = True
     detail: str = ""
+    flags: str = ""
+    """Of an engine rule that asks for them at launch."""
 
 
 @dataclass(frozen=True)

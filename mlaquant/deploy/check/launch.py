@@ -47,8 +47,8 @@ def launch_faults(
         model.number("num_key_value_heads"),
     )
     for deployment in [replace(common, scheme=x, quantized=shapes) for x, shapes in schemes.items()] or [common]:
-        for rule, finding in findings(deployment):
-            yield Fault(rule, finding.subject, finding.message, finding.fix, finding.engines, finding.blocks)
+        for rule, x in findings(deployment):
+            yield Fault(rule, x.subject, x.message, x.fix, x.engines, x.blocks, flags=x.flags)
 
 
 def _scheme(module: Module, weight: Packed, per_row: bool) -> Scheme:

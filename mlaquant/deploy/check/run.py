@@ -78,7 +78,9 @@ def format_verdicts(checkpoint: str, target: Recipe, known: Contents | None = No
         opened = (Folder(Location(checkpoint, Path(checkpoint))), known) if known else _open(checkpoint)
         faults = list(_Job(*opened, target, 0, False).faults(values=False))
     for engine, verdict in verdicts.items():
-        for finding in fold([x for x in faults if engine in x.engines and (x.blocks or x.rule in RULES)], [engine]):
+        own = [x for x in faults if engine in x.engines and (x.blocks or x.rule in RULES)]
+        verdict.flags = list(dict.fromkeys(x.flags for x in own if x.flags))
+        for finding in fold(own, [engine]):
             verdict.loads &= finding.severity != "error"
             lines = verdict.problems if finding.severity == "error" else verdict.notes
             lines.append(

@@ -4,47 +4,14 @@ The rules were read in vLLM 0.35, SGLang 1.0.1, kt-kernel 0.7.2 and transformers
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from mlaquant.errors import InputError, first_of
-from mlaquant.families import Architecture, Role, layer_prefix, split_layer
-from mlaquant.recipe import CHOICES
-from mlaquant.scheme import MODELOPT, SCHEMES, Scheme
+from mlaquant.engines.deployment import ENGINES, KTRANSFORMERS, SERVERS, SGLANG, TRANSFORMERS, VLLM, Deployment
+from mlaquant.errors import first_of
+from mlaquant.families import Role, layer_prefix, split_layer
+from mlaquant.scheme import MODELOPT
 
-VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS = ENGINES = CHOICES["engine"]
-SERVERS = (VLLM, SGLANG)
 _DEQUANTIZE = "give it the output of 'mlaquant dequantize'"
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """A checkpoint's quantization, and how an engine is to spread it over ranks."""
-
-    architecture: Architecture
-    scheme: Scheme
-    """Where nothing is in 4 bits, only its layout counts."""
-    quantized: Mapping[str, tuple[int, ...]]
-    """Module name to (outputs, inputs). Expert 0 may stand for its layer."""
-    plain_experts: tuple[str, ...]
-    """The `....experts` modules of the decoder that stay unquantized."""
-    tp: int = 1
-    ep: int = 1
-    eplb: bool = False
-    in_fp8: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    kv_cache: bool = False
-    kv_heads: int | None = None
-
-    def having(self, role: Role) -> list[str]:
-        return [module for module in self.quantized if self.architecture.role(module) is role]
-
-    def ranks_sharing(self, module: str) -> int:
-        linear = self.architecture.linear(module)
-        return self.expert_tp if linear and linear.role is Role.EXPERT else self.tp
-
-    @property
-    def expert_tp(self) -> int:
-        """The ranks that share one expert. Expert parallelism leaves experts whole."""
-        return 1 if self.ep > 1 else self.tp
 
 
 @dataclass(frozen=True)
@@ -56,15 +23,13 @@ class Finding:
     fix: str
     blocks: bool = True
     """False for advice on launching a checkpoint that does load."""
+    flags: str = ""
+    """What that advice adds to the engine's command line."""
 
 
-@dataclass
-class Verdict:
-    """Whether one engine loads the checkpoint, why not, and how to launch it."""
-
-    loads: bool = True
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+def _launch_with(engine: str, flags: str, advice: str, subject: str, fix: str = "add that flag") -> Finding:
+    """`advice` has `{}` in the place of the flags."""
+    return Finding((engine,), advice.format(flags), subject, fix, blocks=False, flags=flags)
 
 
 def _tensor_parallel(d: Deployment) -> Iterator[Finding]:
@@ -89,9 +54,9 @@ def _tensor_parallel(d: Deployment) -> Iterator[Finding]:
 
 def _expert_parallel(d: Deployment) -> Iterator[Finding]:
     if spare := -d.architecture.experts % d.ep:
-        uneven = f"--ep {d.ep} does not divide the {d.architecture.experts} experts"
-        advice = f"{uneven}: launch with --ep-num-redundant-experts {spare}"
-        yield Finding((SGLANG,), advice, "--ep", "add that flag, or choose another --ep", blocks=False)
+        advice = f"--ep {d.ep} does not divide the {d.architecture.experts} experts: launch with {{}}"
+        fix = "add that flag, or choose another --ep"
+        yield _launch_with(SGLANG, f"--ep-num-redundant-experts {spare}", advice, "--ep", fix)
 
 
 def _eplb(d: Deployment) -> Iterator[Finding]:
@@ -125,15 +90,15 @@ def _moe_kernels(d: Deployment) -> Iterator[Finding]:
             "add --ep, lower --tp, or quantize to INT4",
         )
     if d.scheme.layout == MODELOPT and not d.scheme.rounds_inputs:
-        advice = "launch with --moe-runner-backend marlin; most other backends round the activations too"
-        yield Finding((SGLANG,), advice, "quant_algo", "add that flag", blocks=False)
+        advice = "launch with {}; most other backends round the activations too"
+        yield _launch_with(SGLANG, "--moe-runner-backend marlin", advice, "quant_algo")
 
 
 def _shared_experts(d: Deployment) -> Iterator[Finding]:
     plain_layers = {split_layer(module)[0] for module in d.plain_experts}
     if modules := [module for module in d.having(Role.SHARED) if split_layer(module)[0] in plain_layers]:
-        advice = "launch with --disable-shared-experts-fusion: a layer's shared and routed experts differ in format"
-        yield Finding((SGLANG,), advice, modules[0], "add that flag", blocks=False)
+        advice = "launch with {}: a layer's shared and routed experts differ in format"
+        yield _launch_with(SGLANG, "--disable-shared-experts-fusion", advice, modules[0])
 
 
 def _absorbed_attention(d: Deployment) -> Iterator[Finding]:
@@ -213,8 +178,8 @@ def _deepseek_v4(d: Deployment) -> Iterator[Finding]:
         yield Finding(SERVERS, problem, "quant_method", "quantize to NVFP4 with --scope experts and the default layout")
         return
     if not d.scheme.rounds_inputs:
-        advice = "launch with --moe-backend marlin; for V4, other backends need the input scales of --format nvfp4"
-        yield Finding((VLLM,), advice, "moe_quant_algo", "add that flag", blocks=False)
+        advice = "launch with {}; for V4, other backends need the input scales of --format nvfp4"
+        yield _launch_with(VLLM, "--moe-backend marlin", advice, "moe_quant_algo")
     if not d.in_fp8:
         advice = "set SGLANG_OPT_FP8_WO_A_GEMM=0, or quantize with --rest fp8: by default it needs wo_a in FP8"
         yield Finding((SGLANG,), advice, "ignored_layers", "set that variable", blocks=False)
@@ -287,40 +252,3 @@ def findings(deployment: Deployment) -> Iterator[tuple[str, Finding]]:
         heirs = (KTRANSFORMERS,) if rule in _INHERITED_FROM_SGLANG else ()
         for finding in rule(deployment):
             yield name, replace(finding, engines=finding.engines + heirs)
-
-
-def verdicts(deployment: Deployment) -> dict[str, Verdict]:
-    result = {engine: Verdict() for engine in ENGINES}
-    for _, finding in findings(deployment):
-        for verdict in (result[engine] for engine in finding.engines):
-            verdict.loads &= not finding.blocks
-            (verdict.problems if finding.blocks else verdict.notes).append(finding.message)
-    return result
-
-
-def _obstacles(deployment: Deployment, engines: tuple[str, ...]) -> list[str]:
-    """Why the named engines cannot all load it or, with none named, why neither server can."""
-    found = verdicts(deployment)
-    if not engines and any(found[engine].loads for engine in SERVERS):
-        return []
-    return [f"{engine}: {problem}" for engine in engines or SERVERS for problem in found[engine].problems]
-
-
-def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
-    """Refuse a deployment that its target cannot load, and name the schemes that it could."""
-    obstacles = _obstacles(deployment, engines)
-    if not obstacles:
-        return
-    own = deployment.scheme
-    fitting = [
-        scheme.flags
-        for scheme in (replace(x, format=own.format) if x.is_nvfp4 and own.is_nvfp4 else x for x in SCHEMES)
-        if all(shape[1] % scheme.group_size == 0 for shape in deployment.quantized.values())
-        and not _obstacles(replace(deployment, scheme=scheme), engines)
-    ]
-    way_out = (
-        f"These settings fit: {'; '.join(fitting)}."
-        if fitting
-        else "No other format fits: change --scope, --exclude, --tp, --ep or --engine."
-    )
-    raise InputError("\n  ".join(["The result would not load.", *obstacles]) + f"\n{way_out}")
