@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mlaquant.deploy.push.run import PushResult, check_push, push
     from mlaquant.deploy.rename.configs import RewriteReport
     from mlaquant.deploy.rename.run import RenameResult, rename
-    from mlaquant.deploy.split import SplitResult, split
+    from mlaquant.deploy.split.run import SplitResult, split
     from mlaquant.evaluate.comparison import Comparison
     from mlaquant.evaluate.metrics import Validation
     from mlaquant.evaluate.validate import validate, validate_all
@@ -75,7 +75,7 @@ _HOMES = {
     "QuantizeResult": "summary",
     "RenameResult": "deploy.rename.run",
     "RewriteReport": "deploy.rename.configs",
-    "SplitResult": "deploy.split",
+    "SplitResult": "deploy.split.run",
     "Validation": "evaluate.metrics",
     "check": "deploy.check.run",
     "check_push": "deploy.push.run",
@@ -86,7 +86,7 @@ _HOMES = {
     "push": "deploy.push.run",
     "quantize": "job",
     "rename": "deploy.rename.run",
-    "split": "deploy.split",
+    "split": "deploy.split.run",
     "validate": "evaluate.validate",
     "validate_all": "evaluate.validate",
 }

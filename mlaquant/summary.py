@@ -13,7 +13,7 @@ from mlaquant.convert.plan import Plan
 from mlaquant.convert.resume import Converted
 from mlaquant.deploy.check.findings import CheckResult
 from mlaquant.deploy.rename.configs import RewriteReport
-from mlaquant.deploy.split import SplitResult
+from mlaquant.deploy.split.run import SplitResult
 from mlaquant.engines import Verdict
 from mlaquant.evaluate.metrics import Validation
 

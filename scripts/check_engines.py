@@ -24,7 +24,7 @@ from engines.damage import exchange, remove
 
 from mlaquant import quantize, split
 from mlaquant.checkpoint.files import SPLIT_MANIFEST
-from mlaquant.deploy.launch import MOUNT
+from mlaquant.deploy.split.launch import MOUNT
 from mlaquant.recipe import NAMED_RECIPES
 
 HERE = Path(__file__).resolve().parent

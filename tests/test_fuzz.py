@@ -21,11 +21,11 @@ from mlaquant.checkpoint.split_reader import open_model, open_rank
 from mlaquant.deploy.card import card_to_publish
 from mlaquant.deploy.check.shards import read_contents
 from mlaquant.deploy.check.sources import Folder
-from mlaquant.deploy.loads import read_loads
+from mlaquant.deploy.split.loads import read_loads
 from mlaquant.devices import Memory
 from mlaquant.evaluate.baseline import Baselines
 from mlaquant.evaluate.record import recorded_evidence
-from mlaquant.evaluate.task_files import read_problems
+from mlaquant.evaluate.tasks.files import read_problems
 from mlaquant.stream.data_files import read_rows
 from mlaquant.stream.records import USUAL_COLUMNS, read_records
 from mlaquant.stream.sources import find_source

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mlaquant import InputError
-from mlaquant.deploy.balance import balance
-from mlaquant.deploy.loads import read_loads
-from mlaquant.deploy.placement import Layout
+from mlaquant.deploy.split.balance import balance
+from mlaquant.deploy.split.loads import read_loads
+from mlaquant.deploy.split.placement import Layout
 
 
 def busiest(loads, slots, ranks):

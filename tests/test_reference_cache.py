@@ -7,8 +7,9 @@ import torch
 
 from mlaquant import InputError, quantize, validate
 from mlaquant.checkpoint.split_reader import open_model
-from mlaquant.evaluate import compare, trials
+from mlaquant.evaluate import trials
 from mlaquant.evaluate.cache import Cache
+from mlaquant.evaluate.one_pass import layers
 from mlaquant.stream.model import StreamedModel
 from tests.toys import editing
 
@@ -53,7 +54,7 @@ def use(toy):
 
 
 def test_a_second_run_gives_the_same_without_the_reference(toy, out, text, ran, monkeypatch):
-    monkeypatch.setattr(compare, "PASS_TOKENS", 32)
+    monkeypatch.setattr(layers, "PASS_TOKENS", 32)
     quantize(toy(), out)
     options = {"text": text, "decode": True, "decode_samples": 2, "decode_tokens": 3, **SMALL}
     options |= {"tasks": "arithmetic", "task_samples": 2, "task_max_tokens": 2}
@@ -82,8 +83,8 @@ def test_other_weights_or_tokens_are_not_served_from_it(toy, source, text, ran, 
 def test_layers_are_compared_on_a_sample_that_bounds_the_entry(toy, out, text, folder, monkeypatch):
     quantize(toy(), out, scope="all")
     whole = validate(out, toy(), text=text, samples=4, seq_len=128, cache=False)
-    monkeypatch.setattr(compare, "SAMPLE_VALUES", 0)
-    monkeypatch.setattr(compare, "LEAST_SAMPLE", 128)
+    monkeypatch.setattr(layers, "SAMPLE_VALUES", 0)
+    monkeypatch.setattr(layers, "LEAST_SAMPLE", 128)
     sampled = validate(out, toy(), text=text, samples=4, seq_len=128)
     errors = [[layer.relative_error for layer in x.layers] for x in (whole, sampled)]
     assert sampled.kl == whole.kl and errors[0] != errors[1] == pytest.approx(errors[0], rel=0.2)

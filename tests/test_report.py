@@ -15,14 +15,14 @@ from markdown_it import MarkdownIt
 from transformers import AutoTokenizer
 
 from mlaquant import quantize, validate
-from mlaquant.evaluate import compare
 from mlaquant.evaluate.comparison import Candidate, Comparison
 from mlaquant.evaluate.judging import judge
+from mlaquant.evaluate.one_pass import layers
 from mlaquant.evaluate.report.charts import Axis
 from mlaquant.evaluate.report.junit import junit_xml
 from mlaquant.evaluate.report.markdown import markdown
 from mlaquant.evaluate.report.page import page
-from mlaquant.evaluate.reports import ExpertsReport, Flip, TaskReport
+from mlaquant.evaluate.results import ExpertsReport, Flip, TaskReport
 from mlaquant.gates import Gates
 from tests.oracles import decoded, token_kl, whole_model, windows_of, with_weights
 from tests.releases import make_release
@@ -56,7 +56,7 @@ def made(toy, tmp_path_factory):
     (text := folder / "text.txt").write_text(f"x{SCRIPT}é, " * 8)
     quantize(source, out := folder / "out", scope="all")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compare, "PASS_TOKENS", 80)
+        patch.setattr(layers, "PASS_TOKENS", 80)
         result = validate(out, source, text=text, samples=3, seq_len=40, max_kl=0, report=folder / "report.html")
     html = (folder / "report.html").read_text()
     return SimpleNamespace(source=source, out=out, text=text, result=result, html=html)

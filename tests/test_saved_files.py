@@ -15,10 +15,10 @@ import mlaquant
 from mlaquant import InputError, Recipe, load_recipe, parsing
 from mlaquant.checkpoint import files
 from mlaquant.checkpoint.card import metadata_of
-from mlaquant.deploy.loads import read_loads
-from mlaquant.evaluate import task_files
+from mlaquant.deploy.split.loads import read_loads
 from mlaquant.evaluate.baseline import Baselines
-from mlaquant.evaluate.task_files import read_problems
+from mlaquant.evaluate.tasks import files as task_files
+from mlaquant.evaluate.tasks.files import read_problems
 from mlaquant.stream import tables
 from mlaquant.stream.data_files import read_rows
 from mlaquant.stream.records import USUAL_COLUMNS, read_records

@@ -20,8 +20,8 @@ from mlaquant.checkpoint.split_reader import open_model, open_rank
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.convert.stages import natural_order
 from mlaquant.deploy import rewriting, sorting
+from mlaquant.deploy.check.coverage import split_problems
 from mlaquant.deploy.check.run import format_verdicts
-from mlaquant.deploy.coverage import split_problems
 from mlaquant.deploy.verdicts import verdicts_of
 from mlaquant.ranks import started
 from mlaquant.runtime.session import Options, load_session

@@ -16,10 +16,11 @@ from scipy import optimize, stats
 from transformers import PreTrainedTokenizerFast
 
 from mlaquant import InputError, quantize, validate
-from mlaquant.evaluate import problems, tasks
-from mlaquant.evaluate.generated import arithmetic, json_requests
-from mlaquant.evaluate.paired import paired_interval
-from mlaquant.evaluate.task_files import read_problems
+from mlaquant.evaluate.tasks import problems
+from mlaquant.evaluate.tasks import run as tasks
+from mlaquant.evaluate.tasks.files import read_problems
+from mlaquant.evaluate.tasks.generated import arithmetic, json_requests
+from mlaquant.evaluate.tasks.paired import paired_interval
 from tests.oracles import whole_model
 from tests.test_decode_validation import forbid_work, greedy, use_sessions
 from tests.toys import editing_json, json_of

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mlaquant import CheckFailed, InputError, quantize, validate
-from mlaquant.evaluate import compare
+from mlaquant.evaluate.one_pass import layers
 from mlaquant.stream import stand_ins
 from tests.oracles import decoded, token_kl, whole_model, windows_of, with_weights
 from tests.toys import FAMILIES, add_mtp_layer, editing, editing_json, json_of
@@ -70,8 +70,8 @@ def test_chunk_sizes_do_not_change_the_result(toy, out, text, monkeypatch):
     whole = validate(out, toy(), text=text, samples=5, seq_len=48)
     for module, name, value in [
         (stand_ins, "BATCH_TOKENS", 100),
-        (compare, "PASS_TOKENS", 150),
-        (compare, "LOGIT_TOKENS", 47),
+        (layers, "PASS_TOKENS", 150),
+        (layers, "LOGIT_TOKENS", 47),
     ]:
         monkeypatch.setattr(module, name, value)
     chunked = validate(out, toy(), text=text, samples=5, seq_len=48)

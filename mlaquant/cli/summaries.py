@@ -11,7 +11,7 @@ from rich.filesize import decimal
 if TYPE_CHECKING:
     from mlaquant import DequantizeResult, Generation, QuantizeResult, RewriteReport, SplitResult, Validation
     from mlaquant.evaluate.comparison import Comparison
-    from mlaquant.evaluate.reports import DecodeReport, EndpointReport, TaskReport
+    from mlaquant.evaluate.results import DecodeReport, EndpointReport, TaskReport
 
 
 def _sizes(result: QuantizeResult | DequantizeResult) -> Iterator[str]:

@@ -16,7 +16,7 @@ from mlaquant.deploy.check.run import format_verdicts
 from mlaquant.deploy.serving import serving
 from mlaquant.engines import TRANSFORMERS, Verdict
 from mlaquant.errors import InputError, explained
-from mlaquant.evaluate.card import accuracy
+from mlaquant.evaluate.card_figures import accuracy
 from mlaquant.progress import log
 from mlaquant.quoting import code, fenced, table
 from mlaquant.recipe import Recipe

@@ -12,7 +12,7 @@ from mlaquant.checkpoint.output import check_destination
 from mlaquant.checkpoint.split_reader import is_split_root, open_model
 from mlaquant.checkpoint.writer import write_index
 from mlaquant.deploy import rewriting
-from mlaquant.deploy.coverage import damaged_shards
+from mlaquant.deploy.check.coverage import damaged_shards
 from mlaquant.deploy.sorting import cut
 from mlaquant.errors import InputError, explained, first_of
 from mlaquant.progress import Progress

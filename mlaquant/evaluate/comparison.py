@@ -7,7 +7,7 @@ from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.reports import GateResult
+from mlaquant.evaluate.results import GateResult
 
 
 @dataclass(frozen=True, kw_only=True)

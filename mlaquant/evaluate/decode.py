@@ -18,7 +18,7 @@ from mlaquant.checkpoint.files import require_room
 from mlaquant.errors import CheckFailed, InputError
 from mlaquant.evaluate.cache import Tape
 from mlaquant.evaluate.logits_file import TOP_TOKENS, Answer, Passage, Top
-from mlaquant.evaluate.reports import DecodeReport
+from mlaquant.evaluate.results import DecodeReport
 from mlaquant.formats.floats import all_finite
 
 if TYPE_CHECKING:

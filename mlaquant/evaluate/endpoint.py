@@ -10,7 +10,7 @@ from typing import Literal
 
 from mlaquant.evaluate.logits_file import Passage, SavedLogits, Top
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.reports import Agreement, EndpointReport
+from mlaquant.evaluate.results import Agreement, EndpointReport
 from mlaquant.evaluate.server import Server, Step
 from mlaquant.progress import Progress
 

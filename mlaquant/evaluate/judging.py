@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mlaquant.errors import InputError, did_you_mean
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.reports import GateResult
+from mlaquant.evaluate.results import GateResult
 from mlaquant.gates import DEFAULT_REGRESSION, EVERY_TASK, Gates, flag_of
 from mlaquant.progress import log
 

@@ -7,7 +7,7 @@ from typing import Any
 from mlaquant.checkpoint.files import read_json, write_json
 from mlaquant.errors import InputError
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.reports import Details, Excerpt, ExpertsReport, Flip, Guess, Piece
+from mlaquant.evaluate.results import Details, Excerpt, ExpertsReport, Flip, Guess, Piece
 from mlaquant.progress import log
 
 FORMAT_VERSION = 1

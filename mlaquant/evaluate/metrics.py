@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlaquant.checkpoint.field_types import require_types
-from mlaquant.evaluate.reports import DecodeReport, Details, EndpointReport, GateResult, TaskReport
+from mlaquant.evaluate.results import DecodeReport, Details, EndpointReport, GateResult, TaskReport
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,9 +11,9 @@ from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
 from mlaquant.checkpoint.output import locked
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError, explained
-from mlaquant.evaluate.card import update_card
+from mlaquant.evaluate.card_figures import update_card
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.reports import GateResult
+from mlaquant.evaluate.results import GateResult, readable_results
 from mlaquant.progress import log
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def recorded_evidence(checkpoint: Checkpoint) -> Evidence:
         if not manifest or not (manifest.validations or manifest.gates):
             return Evidence("none", [], [])
         files = files_digest(checkpoint)
-    with _readable(checkpoint):
+    with readable_results(folder / MANIFEST):
         results = [
             Validation.from_dict(x["result"]) for x in manifest.validations if x["measured_on"]["files"] == files
         ]
@@ -95,17 +94,6 @@ def _verdict(files: str, gates: list[GateResult]) -> dict[str, Any]:
     return {"files": files, "smoke_test": any(x.smoke_test for x in gates), "gates": [asdict(x) for x in gates]}
 
 
-@contextmanager
-def _readable(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"The results in {checkpoint.location.folder / MANIFEST} are damaged, or from a newer mlaquant ({error}). "
-            "Remove its 'validations' and 'gates', and validate again."
-        ) from error
-
-
 class Record:
     """One measurement's entry in the manifest of a local folder of ours. For any other, it does nothing.
 
@@ -116,7 +104,7 @@ class Record:
     def __init__(
         self, checkpoint: Checkpoint, reference: Checkpoint, windows: Windows, decoding: str | None = None
     ) -> None:
-        self._checkpoint, self._folder, self._decoding = checkpoint, checkpoint.location.folder, decoding
+        self._folder, self._decoding = checkpoint.location.folder, decoding
         self._key: dict[str, Any] = {}
         itself = self._folder.resolve() == reference.location.folder.resolve()
         if not checkpoint.location.repo and not itself and Manifest.load(self._folder):
@@ -135,7 +123,7 @@ class Record:
         return digest_of(self._key)
 
     def find(self) -> Validation | None:
-        with _readable(self._checkpoint):
+        with readable_results(self._folder / MANIFEST):
             return Validation.from_dict(entry["result"]) if (entry := self._entry()) else None
 
     def recall(self, tasks: Mapping[str, str]) -> tuple[Validation | None, Validation | None]:
@@ -164,7 +152,7 @@ class Record:
         if not self._key:
             return
         try:
-            with locked(self._folder), _readable(self._checkpoint):
+            with locked(self._folder), readable_results(self._folder / MANIFEST):
                 if not (manifest := Manifest.load(self._folder)):
                     return
                 before = asdict(manifest)

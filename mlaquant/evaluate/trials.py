@@ -13,11 +13,12 @@ from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.manifest import SourceIdentity
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.errors import explained
-from mlaquant.evaluate import decode, tasks
+from mlaquant.evaluate import decode
 from mlaquant.evaluate.cache import Cache
 from mlaquant.evaluate.logits_file import Passage, SavedLogits
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.prompting import Prompter
+from mlaquant.evaluate.tasks import run as tasks
+from mlaquant.evaluate.tasks.prompting import Prompter
 from mlaquant.progress import Progress, log
 from mlaquant.runtime.session import Options, Session, check_options, open_session
 from mlaquant.stream.config import build_config

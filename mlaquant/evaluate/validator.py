@@ -17,10 +17,10 @@ from mlaquant.evaluate.judging import judge, require_tasks
 from mlaquant.evaluate.kept import KeptResult
 from mlaquant.evaluate.logits_file import SavedLogits
 from mlaquant.evaluate.metrics import Validation
-from mlaquant.evaluate.one_pass import one_pass, require_same_model
+from mlaquant.evaluate.one_pass.run import one_pass, require_same_model
 from mlaquant.evaluate.record import Record
-from mlaquant.evaluate.reports import GateResult
 from mlaquant.evaluate.request import PROBLEMS, RUNTIME, STEPS, Request
+from mlaquant.evaluate.results import GateResult
 from mlaquant.progress import Progress, log
 from mlaquant.stream.text import load_windows
 from mlaquant.stream.tokenizer import load_tokenizer

@@ -16,7 +16,7 @@ from mlaquant.evaluate.comparison import Comparison
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.report.files import Outputs
 from mlaquant.evaluate.request import Request
-from mlaquant.evaluate.tasks import find_tasks
+from mlaquant.evaluate.tasks.run import find_tasks
 from mlaquant.evaluate.validator import Validator
 from mlaquant.families import Architecture
 from mlaquant.followup import MEASUREMENTS, REFINEMENTS

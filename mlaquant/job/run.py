@@ -20,8 +20,8 @@ from mlaquant.convert.scratch import expect, streaming, work_folder
 from mlaquant.convert.watch import working_together
 from mlaquant.deploy.card import write_model_card
 from mlaquant.deploy.check.run import check
-from mlaquant.deploy.placement import Layout
 from mlaquant.deploy.rename.configs import check_rewrite, report_rewrite, rewritten_configs
+from mlaquant.deploy.split.placement import Layout
 from mlaquant.devices import Memory, resolve_device
 from mlaquant.errors import MlaquantError
 from mlaquant.followup import FollowUpSettings

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.output import check_destination
-from mlaquant.deploy.launch import Serving
-from mlaquant.deploy.loads import read_loads
-from mlaquant.deploy.placement import Layout
-from mlaquant.deploy.split import SplitResult, split
+from mlaquant.deploy.split.launch import Serving
+from mlaquant.deploy.split.loads import read_loads
+from mlaquant.deploy.split.placement import Layout
+from mlaquant.deploy.split.run import SplitResult, split
 from mlaquant.errors import InputError
 from mlaquant.families import Architecture
 from mlaquant.progress import Progress

@@ -157,9 +157,13 @@ def _message(message: Any, where: str) -> dict[str, Any]:
     return fields | {"role": _ROLES.get(role, role), "content": clean_text("".join(map(str, texts)), where)}
 
 
-def clean_text(text: str, where: str) -> str:
+def require_whole_characters(text: str, where: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"{where} holds half of a character, {text[error.start]!a}. Remove it.") from error
+
+
+def clean_text(text: str, where: str) -> str:
+    require_whole_characters(text, where)
     return text.replace("\r\n", "\n").replace("\r", "\n")  # as a text or CSV file is read

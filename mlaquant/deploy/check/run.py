@@ -12,6 +12,7 @@ from mlaquant.checkpoint.split_reader import read_split
 from mlaquant.deploy.check import decoding
 from mlaquant.deploy.check.agreement import agreement_faults
 from mlaquant.deploy.check.configs import read_quantization
+from mlaquant.deploy.check.coverage import split_problems
 from mlaquant.deploy.check.encodings import encoding_faults
 from mlaquant.deploy.check.findings import CheckResult, Fault, fold
 from mlaquant.deploy.check.launch import launch_faults
@@ -21,7 +22,6 @@ from mlaquant.deploy.check.shards import Contents, read_contents
 from mlaquant.deploy.check.sources import Folder, open_source
 from mlaquant.deploy.check.structure import structure_faults, type_faults
 from mlaquant.deploy.check.values import Values
-from mlaquant.deploy.coverage import split_problems
 from mlaquant.engines import ENGINES, RULES, Verdict
 from mlaquant.errors import InputError, explained
 from mlaquant.families import FAMILIES, FAMILY_KEY, Architecture, Naming, text_config

@@ -16,7 +16,7 @@ from mlaquant.evaluate.comparison import Comparison
 from mlaquant.evaluate.metrics import Validation
 from mlaquant.evaluate.report import charts, wording
 from mlaquant.evaluate.report.charts import Axis, Chart, Point, line_chart, percent
-from mlaquant.evaluate.reports import Details, Excerpt, GateResult, Piece
+from mlaquant.evaluate.results import Details, Excerpt, GateResult, Piece
 from mlaquant.version import VERSION
 
 LOAD_RANGE = 4

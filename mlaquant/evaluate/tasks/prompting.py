@@ -6,8 +6,9 @@ from datetime import date
 
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError
-from mlaquant.evaluate.problems import TEXT, Problem, first_line_end
+from mlaquant.evaluate.tasks.problems import TEXT, Problem, first_line_end
 from mlaquant.stream.config import build_config
+from mlaquant.stream.records import require_whole_characters
 from mlaquant.stream.tokenizer import end_tokens, load_tokenizer
 
 _THINK, _END_THINK = "<think>", "</think>"
@@ -26,10 +27,7 @@ class Prompter:
     def prompt(self, problem: Problem, where: str) -> list[int]:
         chat = bool(self._tokenizer.chat_template)
         text = self._chat(problem, where) if chat else f"{problem.prompt}\n{problem.kind.cue}".strip()
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{where} holds half of a character, {text[error.start]!a}. Remove it.") from error
+        require_whole_characters(text, where)
         tokens: list[int] = self._tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
         if not tokens or max(tokens) >= self._vocabulary:
             raise InputError(

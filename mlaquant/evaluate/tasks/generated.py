@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from mlaquant.evaluate.problems import Problem, number_problem, schema_problem
+from mlaquant.evaluate.tasks.problems import Problem, number_problem, schema_problem
 
 _NAMES = ("Amara", "Bruno", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana", "Ines", "Jonas")
 _GOODS = ("bolts", "candles", "lemons", "pencils", "stamps", "tiles", "tickets", "jars")

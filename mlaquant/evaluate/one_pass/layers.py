@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mlaquant.errors import CheckFailed, explained
-from mlaquant.evaluate import sinks
 from mlaquant.evaluate.cache import Cache, Tape
-from mlaquant.evaluate.details import Inspector
 from mlaquant.evaluate.metrics import Tally
-from mlaquant.evaluate.reference import ReferencePass, embed, require_sound_reference
+from mlaquant.evaluate.one_pass import sinks
+from mlaquant.evaluate.one_pass.details import Inspector
+from mlaquant.evaluate.one_pass.reference import ReferencePass, embed, require_sound_reference
 from mlaquant.formats.floats import all_finite
 from mlaquant.progress import Progress
 from mlaquant.stream.model import StreamedModel

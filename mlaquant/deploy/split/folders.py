@@ -15,8 +15,8 @@ from mlaquant.checkpoint.files import CONFIG, INDEX, KTRANSFORMERS_LOAD, SGLANG_
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.split_manifest import SplitManifest, json_by_rows, rank_folder
 from mlaquant.checkpoint.tensors import Stored
-from mlaquant.deploy.balance import Loads
 from mlaquant.deploy.rewriting import carried_files, carry, size_of
+from mlaquant.deploy.split.balance import Loads
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlaquant.checkpoint.files import KTRANSFORMERS_LOAD, SGLANG_MAP
-from mlaquant.deploy.placement import Layout
+from mlaquant.deploy.split.placement import Layout
 from mlaquant.engines import KTRANSFORMERS, SERVERS, SGLANG, TRANSFORMERS, VLLM, Verdict
 from mlaquant.errors import InputError
 from mlaquant.families import Architecture, text_config

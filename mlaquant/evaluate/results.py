@@ -1,8 +1,12 @@
 """The results of decoding, of tasks, of a server's comparison and of gates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from mlaquant.errors import InputError
 from mlaquant.gates import flag_of
 
 _VERDICTS = {
@@ -198,3 +202,15 @@ class Details:
     """The size of the sample behind `kl_by_layer`."""
     experts: list[ExpertsReport]
     excerpts: list[Excerpt]
+
+
+@contextmanager
+def readable_results(manifest: str | Path) -> Iterator[None]:
+    """Around the reading of results from a manifest, whose entries are free in form."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"The results in {manifest} are damaged, or from a newer mlaquant ({error}). "
+            "Remove its 'validations' and 'gates', and validate again."
+        ) from error

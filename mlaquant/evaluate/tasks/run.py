@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 from mlaquant.checkpoint.files import digest_of
 from mlaquant.errors import InputError, did_you_mean
-from mlaquant.evaluate.generated import GENERATORS
-from mlaquant.evaluate.paired import paired_interval
-from mlaquant.evaluate.problems import Problem
-from mlaquant.evaluate.prompting import Prompter
-from mlaquant.evaluate.reports import Flip, TaskReport
-from mlaquant.evaluate.task_files import read_problems
+from mlaquant.evaluate.results import Flip, TaskReport
+from mlaquant.evaluate.tasks.files import read_problems
+from mlaquant.evaluate.tasks.generated import GENERATORS
+from mlaquant.evaluate.tasks.paired import paired_interval
+from mlaquant.evaluate.tasks.problems import Problem
+from mlaquant.evaluate.tasks.prompting import Prompter
 from mlaquant.progress import Progress
 from mlaquant.stream.sources import Source
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mlaquant.checkpoint.files import read_json
-from mlaquant.deploy.balance import Loads
+from mlaquant.deploy.split.balance import Loads
 from mlaquant.errors import InputError, explained
 
 

@@ -10,8 +10,16 @@ from string import ascii_lowercase as LETTERS
 from typing import Any
 
 from mlaquant.errors import InputError, explained
-from mlaquant.evaluate.problems import TEXT, WORKED, Problem, as_number, choice_problem, schema_problem, worked_problem
-from mlaquant.evaluate.schemas import check_schema
+from mlaquant.evaluate.tasks.problems import (
+    TEXT,
+    WORKED,
+    Problem,
+    as_number,
+    choice_problem,
+    schema_problem,
+    worked_problem,
+)
+from mlaquant.evaluate.tasks.schemas import check_schema
 from mlaquant.parsing import parse_json
 from mlaquant.stream.data_files import ROW_READERS, Rows, read_rows
 from mlaquant.stream.records import clean_text

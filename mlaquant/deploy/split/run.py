@@ -17,12 +17,12 @@ from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.split_manifest import Shard, SplitManifest, rank_folder
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy import rewriting
-from mlaquant.deploy.balance import Loads, rank_loads
-from mlaquant.deploy.folders import Folders
-from mlaquant.deploy.launch import Launch, Serving
-from mlaquant.deploy.loads import read_loads
-from mlaquant.deploy.placement import Layout
 from mlaquant.deploy.sorting import expert_places, sort_tensors
+from mlaquant.deploy.split.balance import Loads, rank_loads
+from mlaquant.deploy.split.folders import Folders
+from mlaquant.deploy.split.launch import Launch, Serving
+from mlaquant.deploy.split.loads import read_loads
+from mlaquant.deploy.split.placement import Layout
 from mlaquant.deploy.verdicts import verdicts_of
 from mlaquant.errors import InputError
 from mlaquant.families import layer_prefix

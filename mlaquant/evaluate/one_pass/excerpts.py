@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlaquant.evaluate.reports import Excerpt, Guess, Piece
+from mlaquant.evaluate.results import Excerpt, Guess, Piece
 
 EXCERPTS, EXCERPT_TOKENS = 5, 48
 _LEAD_TOKENS = 16

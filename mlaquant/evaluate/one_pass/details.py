@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlaquant.evaluate.excerpts import Guesses, worst_excerpts
-from mlaquant.evaluate.reference import LayerTrace
-from mlaquant.evaluate.reports import Details, ExpertsReport
+from mlaquant.evaluate.one_pass.excerpts import Guesses, worst_excerpts
+from mlaquant.evaluate.one_pass.reference import LayerTrace
+from mlaquant.evaluate.results import Details, ExpertsReport
 from mlaquant.stream.model import StreamedModel
 
 GUESSES = 3

@@ -8,8 +8,8 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from mlaquant.errors import InputError
-from mlaquant.evaluate import sinks
 from mlaquant.evaluate.cache import Tape
+from mlaquant.evaluate.one_pass import sinks
 from mlaquant.formats.floats import all_finite
 from mlaquant.stream.model import StreamedModel
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from mlaquant.evaluate.schemas import fits
+from mlaquant.evaluate.tasks.schemas import fits
 
 _NUMBER = re.compile(r"(?<![\w.])-?\$?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)", re.ASCII)
 _ANSWER_MARK = re.compile(r"\\boxed\{|^#### (?=[-$\d.,]+\s*$)|\banswer(?:\W*:| is\b)", re.IGNORECASE | re.MULTILINE)

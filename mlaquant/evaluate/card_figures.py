@@ -7,8 +7,8 @@ from typing import Any
 from mlaquant.checkpoint.card import ACCURACY, UNMEASURED, read_card, with_part, write_card
 from mlaquant.checkpoint.files import MANIFEST, digest_of
 from mlaquant.checkpoint.manifest import Manifest
-from mlaquant.errors import InputError
 from mlaquant.evaluate.metrics import Validation
+from mlaquant.evaluate.results import readable_results
 from mlaquant.quoting import code, table
 
 _SIMULATED = {"activations": "activations", "kv_cache": "the KV cache"}
@@ -24,17 +24,8 @@ def update_card(folder: Path, manifest: Manifest, files: str) -> None:
     write_card(folder, with_part(read_card(folder), ACCURACY, accuracy(manifest, files)))
 
 
+@readable_results(MANIFEST)
 def accuracy(manifest: Manifest, files: str) -> str:
-    try:
-        return _accuracy(manifest, files)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"The results in {MANIFEST} are damaged, or from a newer mlaquant ({error}). "
-            "Remove its 'validations' and 'gates', and validate again."
-        ) from error
-
-
-def _accuracy(manifest: Manifest, files: str) -> str:
     entries = [x for x in manifest.validations if x["measured_on"]["files"] == files and _fits(manifest, x)]
     results = [Validation.from_dict(entry["result"]) for entry in entries]
     source = digest_of([manifest.source.fingerprint, manifest.source.touched])

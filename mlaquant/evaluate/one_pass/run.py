@@ -12,11 +12,11 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.errors import InputError, first_of
-from mlaquant.evaluate import sinks
 from mlaquant.evaluate.cache import Cache
-from mlaquant.evaluate.compare import compare
-from mlaquant.evaluate.details import Inspector
 from mlaquant.evaluate.metrics import Validation
+from mlaquant.evaluate.one_pass import sinks
+from mlaquant.evaluate.one_pass.details import Inspector
+from mlaquant.evaluate.one_pass.layers import compare
 from mlaquant.progress import Progress, log
 from mlaquant.stream.model import StreamedModel
 from mlaquant.stream.overlap import OVERLAP_WARNING, shared_share

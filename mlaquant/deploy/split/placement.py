@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from mlaquant.deploy.balance import Loads, balance
+from mlaquant.deploy.split.balance import Loads, balance
 from mlaquant.errors import InputError
 from mlaquant.recipe import PLACEMENTS
 

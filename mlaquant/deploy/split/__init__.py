@@ -1,0 +1,1 @@
+"""Spreading a checkpoint's experts over the folders of several ranks."""

@@ -1,0 +1,1 @@
+"""Problems that both models answer, and their scores."""
