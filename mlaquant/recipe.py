@@ -11,6 +11,7 @@ import yaml
 from mlaquant.errors import InputError, did_you_mean, explained
 from mlaquant.families.described import clean_description
 from mlaquant.followup import GATE_KEYS, FollowUp, as_gates, gates_in
+from mlaquant.gates import flag_of
 from mlaquant.parsing import LimitedLoader, reject_repeated_keys
 from mlaquant.scheme import COMPRESSED_TENSORS, INT4_GROUPS, MODELOPT, NVFP4_BLOCK, Scheme
 
@@ -39,6 +40,10 @@ CHOICES = {
     "method": ("rtn", "search", "modelopt", *SOLVERS),
     "engine": ("vllm", "sglang", "ktransformers", "transformers"),
 }
+_FLAGS_ONLY = (
+    *("work_dir", "stream_source", "max_memory", "device", "overwrite", "trust_remote_code", "rename_to"),
+    *("ranks", "redundant", "placement", "load", "ranks_per_node", "all_experts"),
+)
 _NAMES = ("draft", "report", "junit", "summary", "push", "base_model", "message")
 
 
@@ -131,16 +136,18 @@ class Recipe(FollowUp):
 
     def require_data(self) -> None:
         """Refuse settings that need calibration data and have none. A recipe file may leave the data to a flag."""
+        of_data = {flag_of(key): getattr(self, key) for key in ("column", "samples", "seq_len")}
         needs = {
             f"--method {self.method}": self.method in SOLVERS,
             "--format nvfp4": self.scheme.rounds_inputs,
             "--kv-cache": self.kv_cache,
             "--rest fp8 in the modelopt layout": self.rest == "fp8" and self.scheme.layout == MODELOPT,
-            **{f"--{key}".replace("_", "-"): getattr(self, key) for key in ("column", "samples", "seq_len")},
+            **of_data,
         }
         if not self.calibration and (flag := next((flag for flag, given in needs.items() if given), None)):
             way_out = {"--format nvfp4": "use --format nvfp4a16, which rounds only the weights"}.get(flag, "drop it")
             way_out = "drop --layout" if flag.startswith("--rest") else way_out
+            way_out = f"use --eval-{flag[2:]} for the validation" if flag in of_data and self.validates else way_out
             raise InputError(f"{flag} needs calibration data. Give --calibration FILE, or {way_out}.")
 
     def resolved(self) -> dict[str, Any]:
@@ -250,4 +257,8 @@ def _parse(data: bytes) -> Recipe:
         settings[key_node.value.lower().replace("-", "_")] = loader.construct_object(value_node, deep=True)
     if settings.pop("version", RECIPE_VERSION) != RECIPE_VERSION:
         raise InputError(f"This mlaquant reads recipes of 'version: {RECIPE_VERSION}'. Upgrade it.")
+    for key in settings:
+        if key in (*_FLAGS_ONLY, "source", "output"):
+            name = flag_of(key) if key in _FLAGS_ONLY else key.upper()
+            raise InputError(f"A recipe cannot hold '{key}'. Give {name} on the command line.")
     return Recipe().override(settings)

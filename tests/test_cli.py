@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 import mlaquant
+from mlaquant.cli.main import cli
 
 
 def test_help_imports_no_torch():
@@ -21,6 +23,17 @@ def test_help_imports_no_torch():
 
 def test_every_exported_name_exists():
     assert all(getattr(mlaquant, name) for name in mlaquant.__all__)
+    assert set(mlaquant.__all__) <= set(dir(mlaquant))
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_help_has_every_flag_and_section_and_cuts_no_sentence(name):
+    command = cli.commands[name]
+    page = CliRunner().invoke(cli, [name, "--help"]).output
+    assert all(flag in page for x in command.params for flag in x.opts if flag.startswith("--")) and "x>=" not in page
+    if name in ("quantize", "validate"):
+        assert all(f"\n{title}:\n  {flag}" in page for flag, title in command.sections.items())
+    assert not command.get_short_help_str(64).endswith("...")
 
 
 def test_away_from_a_terminal_there_are_plain_lines_and_a_summary(toy, out, run):
@@ -28,7 +41,7 @@ def test_away_from_a_terminal_there_are_plain_lines_and_a_summary(toy, out, run)
     assert re.findall(r"^layer (\d) done \(\d+%, about [\d:]+ left\)$", done.err, re.MULTILINE) == ["0", "1"]
     for words in ("4.50 in the 12 quantized", "outside --scope experts", "Fallbacks: none", "transformers   no"):
         assert words in done.err
-    assert "\x1b" not in done.err
+    assert "\x1b" not in done.err and done.json["passed"] is True
     assert done.json["output_bytes"] == sum(path.stat().st_size for path in out.glob("*.safetensors"))
 
 
@@ -54,7 +67,14 @@ def test_at_a_terminal_there_is_a_bar_and_names_stay_text(toy, tmp_path):
         (["--device", "cuda:99"], "cuda:99"),
         (["--eval-samples", "3"], "need --validate"),
         (["--tp", "0"], "--tp"),
+        (["--validate", "--seq-len", "64"], "use --eval-seq-len"),
+        (["--calibration", "a.txt", "b.txt"], "b.txt. Repeat --calibration"),
+        (["stray"], "takes: stray."),
     ],
 )
 def test_bad_usage(toy, refused, flags, words):
     assert words in refused(toy(), *flags)
+
+
+def test_a_second_text_is_not_taken_for_a_checkpoint(toy, text, run):
+    assert "Repeat --text" in run("validate", toy(), "--reference", toy(), "--text", text, text, code=2).json["error"]

@@ -1,6 +1,7 @@
 import pytest
 
-from mlaquant import InputError, Recipe, load_recipe, quantize
+from mlaquant import Gates, InputError, Recipe, load_recipe, quantize
+from mlaquant.cli.main import cli
 from mlaquant.recipe import recipe_names
 
 
@@ -64,3 +65,11 @@ def test_bad_recipes(tmp_path, text, words):
 def test_an_unknown_name_suggests_the_nearest():
     with pytest.raises(InputError, match="Did you mean 'int4-experts'"):
         load_recipe("int4-expert")
+
+
+def test_each_flag_that_is_no_key_is_sent_to_the_command_line(tmp_path):
+    keys = {*vars(Recipe()), *vars(Gates()), "recipe", "no_push", "as_json"}
+    for parameter in (x for x in cli.commands["quantize"].params if x.name not in keys):
+        (tmp_path / "r.yaml").write_text(f"{parameter.name}: 1")
+        with pytest.raises(InputError, match=f"(?i)Give {parameter.opts[0]} on the command line"):
+            load_recipe(tmp_path / "r.yaml")

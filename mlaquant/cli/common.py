@@ -10,6 +10,7 @@ import click
 
 import mlaquant
 from mlaquant.cli import summaries
+from mlaquant.cli.usage import Count
 from mlaquant.errors import CheckFailed
 from mlaquant.recipe import CHOICES, PLACEMENTS
 
@@ -19,8 +20,8 @@ def setting(name: str, text: str, **more: Any) -> Callable[[Any], Any]:
     return click.option(f"--{name}", type=choice, help=text, **more)
 
 
-def count(flag: str, text: str, least: int = 1) -> Callable[[Any], Any]:
-    return click.option(flag, type=click.IntRange(least), metavar="N", help=text)
+def count(flag: str, text: str, least: int = 1, **more: Any) -> Callable[[Any], Any]:
+    return click.option(flag, cls=Count, type=click.IntRange(least), metavar="N", help=text, **more)
 
 
 DATA = "A text, JSON Lines, JSON, CSV or Parquet file, or a Hub data set org/name[:subset][#split]. Repeatable."
@@ -28,7 +29,7 @@ TEXT = f"{DATA} [default: a short built-in text, as a smoke test]"
 COLUMN = "The field of the records that holds the text or the chat."
 SAMPLES, SEQ_LEN = "Windows of the text to use. [default: up to 32]", "Tokens in a window. [default: 2048]"
 json_output = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
-device = click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="[default: auto]")
+device = click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="Where to compute. [default: auto]")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output of mlaquant's.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own tokenizer code.")
 seed = count("--seed", "Shuffles the records, and seeds the calibrated methods. [default: 0]", least=0)
@@ -41,10 +42,10 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value not in ((), None)}
 
 
-def print_result(result: Any, summary: Iterable[str], as_json: bool) -> None:
+def print_result(result: Any, summary: Iterable[str], as_json: bool, **more_keys: object) -> None:
     click.echo("\n".join(summary), err=as_json)
     if as_json:
-        click.echo(json.dumps(asdict(result)))
+        click.echo(json.dumps(asdict(result) | more_keys))
 
 
 def apply_gate(result: "mlaquant.Validation | None") -> None:
@@ -61,7 +62,7 @@ def split_layout(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--all-experts", is_flag=True, default=None, help="Let every rank's folder reach every expert."),
         count("--ranks-per-node", "Also write a folder for each node, which stock engines can mount."),
         click.option("--load", metavar="FILE", help="Measured load, for balanced. [default: that of calibration]"),
-        click.option("--placement", type=placement, help="[default: linear]"),
+        click.option("--placement", type=placement, help="Which experts each rank gets. [default: linear]"),
         count("--redundant", "Slots for replicas of experts, over all ranks. [default: 0]", least=0),
     ):
         command = option(command)

@@ -10,6 +10,7 @@ import click
 
 import mlaquant
 from mlaquant.cli import check, dequantize, generate, plan, push, quantize, rename, split, validate
+from mlaquant.cli.usage import Program
 from mlaquant.errors import MlaquantError, explained
 from mlaquant.quoting import printable
 from mlaquant.stopping import Terminated, stopping_on_sigterm
@@ -17,12 +18,12 @@ from mlaquant.stopping import Terminated, stopping_on_sigterm
 INTERRUPTED = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(mlaquant.__version__, prog_name="mlaquant")
 def cli() -> None:
     """Quantize MLA and MoE checkpoints to NVFP4 or INT4, and measure what was lost.
 
-    A checkpoint is a folder, or a Hub id written org/name[@revision].
+    A checkpoint is a folder, or a Hub id written org/name[@revision]. 'mlaquant COMMAND --help' lists the flags.
 
     Exit codes: 0 done; 1 a gate or a check failed; 2 bad usage or input; 3 out of disk or memory, or the network
     failed; 130 interrupted; 143 stopped by SIGTERM.
@@ -30,15 +31,15 @@ def cli() -> None:
 
 
 for _command in (
-    quantize.quantize,
     plan.plan,
-    validate.validate,
+    quantize.quantize,
     check.check,
+    validate.validate,
     generate.generate,
     split.split,
     split.merge,
-    dequantize.dequantize,
     rename.rename,
+    dequantize.dequantize,
     push.push,
 ):
     cli.add_command(_command)

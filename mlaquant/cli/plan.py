@@ -10,7 +10,8 @@ from rich.filesize import decimal
 
 import mlaquant
 from mlaquant.cli import common
-from mlaquant.cli.quantize import quantize
+from mlaquant.cli.quantize import SECTIONS, quantize
+from mlaquant.cli.usage import Command
 from mlaquant.recipe import Settings
 
 if TYPE_CHECKING:
@@ -21,12 +22,17 @@ _WITHOUT_EFFECT = {"work_dir", "trust_remote_code", "overwrite"}
 """Taken so that a command line carries over from one command to the other."""
 
 
-@click.command(params=[x for x in quantize.params if x.name in _SHARED | _WITHOUT_EFFECT])
+@click.command(
+    cls=Command,
+    sections=SECTIONS,
+    short_help="Say what 'quantize' would do and need.",
+    params=[x for x in quantize.params if x.name in _SHARED | _WITHOUT_EFFECT],
+)
 def plan(as_json: bool, **options: Any) -> None:
     """Say what 'quantize' would do and need, without reading a weight.
 
-    SOURCE is a config file of any name, a folder or a Hub id. The flags are those of 'quantize'.
-    --device cuda needs no GPU here.
+    SOURCE is a config file of any name, a folder or a Hub id. The flags are those of 'quantize', except those for
+    validating, publishing, renaming and splitting. --device cuda needs no GPU here.
     """
     result = mlaquant.plan(**{key: x for key, x in common.given(options).items() if key not in _WITHOUT_EFFECT})
     common.print_result(result, _summary(result), as_json)

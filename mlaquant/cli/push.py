@@ -21,7 +21,7 @@ _GATES = {
 }
 
 
-@click.command()
+@click.command(short_help="Upload a checkpoint that passed to the Hugging Face Hub.")
 @click.argument("checkpoint")
 @click.argument("repo")
 @click.option("--private", is_flag=True, help="Create the repository as private, and refuse a public one.")

@@ -12,10 +12,24 @@ from mlaquant.cli.check import check_summary
 from mlaquant.cli.console import reporting
 from mlaquant.cli.gates import DECODE, gate_flags, report_flags, trial_flags
 from mlaquant.cli.push import push_summary
+from mlaquant.cli.usage import Command
 from mlaquant.errors import CheckFailed, MlaquantError
 from mlaquant.quoting import printable
 from mlaquant.recipe import recipe_names
 from mlaquant.stopping import Terminated
+
+SECTIONS = {
+    "--recipe": "What to write",
+    "--method": "How to round",
+    "--work-dir": "Disk and memory",
+    "--engine": "Where it must load",
+    "--validate": "Validating",
+    "--max-kl": "Gates",
+    "--report": "Reports",
+    "--push": "Publishing",
+    "--rename-to": "Renaming and splitting",
+    "--trust-remote-code": "General",
+}
 
 
 def _switch(name: str, text: str) -> Callable[[Any], Any]:
@@ -23,7 +37,7 @@ def _switch(name: str, text: str) -> Callable[[Any], Any]:
     return click.option(f"--{name}/--no-{name}", default=None, help=text)
 
 
-@click.command()
+@click.command(cls=Command, sections=SECTIONS, short_help="Write a 4-bit checkpoint that engines load unchanged.")
 @click.argument("source")
 @click.argument("output")
 @click.option("--recipe", metavar="NAME|FILE", help=f"A YAML file, or one of: {', '.join(recipe_names())}.")
@@ -32,7 +46,7 @@ def _switch(name: str, text: str) -> Callable[[Any], Any]:
     "nvfp4 also rounds activations, and needs --calibration. A 4-bit source needs this flag. [default: nvfp4a16]",
 )
 @common.setting("group-size", "Weights to a scale, in INT4. [default: 32]")
-@common.setting("layout", "[default: modelopt for NVFP4; compressed-tensors for INT4, and with --rest fp8]")
+@common.setting("layout", "The files' convention. [default: modelopt; compressed-tensors for INT4 or --rest fp8]")
 @common.setting("scope", "Routed experts; also shared and dense MLPs; also attention. [default: experts]")
 @click.option("--include", multiple=True, metavar="GLOB", help="Also quantize these modules. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these modules alone. Repeatable.")
@@ -86,8 +100,8 @@ def _switch(name: str, text: str) -> Callable[[Any], Any]:
 def quantize(no_push: bool, as_json: bool, **options: Any) -> None:
     """Write a 4-bit checkpoint that engines load unchanged, check it and, on request, validate and publish it.
 
-    Flags override the recipe. The same command again goes on where it stopped.
-    Under torchrun, the ranks share the work.
+    SOURCE is a folder or a Hub id, and OUTPUT a new folder. Flags override the recipe. The same command again goes on
+    where it stopped. Under torchrun, the ranks share the work.
     """
     from mlaquant.ranks import launched_rank
 
@@ -105,7 +119,7 @@ def quantize(no_push: bool, as_json: bool, **options: Any) -> None:
         sys.exit(error.exit_code)
     if rank > 0:
         return
-    common.print_result(result, _summary(result), as_json)
+    common.print_result(result, _summary(result), as_json, passed=result.passed)
     if result.check and not result.check.passed:
         click.echo(f"Error: {result.output} is written, but fails 'mlaquant check'.", err=True)
     common.apply_gate(result.validation)

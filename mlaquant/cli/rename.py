@@ -12,7 +12,7 @@ from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
 
 
-@click.command()
+@click.command(short_help="Give a checkpoint another family's architecture.")
 @click.argument("checkpoint")
 @click.argument("output")
 @click.option("--to", required=True, metavar="FAMILY", help="A model_type: deepseek_v3, or kimi_k2 for Kimi K2.5.")

@@ -9,10 +9,10 @@ from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
 
 
-@click.command()
+@click.command(short_help="Write a folder for each expert-parallel rank.")
 @click.argument("checkpoint")
 @click.argument("output")
-@click.option("--ranks", type=click.IntRange(1), metavar="N", required=True, help="The expert-parallel size.")
+@common.count("--ranks", "The expert-parallel size.", required=True)
 @common.split_layout
 @common.setting("engine", "Refuse a split that this engine would not reproduce. Repeatable.", multiple=True)
 @common.count("--tp", "The ranks that share attention, in the launch commands. [default: as many as can]")

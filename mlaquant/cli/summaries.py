@@ -193,8 +193,9 @@ def dequantize_summary(result: DequantizeResult) -> Iterator[str]:
 def split_summary(result: SplitResult) -> Iterator[str]:
     yield f"Nothing to do: {result.output} is up to date." if result.nothing_to_do else f"Wrote {result.output}."
     slots, nodes = sorted(set(result.slots_per_rank)), len(result.folders) - result.ranks
+    experts = f"{' or '.join(map(str, slots))} expert{'s' * (slots != [1])}"
     yield (
-        f"  Ranks       {result.ranks}, {result.placement}, with {' or '.join(map(str, slots))} experts a layer each"
+        f"  Ranks       {result.ranks}, {result.placement}, with {experts} a layer each"
         + f"; folders for {nodes} nodes" * bool(nodes)
     )
     yield (

@@ -1,5 +1,6 @@
 """The `validate` command."""
 
+import os
 import sys
 from typing import Any
 
@@ -9,10 +10,20 @@ import mlaquant
 from mlaquant.cli import common, summaries
 from mlaquant.cli.console import reporting
 from mlaquant.cli.gates import DECODE, gate_flags, report_flags, take_gates, trial_flags
+from mlaquant.cli.usage import Command
 from mlaquant.errors import CheckFailed
 
+_SECTIONS = {
+    "--reference": "What to compare",
+    "--max-kl": "Gates",
+    "--report": "Reports",
+    "--decode": "Decoding and tasks",
+    "--save-logits": "Comparing a server",
+    "--context-parallel": "General",
+}
 
-@click.command()
+
+@click.command(cls=Command, sections=_SECTIONS)
 @click.argument("checkpoints", metavar="[CHECKPOINT]...", nargs=-1)
 @click.option("--reference", metavar="SOURCE", help="The model that it was made from.")
 @click.option("--text", multiple=True, metavar="DATA", help=common.TEXT)
@@ -48,6 +59,8 @@ def validate(checkpoints: tuple[str, ...], cache_dir: str | None, no_cache: bool
     """
     if no_cache and cache_dir:
         raise click.UsageError("--cache-dir has no effect with --no-cache.")
+    if flags["text"] and len(checkpoints) > 1 and (file := next(filter(os.path.isfile, checkpoints), None)):
+        raise click.UsageError(f"{file} is a file, not a checkpoint. Repeat --text for each text.")
     gates = take_gates(flags)
     options: dict[str, Any] = common.given(flags) | {"gates": gates, "cache": cache_dir or not no_cache}
     if len(checkpoints) < 2:
