@@ -251,7 +251,7 @@ def test_flags_override_gates_one_by_one(tmp_path):
         ("gates: [max_kl]", "key: value"),
         ("push: true", "'push'"),
         ("private: 'no'", "true or false"),
-        ("trust_remote_code: true", "Unknown key"),
+        ("trust_remote_code: true", "Give --trust-remote-code on the command line"),
     ],
 )
 def test_bad_recipes(tmp_path, text, words):
