@@ -3,7 +3,8 @@ nearest: the stage before, a saved file, or the embeddings. A resumed run theref
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -22,6 +23,13 @@ SAVE_SECONDS = 30.0
 """The most work that a kill may cost, over that of the layer in hand. Saving more often would slow fast runs."""
 
 
+@contextmanager
+def _passes() -> Iterator[None]:
+    """Gradients only where asked for, and in this thread: autograd's own has no CUDA context, and torch warns of it."""
+    with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 class Calibration:
     def __init__(
         self, model: StreamedModel, team: Team, work: WorkFolder, budget: Budget, guided: bool, seed: int,
@@ -37,7 +45,7 @@ class Calibration:
         """The layers whose inputs these two belong to."""
         self._saved = time.monotonic()
 
-    @torch.no_grad()
+    @_passes()
     def approach(self, layer: int | None) -> None:
         """Run the layers that come before one in the passes."""
         if layer is None or layer >= self._layers:
@@ -47,7 +55,7 @@ class Calibration:
             self._reach_gradient(layer + 1)
         self._reach_hidden(layer)
 
-    @torch.no_grad()
+    @_passes()
     def solve(self, layer: int | None, findings: Findings) -> None:
         """Calibrate a layer, a draft layer or, for None, the head."""
         self.approach(layer)
