@@ -188,4 +188,4 @@ def _gram_bytes(shape: Shape, guided: bool) -> int:
 def _solver_bytes(shape: Shape, guided: bool) -> int:
     """Beside the Gram matrices: two more of one while it is factored, and then the factors and the errors."""
     grams, largest = _gram_bytes(shape, guided), 4 * max(shape if guided else shape[1:]) ** 2
-    return grams + max(2 * largest, (16 if guided else 12) * math.prod(shape))
+    return grams + max(2 * largest, (16 if guided else 8) * math.prod(shape))
