@@ -102,8 +102,7 @@ def load_job(label, folder, whole, flags, rank=None, draft=False, expected=None)
 def server_jobs(engine: str, outputs: Outputs) -> Iterator[Job]:
     for name, settings in OUTPUTS.items():
         folder = outputs[name]
-        advice = ";".join(outputs.made[name].engines[engine].notes)
-        flags = " ".join(re.findall(r"launch with ([^;:]+)", advice)).split()
+        flags = " ".join(outputs.made[name].engines[engine].flags).split()
         dropped = r"\.[kv]_scale was dropped" if engine == "vllm" and "kv_cache" in settings else None
         yield load_job(name, folder, folder, flags, expected=dropped)
         yield load_job(f"{name}, MTP", folder, folder, flags, draft=True)

@@ -86,7 +86,7 @@ def jobs(engine: str, names: list[str], work: Path) -> Iterator[Job]:
             with editing(folder) as tensors:
                 for key in list(filter(TOWER.search, tensors)):
                     del tensors[key]
-            flags = " ".join(re.findall(r"launch with ([^;:]+)", ";".join(verdict.notes))).split()
+            flags = " ".join(verdict.flags).split()
             arguments = {"folder": str(folder), "flags": flags, "rank": 0, "ranks": 1, "draft": False}
             judge = partial(differences, folder, layers)
             yield Job(f"{name}, {label}", arguments, judge, None if verdict.loads else ".")
