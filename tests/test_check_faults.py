@@ -229,6 +229,7 @@ CASES = [
     on("vllm", "config-rope", "rope_interleave", "int4", config(rope_interleave=False)),
     on("vllm", "config-sparse-attention", "index_topk", "int4", config(index_topk=None)),
     Case("quant-config", "quantization_config", "int4", ignore("re:(")),
+    Case("quant-config", "quantization_config", "int4", ignore("re:a{9999999999}")),
     Case("quant-config", "quantization_config", "int4", config(quantization_config="int4")),
     Case("quant-config", "quantization_config", "modelopt", declare(quant_algo="MIXED_PRECISION")),
     on("sglang", "quant-config", "format", "int4", declare(format="mixed-precision")),

@@ -120,3 +120,9 @@ def test_a_recorders_dump_is_summed_and_never_unpickled(tmp_path):
         with pytest.raises(InputError, match=message):
             read_loads(dump, 2, 4)
     assert not (tmp_path / "ran").exists()
+
+
+def test_our_own_load_file_of_a_later_version_is_refused(tmp_path):
+    (path := tmp_path / "mlaquant-expert-load.json").write_text('{"version": 2, "logical_count": [[1, 2]]}')
+    with pytest.raises(InputError, match="'version' 2"):
+        read_loads(path, 1, 2)

@@ -130,6 +130,29 @@ def test_faults_in_the_checkpoint_are_named(toy, out, text):
         validate(out, toy(), text=text, **SMALL)
 
 
+@pytest.mark.parametrize(
+    "name, settings, words",
+    [
+        ("config.json", {"num_experts_per_tok": 5}, "'num_experts_per_tok' is 5"),
+        ("config.json", {"n_group": 2, "topk_group": 3}, "'topk_group' is 3"),
+        ("tokenizer_config.json", {"model_max_length": "4096"}, "check tokenizer.json and tokenizer_config.json"),
+    ],
+)
+def test_a_setting_that_fails_only_in_use_is_named(source, text, name, settings, words):
+    with editing_json(source / name) as content:
+        content |= settings
+    with pytest.raises(InputError, match=words):
+        validate(source, source, text=text, **SMALL)
+
+
+def test_a_malformed_quantization_config_is_named(toy, out, text):
+    quantize(toy(), out, method="rtn", format="int4")
+    with editing_json(out / "config.json") as config:
+        config["quantization_config"]["config_groups"]["group_0"]["weights"] = "int4"
+    with pytest.raises(InputError, match=r"'quantization_config' .* is malformed"):
+        validate(out, toy(), text=text, **SMALL)
+
+
 def test_a_missing_norm_or_the_wrong_reference_is_refused(toy, source):
     with pytest.raises(InputError, match="'layers'"):
         validate(source, toy(num_hidden_layers=3))

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlaquant.checkpoint.files import EXPERT_LOAD, digest_of
+from mlaquant.checkpoint.files import EXPERT_LOAD, EXPERT_LOAD_VERSION, digest_of
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest, SourceIdentity
 from mlaquant.checkpoint.output import (
@@ -202,4 +202,4 @@ def _expert_load(job: Conversion, manifest: Manifest) -> dict[str, Any]:
     architecture = job.source.architecture
     counts = {stage.layer: manifest.stages[stage.name].expert_tokens for stage in job.stages}
     rows = [counts[layer] or [0] * architecture.experts for layer in range(architecture.layers)]
-    return {"version": 1, "logical_count": rows}
+    return {"version": EXPERT_LOAD_VERSION, "logical_count": rows}

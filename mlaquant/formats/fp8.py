@@ -15,14 +15,12 @@ def block_grid(weight_shape: tuple[int, ...]) -> tuple[int, int]:
     return -(-rows // BLOCK), -(-columns // BLOCK)
 
 
-def scale_grid(weight_shape: tuple[int, ...], scales: tuple[int, ...] | int) -> tuple[int, int] | None:
+def scale_grid(weight_shape: tuple[int, ...], scales: tuple[int, ...]) -> tuple[int, int] | None:
     """The rows and columns that scales of this shape form, if they fit the weight at all.
 
     A count alone can mislead: with 16384 columns, there are as many blocks as rows.
     """
     grids = ((1, 1), (weight_shape[0], 1), block_grid(weight_shape))
-    if isinstance(scales, int):
-        return next((grid for grid in grids if grid[0] * grid[1] == scales), None)
     sizes = [size for size in scales if size != 1]
     return next((grid for grid in grids if [size for size in grid if size != 1] == sizes), None)
 

@@ -57,6 +57,18 @@ def build_config(checkpoint: Checkpoint, draft_layers: int = 0) -> PreTrainedCon
     return config
 
 
+def require_routable(config: PreTrainedConfig, checkpoint: Checkpoint) -> None:
+    """transformers finds these only inside a forward pass, and then names no key."""
+    experts = checkpoint.architecture.experts
+    limits = {"num_experts_per_tok": experts}
+    if type(groups := getattr(config, "n_group", None)) is int and getattr(config, "topk_method", None) != "greedy":
+        limits |= {"n_group": experts, "topk_group": groups}
+    for key, limit in limits.items():
+        if type(value := getattr(config, key, None)) is int and not 0 <= value <= limit:
+            path = checkpoint.location.folder / CONFIG
+            raise InputError(f"{path}: '{key}' is {value}, but the router has {limit} to choose from. Correct it.")
+
+
 def _mimo_fields(release: dict[str, Any]) -> dict[str, Any]:
     """transformers reads none of the release's keys for these, and has MiMo-V2-Flash's values as defaults."""
     fields: dict[str, Any] = {}

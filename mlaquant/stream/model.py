@@ -16,7 +16,7 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.devices import release_host_memory, working_dtype
 from mlaquant.families import EMBEDDING, HEAD, layer_prefix
 from mlaquant.stream.attention import ATTENTION, WITH_SINKS, watching_cache
-from mlaquant.stream.config import build_config, config_errors
+from mlaquant.stream.config import build_config, config_errors, require_routable
 from mlaquant.stream.experts import ExpertsFunction, StreamedExperts
 from mlaquant.stream.loader import Loader
 from mlaquant.stream.rounding import Rounding
@@ -93,6 +93,7 @@ class StreamedModel:
         self.state = State.of(checkpoint.architecture, length or 1)
         self.dtype = working_dtype(device) if calibrating else torch.float32
         self.config = build_config(checkpoint, drafts)
+        require_routable(self.config, checkpoint)
         self.loader = Loader(checkpoint, device, self.dtype, self.config.tie_word_embeddings, checked=calibrating)
         self.rounding = Rounding(checkpoint, as_reference, enabled=not calibrating)
         attention = WITH_SINKS if checkpoint.architecture.family.sinks else ATTENTION

@@ -1,5 +1,6 @@
 """The rounding of activations and of the KV cache that a checkpoint declares, as the engines do it."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,8 @@ from torch import Tensor
 from mlaquant.checkpoint.layouts import Packed
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.transfer import Lane
-from mlaquant.checkpoint.weights import module_of
-from mlaquant.errors import CheckFailed, first_of
+from mlaquant.checkpoint.weights import Weight, module_of
+from mlaquant.errors import CheckFailed, InputError, first_of
 from mlaquant.formats.activations import Rule
 
 
@@ -44,14 +45,13 @@ class Rounding:
                     (1 / values if part == "input_global_scale" else values).flatten().tolist()
                 )
 
-        unknown = []
-        for name, weight in checkpoint.weights.items():
-            if isinstance(weight, Packed) and (declared := _declared_inputs(config, weight.format)) is not None:
-                place = self._place(module_of(name))
-                if rule := _input_rule(declared, weight.format, scales.get(place)):
-                    self._rules[place] = rule
-                else:
-                    unknown.append(module_of(name))
+        try:
+            unknown = self._add_inputs(config, scales, checkpoint.weights)
+        except (AttributeError, TypeError) as error:
+            raise InputError(
+                f"The 'quantization_config' of {checkpoint.location.name} is malformed ({error}). "
+                "Correct it in config.json."
+            ) from error
         if unknown:
             self.caveats.append(
                 f"The inputs of {first_of(unknown)} are declared quantized, but lack a scale or are in a form "
@@ -70,6 +70,20 @@ class Rounding:
     def simulated(self) -> list[str]:
         kinds = ("kv_cache" if place.endswith((".k", ".v")) else "activations" for place in self._rules)
         return sorted(set(kinds))
+
+    def _add_inputs(
+        self, config: Mapping[str, Any], scales: Mapping[str, list[float]], weights: Mapping[str, Weight]
+    ) -> list[str]:
+        """It gives the modules whose inputs are not simulated."""
+        unknown = []
+        for name, weight in weights.items():
+            if isinstance(weight, Packed) and (declared := _declared_inputs(config, weight.format)) is not None:
+                place = self._place(module_of(name))
+                if rule := _input_rule(declared, weight.format, scales.get(place)):
+                    self._rules[place] = rule
+                else:
+                    unknown.append(module_of(name))
+        return unknown
 
     def _add_cache(self, config: Mapping[str, Any], scales: Mapping[str, list[float]], layers: list[int]) -> None:
         declared = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
@@ -116,7 +130,8 @@ def _declared_inputs(config: Mapping[str, Any], weight_format: str) -> Mapping[s
 
 def _input_rule(declared: Mapping[str, Any], weight_format: str, scales: list[float] | None) -> Rule | None:
     if _is_float(declared, 8) and declared.get("dynamic") is True:
-        return Rule("fp8", group=declared.get("group_size"))
+        size = operator.index(declared.get("group_size") or 0)
+        return Rule("fp8", group=size if size > 0 else None)  # -1 stands for a whole row
     if scales and _is_float(declared, 8):
         return Rule("fp8", max(scales))
     if scales and _is_float(declared, 4) and weight_format == "nvfp4":

@@ -30,6 +30,7 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     try:
         with as_plain_utf8(folder) as plain:
             tokenizer = AutoTokenizer.from_pretrained(plain, config=config, trust_remote_code=trust_remote_code)
+            tokenizer("a", verbose=False)  # some settings of the wrong type fail only in use
     except Exception as error:  # tokenizers raises plain Exceptions
         raise InputError(
             f"The tokenizer of {name} does not load; check tokenizer.json and {settings.name}. {error}"

@@ -118,7 +118,7 @@ def _patterns(config: Config, key: str) -> tuple[str, ...]:
         if pattern.startswith("re:"):
             try:
                 re.compile(pattern[3:])
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise InputError(f"'{pattern}' in '{key}' is no regular expression: {error}") from error
     return patterns
 

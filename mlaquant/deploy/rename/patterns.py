@@ -79,7 +79,7 @@ def _matching(pattern: str, names: Iterable[str]) -> set[str]:
     if marker := _REGEX.match(pattern):
         try:
             return set(filter(re.compile(pattern[marker.end() :]).match, names))
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InputError(f"the quantization pattern '{pattern}' is no regular expression ({error}).") from error
     if "*" in pattern:
         return {name for name in names if fnmatchcase(name, pattern)}

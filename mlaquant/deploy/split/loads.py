@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlaquant.checkpoint.files import read_json
+from mlaquant.checkpoint.files import EXPERT_LOAD, EXPERT_LOAD_VERSION, read_json, require_version
 from mlaquant.deploy.split.balance import Loads
 from mlaquant.errors import InputError, explained
 
@@ -15,6 +15,8 @@ def read_loads(path: Path, layers: int, experts: int) -> Loads:
     """[layers, experts], summed over the recorder's steps."""
     with explained(f"reading {path}"):
         data = _read_tensors(path) if path.suffix.lower() in (".pt", ".pth") else read_json(path)
+    if path.name == EXPERT_LOAD:
+        require_version(path, data.get("version", EXPERT_LOAD_VERSION), EXPERT_LOAD_VERSION)
     keys = [key for key in data if str(key).lower() == "logical_count"] if isinstance(data, dict) else []
     if len(keys) > 1:
         raise InputError(f"{path} has both '{keys[0]}' and '{keys[1]}', so it is unclear which counts. Keep one.")
