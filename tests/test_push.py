@@ -335,3 +335,9 @@ def test_check_push_only_reads(hub):
         with pytest.raises(mlaquant.InputError, match="is public" if "private" in wrong else "refused the token"):
             mlaquant.check_push(REPO, endpoint=hub.endpoint, **wrong)
     assert hub.requests and not hub.writes
+
+
+def test_an_address_in_place_of_an_id_is_refused_in_our_words(toy):
+    with pytest.raises(mlaquant.InputError, match="not a Hub id") as refusal:
+        mlaquant.push(toy(), "https://hub.invalid/org/name")
+    assert "repo_type" not in str(refusal.value)

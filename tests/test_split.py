@@ -259,6 +259,12 @@ def without_a_draft_expert(tensors):
     del tensors["model.layers.2.mlp.experts.3.up_proj.weight"]
 
 
+def test_a_finished_split_is_not_taken_for_an_unfinished_job(made, out, tmp_path):
+    split(made / "w4a4", out, ranks=2)
+    with pytest.raises(InputError, match="mlaquant merge"):
+        split(out, tmp_path / "again", ranks=2)
+
+
 def test_a_command_has_every_flag_that_the_format_needs_and_no_note_against_it(toy, out, tmp_path):
     quantize(toy(**SIZES), tmp_path / "whole", method="rtn", scope="mlp", exclude=["*.experts"])
     sglang = split(tmp_path / "whole", out, ranks=3, redundant=4).engines["sglang"]

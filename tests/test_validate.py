@@ -145,6 +145,11 @@ def test_a_setting_that_fails_only_in_use_is_named(source, text, name, settings,
         validate(source, source, text=text, **SMALL)
 
 
+def test_a_report_is_not_written_under_a_json_name(toy, tmp_path):
+    with pytest.raises(InputError, match="--json"):
+        validate(toy(), toy(), report=tmp_path / "report.JSON")
+
+
 def test_a_malformed_quantization_config_is_named(toy, out, text):
     quantize(toy(), out, method="rtn", format="int4")
     with editing_json(out / "config.json") as config:

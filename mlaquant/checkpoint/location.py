@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.files import CONFIG, MANIFEST, require_room
+from mlaquant.checkpoint.files import CONFIG, MANIFEST, SPLIT_MANIFEST, require_room
 from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.errors import InputError, MlaquantError, ResourceError, explained
@@ -120,6 +120,8 @@ def locate(source: str | os.PathLike[str]) -> Location:
     if is_folder:
         if (path / CONFIG).is_file():
             return Location(name, path)
+        if (path / SPLIT_MANIFEST).is_file() and any(path.glob(f"*/{CONFIG}")):
+            raise InputError(f"{path} is a split, not one whole checkpoint. Run 'mlaquant merge' on it first.")
         if (path / MANIFEST).is_file():
             raise InputError(f"{path} has no {CONFIG}: its job did not finish. Run that command again.")
         raise InputError(f"{path} has no {CONFIG}, so it is not a checkpoint folder.")

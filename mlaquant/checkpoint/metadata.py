@@ -14,9 +14,9 @@ from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 # The engines tell the layout by this name. The version is that of the layout, not of the writer.
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 # SGLang names the draft layer so, whatever its name on disk.
-_SGLANG_DRAFT = "model.decoder."
+SGLANG_DRAFT = "model.decoder."
 # Under modelopt, SGLang excludes these in every layer once any pattern ends in one of them.
-_SGLANG_GLOBAL_ENDINGS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+SGLANG_GLOBAL_ENDINGS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 # SGLang folds shared experts into the routed ones unless, in some numbered layer, only one of the two kinds is ignored.
 # No model has this layer.
 _NO_SHARED_EXPERT = "model.layers.9999.mlp.shared_experts.down_proj"
@@ -60,7 +60,7 @@ class Assignment:
         single = [x for x in self.kept if draft(x) not in closed and role(x) not in (Role.EMBEDDING, Role.VISION)]
         names = list(dict.fromkeys(name for module in single for name in self._names_of(module)))
         trees = [name for name in names if name.endswith(f".{family.experts}")] + self._whole_attention()
-        trees += [x[:-1] for x in closed + [_SGLANG_DRAFT] * bool(closed and not any(opened))]
+        trees += [x[:-1] for x in closed + [SGLANG_DRAFT] * bool(closed and not any(opened))]
         # Engines move Qwen's tower out of `model`.
         trees += [x for tower in family.towers for x in (tower, tower.removeprefix("model."))]
         if HEAD not in self.packed and HEAD not in names:  # a tied head has no tensor
@@ -96,7 +96,7 @@ class Assignment:
         if module.endswith((".in_proj_b", ".in_proj_a")):
             names.append(f"{module.rpartition('.')[0]}.in_proj_ba")
         yield from names
-        yield from (_SGLANG_DRAFT + name.removeprefix(draft) for name in names if draft)
+        yield from (SGLANG_DRAFT + name.removeprefix(draft) for name in names if draft)
 
 
 def sglang_naming(family: Family) -> Naming:
@@ -191,9 +191,9 @@ def _beside_fp8(a: Assignment) -> tuple[Config, Config]:
         # vLLM builds the draft as a further layer, and SGLang matches whole runs of segments.
         naming, layer = a.architecture.family.naming, a.architecture.layers
         names = (x for name in drafts for x in a._names_of(naming.common(f"layers.{layer}.{name}")))
-        plain += [f"model.{naming.on_disk(x)}" for x in dict.fromkeys(names) if not x.startswith(_SGLANG_DRAFT)]
+        plain += [f"model.{naming.on_disk(x)}" for x in dict.fromkeys(names) if not x.startswith(SGLANG_DRAFT)]
         if "attn.wq_b" in drafts:
-            plain += [f"{_SGLANG_DRAFT}self_attn", f"{_SGLANG_DRAFT}mlp.shared_experts", "model.e_proj", "model.h_proj"]
+            plain += [f"{SGLANG_DRAFT}self_attn", f"{SGLANG_DRAFT}mlp.shared_experts", "model.e_proj", "model.h_proj"]
     # vLLM's shared experts have a `down_proj`, whatever it is called on disk.
     plain += [f"{name.removesuffix('w2')}down_proj" for name in plain if name.endswith("shared_experts.w2")]
     release = {
@@ -209,7 +209,7 @@ def _beside_fp8(a: Assignment) -> tuple[Config, Config]:
 
 def _modelopt(a: Assignment) -> tuple[Config, Config]:
     scheme, (names, trees) = a.scheme, a.ignored()
-    endings = {module.rpartition(".")[2] for module in [*a.packed, *a.in_fp8]}.intersection(_SGLANG_GLOBAL_ENDINGS)
+    endings = {module.rpartition(".")[2] for module in [*a.packed, *a.in_fp8]}.intersection(SGLANG_GLOBAL_ENDINGS)
     # A trailing * matches the same module in both engines, and hides the ending from SGLang.
     ignore = [f"{name}*" if name.rpartition(".")[2] in endings else name for name in names]
     ignore += [f"{tree}*" for tree in trees]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mlaquant.checkpoint.by_heads import ByHeads
 from mlaquant.checkpoint.layouts import Packed
-from mlaquant.checkpoint.metadata import sglang_naming
+from mlaquant.checkpoint.metadata import SGLANG_DRAFT, sglang_naming
 from mlaquant.deploy.check.configs import Quantization
 from mlaquant.deploy.check.declared import PLAIN, Encoding
 from mlaquant.deploy.check.findings import ON_SGLANG, SERVING, Fault
@@ -16,7 +16,6 @@ from mlaquant.families import Architecture, Role, layer_prefix
 from mlaquant.formats.fp8 import block_grid, scale_grid
 from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT, NVFP4_BLOCK
 
-_SGLANG_DRAFT = "model.decoder."
 _SGLANG_RENAMES = layer_prefix(61)
 """The one draft layer whose name SGLang changes in the config's lists too."""
 # SGLang's DeepSeek class does not tell the quantization config what gate_up_proj merges.
@@ -98,7 +97,7 @@ def _names(
         yield Built(last, tuple(others), experts, mapped)
         return
     if engine == SGLANG and draft:
-        renamed, *others = (_SGLANG_DRAFT + x.removeprefix(draft) for x in (name, *members))
+        renamed, *others = (SGLANG_DRAFT + x.removeprefix(draft) for x in (name, *members))
         yield Built(renamed, tuple(others), experts, mapped)
     if engine == VLLM or draft in (None, _SGLANG_RENAMES):
         on_disk, own = family.naming, sglang_naming(family)

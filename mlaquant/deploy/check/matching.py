@@ -6,12 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from mlaquant.checkpoint.metadata import SGLANG_GLOBAL_ENDINGS
 from mlaquant.deploy.check.declared import FP8, PLAIN, Declared, Encoding
 from mlaquant.engines import VLLM
 from mlaquant.families import EXPERT_LINEARS, HEAD
 from mlaquant.scheme import COMPRESSED_TENSORS, MODELOPT
-
-_LATENT_ENDINGS = {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
 
 
 class Refused(Exception):
@@ -70,7 +69,7 @@ class Matcher:
         self._names = set(patterns)
         self._dotless = {x.rstrip(".") for x in patterns}
         self._about_experts = "\n".join(x for x in patterns if "experts" in x)
-        self._endings = _LATENT_ENDINGS & {x.rpartition(".")[2] for x in patterns}
+        self._endings = {x.rpartition(".")[2] for x in patterns}.intersection(SGLANG_GLOBAL_ENDINGS)
         self._regexes = [re.compile(x[3:]) for x in patterns if x.startswith("re:")]
         wild = [x for x in patterns if {"*", "?", "["} & set(x)] if declared.method == MODELOPT else []
         self._wild = _any_glob(wild if self._vllm else ("*".join(map(glob.escape, x.split("*"))) for x in wild))

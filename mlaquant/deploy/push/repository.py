@@ -46,7 +46,10 @@ def split_id(repo: str, what: str = "REPO") -> tuple[str, str | None]:
     try:
         validate_repo_id(name)
     except errors.HFValidationError as error:
-        raise InputError(f"{what} {repo!r} is not a Hub id of the form org/name. {error}") from error
+        raise InputError(
+            f"{what} {repo!r} is not a Hub id of the form org/name. Each part is up to 96 letters, digits and '_', "
+            "with single '-' or '.' inside."
+        ) from error
     if "/" not in name or (at and (branch.split() != [branch] or not branch.isprintable())):
         raise InputError(f"{what} {repo!r} is not a Hub id of the form org/name[@branch].")
     return name, branch or None

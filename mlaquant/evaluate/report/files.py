@@ -57,6 +57,8 @@ def _check(flag: str, path: Path) -> None:
     """Only an empty file, or an earlier one of ours, is replaced."""
     if _is_shared(flag, path):
         return
+    if flag == "report" and path.suffix.lower() == ".json":
+        raise InputError(f"--report writes HTML, not JSON. Name it {path.stem}.html; --json prints the figures.")
     with explained(f"looking at {path}"):
         folder = next(folder for folder in path.resolve().parents if folder.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
