@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from mlaquant import quantize, validate
-from mlaquant.calibrate.team import exchanged_bytes
 from mlaquant.calibrate.tokens import Tokens
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import read_config
@@ -145,8 +144,9 @@ def test_with_data_the_loss_is_that_of_one_rank(shared, out, text, method):
     assert shared.results[1]["again"]["experts"] == [0, 0] and not list(shared.folder.glob("*work*"))
 
     architecture, tokens = read_config(locate(job["source"]))[1], 7 * 64 * 17 // 16
-    layers = (method == "guided", False)  # the MTP layer gets gptq
-    assert result["moved"] / 2 == sum(exchanged_bytes(architecture, tokens, 2, guided, "cpu") for guided in layers)
+    one_way = 2 + 8  # as in docs/scale.md: BF16 inputs, and sums that a CPU makes in float64
+    per_entry = (2 * one_way + 2 if method == "guided" else one_way) + one_way  # the MTP layer gets gptq
+    assert result["moved"] == per_entry * tokens * architecture.hidden
 
 
 @pytest.mark.parametrize(

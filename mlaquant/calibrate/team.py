@@ -6,8 +6,6 @@ from torch import Tensor
 
 from mlaquant.calibrate.rows import FileRows, Rows
 from mlaquant.calibrate.tokens import Tokens
-from mlaquant.devices import summing_dtype
-from mlaquant.families import Architecture
 from mlaquant.ranks import Ranks
 
 _PIECE_VALUES = 2**25
@@ -52,11 +50,3 @@ class Team:
     def _pieces(self) -> Iterator[tuple[int, slice]]:
         for owner, tokens in enumerate(self._shares) if self.ranks.size > 1 else ():
             yield from ((owner, tokens.placed(span)) for span in tokens.spans(self._piece, whole_windows=False))
-
-
-def exchanged_bytes(architecture: Architecture, tokens: int, ranks: int, guided: bool, device: str = "cuda") -> int:
-    """What each rank receives for an MoE layer, and so on average sends: the experts' inputs in BF16, and their
-    sums. `guided` moves those forward and backward, and a BF16 gradient.
-    """
-    one_way = 2 + summing_dtype(device).itemsize
-    return tokens * architecture.hidden * (2 * one_way + 2 if guided else one_way) * (ranks - 1) // ranks
