@@ -24,6 +24,7 @@ from mlaquant.runtime.session import Options, open_session
 from mlaquant.stream.tokenizer import chat_tokens, end_tokens, load_tokenizer
 
 DEFAULT_MAX_TOKENS = 256
+_SPELLING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class _Streamer(TextStreamer):
     """It holds text back until characters and words are whole."""
 
     def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
+        super().__init__(tokenizer, **_SPELLING)
         self._on_text = on_text
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
@@ -112,7 +113,7 @@ def generate(
         (answer,) = session.generate([ids], max_tokens, end_tokens=ends, finished=seen, sampling=sampling)
     streamer.end()
     return Generation(
-        text=tokenizer.decode([token for token in answer if token not in ends], skip_special_tokens=True),
+        text=tokenizer.decode([token for token in answer if token not in ends], **_SPELLING),
         token_ids=answer,
         prompt_tokens=len(ids),
         stopped_by="end_token" if answer[-1] in ends else "max_tokens" if len(answer) == max_tokens else "context",
