@@ -97,17 +97,19 @@ def test_the_commands_run_a_release_and_its_output(release, name, run, text):
 )
 def test_activations_and_the_cache_are_rounded_as_in_one_pass(release, out, data, name, settings):
     quantize(release(name), out, method="rtn", trust_remote_code=True, **data | {"samples": 1}, **settings)
-    (tokens,), model = random_prompts(20), StreamedModel(open_checkpoint(locate(out)), CPU)
-    with torch.no_grad(), model.embedding(ids := torch.tensor([tokens])) as embed, model.head() as head:
+    # A near tie in the cache changes every later token of its sequence, so the median is over several.
+    ids = torch.tensor([x[:20] for x in random_prompts(*range(20, 25))])
+    model, halves = StreamedModel(open_checkpoint(locate(out)), CPU), (ids[:, :12].tolist(), ids[:, 12:].tolist())
+    with torch.no_grad(), model.embedding(ids) as embed, model.head() as head:
         hidden = embed(ids)
         for layer in range(model.config.num_hidden_layers):
             (hidden,), _ = model.run_layer(layer, hidden)
-        expected = head(hidden)[0, 11:-1]
-    got = followed(session_of(out), [tokens[:12]], [tokens[12:]])
+        expected = head(hidden)[:, 11:-1].flatten(0, 1)
+    got = followed(session_of(out), *halves)
     assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).median() < 1e-4
     with editing_json(out / "config.json") as config:
         del config["quantization_config"]
-    assert relative_error(followed(session_of(out), [tokens[:12]], [tokens[12:]]), expected) > 1e-3
+    assert relative_error(followed(session_of(out), *halves), expected) > 1e-3
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_graphs runs the compiled kernels")

@@ -10,6 +10,7 @@ from mlaquant.checkpoint.files import EXPERT_LOAD, read_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.transfer import Lane
 from mlaquant.errors import InputError
+from mlaquant.kernels.decode.cpu import CpuKernels
 from mlaquant.kernels.decode.operands import Matrix, Norm, Routes
 from mlaquant.kernels.decode.twin import Kernels
 from mlaquant.runtime.step import Pausing
@@ -91,7 +92,7 @@ class Experts:
         def on_host() -> None:
             if self._far:
                 chosen, held = Routes(self._far_places[experts.cpu()], routes.weights.cpu()), sums.cpu()
-                Kernels(torch.float32).add_experts(held, inputs.cpu(), None, *self._far, chosen, factor, self._limit)
+                CpuKernels().add_experts(held, inputs.cpu(), None, *self._far, chosen, factor, self._limit)
                 sums.copy_(held)
             if self._turns:
                 self._ranks.add(sums)

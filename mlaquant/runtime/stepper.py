@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlaquant.devices import working_dtype
 from mlaquant.errors import MlaquantError
+from mlaquant.kernels.decode.cpu import CpuKernels
 from mlaquant.kernels.decode.twin import Kernels
 from mlaquant.progress import log
 from mlaquant.ranks import Ranks
@@ -33,7 +34,7 @@ class Stepper(ABC):
 
     def __init__(self, limits: Limits, device: torch.device, ranks: Ranks) -> None:
         self.limits, self._device, self._ranks = limits, device, ranks
-        self.kernels = Kernels(working_dtype(device))
+        self.kernels = CpuKernels() if device.type == "cpu" else Kernels(working_dtype(device))
         if device.type != "cpu":
             try:
                 from mlaquant.kernels.decode.gpu import TritonKernels
@@ -86,7 +87,7 @@ class Stepper(ABC):
         """Whether the twins have taken over from a step that failed: for want of a C compiler, or on an odd card."""
         if isinstance(error, MlaquantError | torch.OutOfMemoryError):
             return False
-        if type(self.kernels) is Kernels or self._ranks.size > 1:
+        if type(self.kernels) in (Kernels, CpuKernels) or self._ranks.size > 1:
             return False
         self._warn_of_twins(error)
         self.kernels = Kernels(self.kernels.dtype)

@@ -1,4 +1,4 @@
-"""The decode kernels in plain PyTorch: their definition, their fallback, and what runs on a CPU."""
+"""The decode kernels in plain PyTorch: their definition, their fallback, and all but the products on a CPU."""
 
 from collections.abc import Iterator
 
@@ -27,11 +27,11 @@ class Kernels:
         self, inputs: Tensor, matrix: Matrix, norm: Norm | None = None, *, gated: bool = False, wide: bool = False
     ) -> Tensor:
         """[tokens, N], or with `gated` the SiLU of its first half times its second. `wide` gives float32."""
-        result = _product(_normalized(inputs, norm), matrix, 0, gated)
+        result = self._product(_normalized(inputs, norm), matrix, 0, gated)
         return result if wide else result.to(self.dtype)
 
     def add_linear(self, hidden: Tensor, inputs: Tensor, matrix: Matrix, factor: float) -> None:
-        hidden.add_(_product(inputs.float(), matrix, 0), alpha=factor)
+        hidden.add_(self._product(inputs.float(), matrix, 0), alpha=factor)
 
     def linear_by_head(self, inputs: Tensor, matrix: Matrix) -> Tensor:
         """[tokens, E, N] from [tokens, E, K], for a plain matrix."""
@@ -60,7 +60,8 @@ class Kernels:
         """`inputs` may be `hidden` itself. `limit` is that of `swiglu`."""
         inputs, total = _normalized(inputs, norm), torch.zeros_like(hidden)
         for expert, (tokens, slots) in _by_value(routes.experts):
-            outputs = _product(swiglu(_product(inputs[tokens], gate_up, expert), limit), down, expert)
+            inner = swiglu(self._product(inputs[tokens], gate_up, expert), limit)
+            outputs = self._product(inner, down, expert)
             total.index_add_(0, tokens, outputs * routes.weights[tokens, slots, None])
         hidden.add_(total, alpha=factor)
 
@@ -110,6 +111,18 @@ class Kernels:
             scores[tokens, : len(entries)] = summed.masked_fill_(hidden, -torch.inf)
         return scores
 
+    def multiply(self, inputs: Tensor, matrix: Matrix, index: int) -> Tensor:
+        """float32 [tokens, N] from float32 inputs and one matrix of the stack, without its bias or input rounding."""
+        _, rows, columns = matrix.shape
+        step = max(1, _SLAB_WEIGHTS[inputs.device.type] // columns)
+        return torch.cat([inputs @ matrix.decode(index, slice(i, i + step)).T for i in range(0, rows, step)], 1)
+
+    def _product(self, inputs: Tensor, matrix: Matrix, index: int, gated: bool = False) -> Tensor:
+        result = self.multiply(matrix.inputs(inputs) if matrix.inputs else inputs, matrix, index)
+        if matrix.bias is not None:
+            result += matrix.bias
+        return swiglu(result) if gated else result
+
 
 def swiglu(both: Tensor, limit: float | None = None) -> Tensor:
     """The SiLU of the first half times the second. `limit` caps the first, and the second's magnitude."""
@@ -119,15 +132,6 @@ def swiglu(both: Tensor, limit: float | None = None) -> Tensor:
 
 def _normalized(values: Tensor, norm: Norm | None) -> Tensor:
     return rms_norm(values.float(), values.shape[-1:], norm.gain.float(), norm.epsilon) if norm else values.float()
-
-
-def _product(inputs: Tensor, matrix: Matrix, index: int, gated: bool = False) -> Tensor:
-    (_, rows, columns), inputs = matrix.shape, matrix.inputs(inputs) if matrix.inputs else inputs
-    step = max(1, _SLAB_WEIGHTS[inputs.device.type] // columns)
-    result = torch.cat([inputs @ matrix.decode(index, slice(i, i + step)).T for i in range(0, rows, step)], 1)
-    if matrix.bias is not None:
-        result += matrix.bias
-    return swiglu(result) if gated else result
 
 
 def _turned(heads: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:

@@ -1,0 +1,111 @@
+"""The decode kernels' products on a CPU, in Numba, straight from the packed bytes."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit
+from numpy import float32 as f32
+from torch import Tensor
+
+from mlaquant.kernels.cpu import Array
+from mlaquant.kernels.decode import octets
+from mlaquant.kernels.decode.operands import Matrix
+from mlaquant.kernels.decode.twin import Kernels
+from mlaquant.kernels.lanes import LANES, splat, store
+
+FEW_TOKENS = 8
+"""Up to this many, our own loop multiplies. For more, torch's product is faster."""
+_NEAR_WEIGHTS, _SLAB_WEIGHTS = 2**12, 2**19
+"""Unpacked at once, for our loop and for torch."""
+_THREAD_WEIGHTS = 2**21
+"""The least work that is worth handing to a thread."""
+_NVFP4, _INT4, _FP8, _BF16 = range(4)
+_KINDS = {"nvfp4": _NVFP4, "int4": _INT4, "fp8": _FP8, "plain": _BF16}
+_E4M3 = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().numpy()
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _unpack(packed: Any, first: int, slab: Array) -> None:
+    """The rows from `first` on, in float32."""
+    kind, data, scales, group, global_scale = packed
+    width, run = slab.shape[1] // LANES, group // LANES
+    for n in range(first, first + len(slab)):
+        source, target = n * width, (n - first) * width
+        if kind == _BF16:
+            for i in range(width):
+                store(slab, LANES * (target + i), octets.bf16(data, source + i))
+        elif kind == _NVFP4:
+            for g in range(width // 2):
+                scale = splat(_E4M3[np.uint8(scales[n, g])] * global_scale)
+                for i in (2 * g, 2 * g + 1):
+                    store(slab, LANES * (target + i), octets.e2m1(data, source + i) * scale)
+        else:
+            for g in range(scales.shape[1]):
+                scale = splat(f32(scales[n, g]))
+                for i in range(g * run, min(g * run + run, width)):
+                    codes = octets.int4(data, source + i) if kind == _INT4 else octets.e4m3(data, source + i)
+                    store(slab, LANES * (target + i), codes * scale)
+
+
+# No "nnan": a NaN in a checkpoint must reach the logits.
+@njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def _multiply(packed: Any, start: int, end: int, inputs: Array, results: Array) -> None:
+    tokens, columns = inputs.shape
+    slab = np.empty((max(1, _NEAR_WEIGHTS // columns), columns), f32)
+    for first in range(start, end, len(slab)):
+        count = min(len(slab), end - first)
+        _unpack(packed, first, slab[:count])
+        for t in range(tokens):
+            for n in range(count):
+                total = f32(0)
+                for k in range(columns):
+                    total += slab[n, k] * inputs[t, k]
+                results[t, first + n] = total
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "mlaquant-product")
+
+
+def _takes(matrix: Matrix) -> bool:
+    if matrix.format == "plain":
+        return matrix.data.dtype == torch.bfloat16 and matrix.shape[2] % LANES == 0
+    return matrix.format != "nvfp4" or matrix.group == 2 * LANES
+
+
+def _packed(matrix: Matrix, index: int) -> tuple[Any, ...]:
+    scales = torch.empty(0, 0, device="cpu") if matrix.scales is None else matrix.scales[index]
+    scales = scales if matrix.format == "nvfp4" else scales.float()
+    data = matrix.data[index].contiguous().view(torch.uint8).numpy()
+    global_scale = f32(1 if matrix.global_scales is None else matrix.global_scales[index].item())
+    return _KINDS[matrix.format], data, scales.contiguous().numpy(), matrix.group, global_scale
+
+
+class CpuKernels(Kernels):
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+
+    def multiply(self, inputs: Tensor, matrix: Matrix, index: int) -> Tensor:
+        if not _takes(matrix):
+            return super().multiply(inputs, matrix, index)
+        (_, rows, columns), packed = matrix.shape, _packed(matrix, index)
+        results = inputs.new_empty(len(inputs), rows)
+        if len(inputs) > FEW_TOKENS:
+            slab = inputs.new_empty(min(rows, max(1, _SLAB_WEIGHTS // columns)), columns)
+            for first in range(0, rows, len(slab)):
+                _unpack(packed, first, (used := slab[: rows - first]).numpy())
+                torch.mm(inputs, used.T, out=results[:, first : first + len(used)])
+            return results
+
+        arrays, threads = (inputs.contiguous().numpy(), results.numpy()), torch.get_num_threads()
+        parts = max(1, min(threads, rows * columns // _THREAD_WEIGHTS))
+        own, *others = ((rows * i // parts, rows * (i + 1) // parts) for i in range(parts))
+        pending = [_pool(threads).submit(_multiply, packed, *span, *arrays) for span in others]
+        _multiply(packed, *own, *arrays)
+        for each in pending:
+            each.result()
+        return results
