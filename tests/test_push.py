@@ -257,6 +257,23 @@ def test_only_gates_that_passed_on_these_files_and_real_text_let_it_through(hub,
     assert push("--force", "--overwrite").gates == "stale" and kl not in published(hub)["README.md"].decode()
 
 
+def test_failed_gates_follow_the_weights_through_rename_split_and_merge(hub, run, toy, text, tmp_path):
+    source, made, renamed, parts, merged = toy("glm4_moe_lite"), *(tmp_path / name for name in "abcd")
+    mlaquant.quantize(source, made, method="rtn")
+    assert not mlaquant.validate(made, source, text=text, samples=1, seq_len=16, max_kl=0.0).passed
+    assert mlaquant.validate(made, source, samples=1, seq_len=16, max_kl=10.0).passed
+    mlaquant.rename(made, renamed, to="deepseek_v3")
+    mlaquant.split(renamed, parts, ranks=2)
+    mlaquant.merge(parts, merged)
+    for derived in (renamed, merged):
+        assert "Validate again" in run("push", derived, REPO, code=1).json["error"] and not hub.requests
+    assert mlaquant.validate(merged, source, text=text, samples=1, seq_len=16, max_kl=10.0).passed
+    assert run("push", merged, REPO, "--dry-run").json["gates"] == "passed"
+    mlaquant.split(merged, parts, ranks=2, overwrite=True)
+    mlaquant.merge(parts, again := tmp_path / "again")
+    assert run("push", again, REPO, "--dry-run").json["gates"] == "none"
+
+
 def test_the_card_is_completed_on_the_way(hub, push, folder):
     (folder / "README.md").unlink()
     push("--base-model", "org/toy", "--tp", "2", "--ep", "2")

@@ -60,6 +60,10 @@ class FinishedStage:
     """How many calibration tokens chose each routed expert."""
 
 
+def _all_passed(gates: object) -> bool:
+    return isinstance(gates, list) and all(isinstance(gate, dict) and gate.get("passed") for gate in gates)
+
+
 @dataclass
 class Manifest:
     command: str
@@ -95,6 +99,14 @@ class Manifest:
         if not self.complete and was.modified != now.modified:
             return "the source's weights were modified after that job began"
         return None
+
+    def heritage(self) -> dict[str, Any]:
+        """The fields for a folder that holds the same weights in other files.
+
+        `validate` knows calibration text by the first. Failed gates go along so that `push` refuses that folder too,
+        until it is validated itself.
+        """
+        return {"calibration": self.calibration, "gates": [x for x in self.gates if not _all_passed(x.get("gates"))]}
 
     def _require_parts(self) -> None:
         """Those of its free-form fields that the card and validation read. Raises KeyError or TypeError."""

@@ -63,7 +63,7 @@ def merge(
 
     settings = {"split": digest_of([shard.checksum for shard in manifest.shards.values()])}
     names = [*shards, *carried, INDEX, CONFIG]
-    record = Manifest("merge", settings, SourceIdentity.of(source), names, rewriting.calibration_of(root))
+    record = Manifest("merge", settings, SourceIdentity.of(source), names, **rewriting.heritage_of(root))
     busy = rewriting.run(rewriting.Rewrite(record, root, shards, finish), folder, overwrite, progress or Progress())
     size = sum((folder / name).stat().st_size for name in shards)
     return MergeResult(

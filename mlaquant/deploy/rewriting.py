@@ -45,10 +45,9 @@ def carry(source: Path, names: Iterable[str], folder: Path) -> None:
         copy_side_file(source, name, folder)
 
 
-def calibration_of(folder: Path) -> dict[str, Any] | None:
-    """The record by which `validate` knows text that was calibrated on."""
+def heritage_of(folder: Path) -> dict[str, Any]:
     manifest = Manifest.load(folder)
-    return manifest.calibration if manifest else None
+    return manifest.heritage() if manifest else {}
 
 
 def size_of(tensors: Mapping[str, Contents]) -> int:

@@ -14,6 +14,7 @@ from mlaquant.checkpoint.reader import Checkpoint, read_tensors
 from mlaquant.deploy.rename.configs import Config, RewriteReport, check_rewrite, report_rewrite, rewritten_configs
 from mlaquant.deploy.rename.rewrites import find_rewrite
 from mlaquant.deploy.rename.shards import Shard, needed_bytes, plan_shards, write_shards
+from mlaquant.deploy.rewriting import heritage_of
 from mlaquant.errors import InputError, explained
 from mlaquant.families import EMBEDDING, Architecture, layer_prefix, split_layer
 from mlaquant.progress import Progress, log
@@ -129,13 +130,12 @@ def _manifest(source: Checkpoint, to: str, shards: Sequence[Shard], configs: Map
     copied = {name: digest for name, digest in (identity.side_files | carried).items() if name not in configs}
     identity = replace(identity, side_files=copied, fingerprint=digest_of([identity.fingerprint, configs]))
     files = output_files([shard.name for shard in shards], list(copied), configs)
-    return Manifest("rename", {"to": to}, identity, files, _calibration(folder))
+    return Manifest("rename", {"to": to}, identity, files, **_heritage(folder))
 
 
-def _calibration(folder: Path) -> dict[str, Any] | None:
+def _heritage(folder: Path) -> dict[str, Any]:
     try:
-        manifest = Manifest.load(folder)
+        return heritage_of(folder)
     except InputError as error:
         log.warning("The record of the calibration data is not carried over: %s", error)
-        return None
-    return manifest.calibration if manifest else None
+        return {}

@@ -95,7 +95,7 @@ def split(
 
         settings = asdict(layout) | {"load": None if loads is None else files.digest_of(loads.tolist())}
         record = Manifest(
-            "split", settings, SourceIdentity.of(source), folders.files(), rewriting.calibration_of(location.folder)
+            "split", settings, SourceIdentity.of(source), folders.files(), **rewriting.heritage_of(location.folder)
         )
     job = rewriting.Rewrite(record, location.folder, shards, folders.write, folders.copied_bytes)
     busy = rewriting.run(job, folder, overwrite, progress or Progress())
