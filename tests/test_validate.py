@@ -135,6 +135,8 @@ def test_faults_in_the_checkpoint_are_named(toy, out, text):
     [
         ("config.json", {"num_experts_per_tok": 5}, "'num_experts_per_tok' is 5"),
         ("config.json", {"n_group": 2, "topk_group": 3}, "'topk_group' is 3"),
+        ("config.json", {"n_group": 3}, "'n_group' is 3, which does not divide the 4 experts"),
+        ("config.json", {"n_group": 4}, "'n_group' is 4, but a group is scored by its two best"),
         ("tokenizer_config.json", {"model_max_length": "4096"}, "check tokenizer.json and tokenizer_config.json"),
     ],
 )

@@ -3,6 +3,7 @@
 from mlaquant.families.architecture import Architecture, family_of, text_config
 from mlaquant.families.described import FAMILY_KEY
 from mlaquant.families.names import EMBEDDING, HEAD, Naming, layer_prefix, split_layer
+from mlaquant.families.routing import misfit_routing
 from mlaquant.families.rows import EXPERT_LINEARS, FAMILIES, Family, Linear, Role
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Role",
     "family_of",
     "layer_prefix",
+    "misfit_routing",
     "split_layer",
     "text_config",
 ]

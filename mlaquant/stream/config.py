@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from mlaquant.checkpoint.files import CONFIG
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.errors import InputError
-from mlaquant.families import FAMILY_KEY
+from mlaquant.families import FAMILY_KEY, misfit_routing
 
 _NOT_FOR_BUILDING = ("auto_map", "quantization_config", "model_type", "output_router_logits", FAMILY_KEY)
 
@@ -59,14 +59,8 @@ def build_config(checkpoint: Checkpoint, draft_layers: int = 0) -> PreTrainedCon
 
 def require_routable(config: PreTrainedConfig, checkpoint: Checkpoint) -> None:
     """transformers finds these only inside a forward pass, and then names no key."""
-    experts = checkpoint.architecture.experts
-    limits = {"num_experts_per_tok": experts}
-    if type(groups := getattr(config, "n_group", None)) is int and getattr(config, "topk_method", None) != "greedy":
-        limits |= {"n_group": experts, "topk_group": groups}
-    for key, limit in limits.items():
-        if type(value := getattr(config, key, None)) is int and not 0 <= value <= limit:
-            path = checkpoint.location.folder / CONFIG
-            raise InputError(f"{path}: '{key}' is {value}, but the router has {limit} to choose from. Correct it.")
+    for key, problem in misfit_routing(config.to_dict(), checkpoint.architecture.experts):
+        raise InputError(f"{checkpoint.location.folder / CONFIG}: '{key}' is {problem}. Correct it.")
 
 
 def _mimo_fields(release: dict[str, Any]) -> dict[str, Any]:

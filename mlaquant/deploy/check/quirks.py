@@ -6,8 +6,8 @@ from typing import Any
 from mlaquant.deploy.check.findings import ON_SGLANG, SERVING, Fault
 from mlaquant.deploy.check.modules import Model
 from mlaquant.deploy.check.shapes import routed_in_config
-from mlaquant.engines import TRANSFORMERS, VLLM
-from mlaquant.families import Architecture
+from mlaquant.engines import ENGINES, TRANSFORMERS, VLLM
+from mlaquant.families import Architecture, misfit_routing
 
 
 def quirk_faults(model: Model) -> Iterator[Fault]:
@@ -19,6 +19,7 @@ def quirk_faults(model: Model) -> Iterator[Fault]:
     yield from _rope(config)
     if model.architecture:
         yield from _layer_types(model, model.architecture)
+        yield from _routing(config, model.architecture)
         if model.architecture.family.is_mla and model.architecture.family.engine_code == "deepseek":
             yield from _deepseek_code(config, model.architecture)
 
@@ -44,6 +45,14 @@ def _layer_types(model: Model, architecture: Architecture) -> Iterator[Fault]:
             effect = "transformers follows this list, and the other engines 'first_k_dense_replace', which differs"
             subject = f"mlp_layer_types[{layer}]"
             yield Fault("layer-kind", subject, effect, "make the two agree", (TRANSFORMERS,), detail=repr(kind))
+
+
+def _routing(config: dict[str, Any], architecture: Architecture) -> Iterator[Fault]:
+    for key, problem in misfit_routing(config, architecture.experts):
+        # vLLM routes without groups where they do not fit.
+        engines = (*ON_SGLANG, TRANSFORMERS) if "group" in key else ENGINES
+        effect, fix = "the router fails at the first token", "make it fit the count of experts"
+        yield Fault("config-routing", key, effect, fix, engines, detail=problem)
 
 
 def _deepseek_code(config: dict[str, Any], architecture: Architecture) -> Iterator[Fault]:
