@@ -147,6 +147,12 @@ def test_a_setting_that_fails_only_in_use_is_named(source, text, name, settings,
         validate(source, source, text=text, **SMALL)
 
 
+def test_mla_has_a_key_for_each_head_whatever_the_config_says(toy, source, text):
+    with editing_json(source / "config.json") as config:
+        config["num_key_value_heads"] = 1
+    assert validate(source, toy(), text=text, **SMALL).kl == 0
+
+
 def test_a_report_is_not_written_under_a_json_name(toy, tmp_path):
     with pytest.raises(InputError, match="--json"):
         validate(toy(), toy(), report=tmp_path / "report.JSON")

@@ -38,6 +38,8 @@ def build_config(checkpoint: Checkpoint, draft_layers: int = 0) -> PreTrainedCon
             fields[key] = kinds + kinds[-1:] * draft_layers
     if isinstance(kinds := fields.get("indexer_types"), list):
         fields["indexer_types"] = kinds + ["full"] * draft_layers
+    if family.is_mla:  # engines ignore this key for MLA, where transformers would repeat the heads by it
+        fields["num_key_value_heads"] = checkpoint.architecture.heads
     model_type = family.build_as or checkpoint.config["model_type"]
     if model_type == "deepseek_v3" and fields.get("index_topk"):  # engines go by this field, whatever the name
         model_type = "deepseek_v32"
