@@ -221,7 +221,7 @@ def test_a_config_cannot_choose_kernels_and_a_bad_one_is_named(toy, source, text
 def test_a_source_without_a_tokenizer(source, refused):
     for path in source.glob("tokenizer*"):
         path.unlink()
-    assert "tokenizer.json" in refused(source, "--validate")
+    assert "has no tokenizer" in refused(source, "--validate")
 
 
 def test_a_checkpoints_code_runs_only_when_trusted(toy, tmp_path, run, monkeypatch):

@@ -27,16 +27,19 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
             f"The tokenizer of {name} is Python code in the checkpoint ('auto_map' in {settings.name}). "
             "Read it, then pass --trust-remote-code to run it."
         )
+    absent = InputError(f"{name} has no tokenizer. Copy the model's tokenizer.json and {settings.name} there.")
     try:
         with as_plain_utf8(folder) as plain:
             tokenizer = AutoTokenizer.from_pretrained(plain, config=config, trust_remote_code=trust_remote_code)
             tokenizer("a", verbose=False)  # some settings of the wrong type fail only in use
     except Exception as error:  # tokenizers raises plain Exceptions
+        if not any(folder.glob("tokenizer*")):  # transformers would advise installing other libraries
+            raise absent from error
         raise InputError(
             f"The tokenizer of {name} does not load; check tokenizer.json and {settings.name}. {error}"
         ) from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
-        raise InputError(f"{name} has no tokenizer. Copy the model's tokenizer.json and {settings.name} there.")
+        raise absent
     return tokenizer
 
 
