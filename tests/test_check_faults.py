@@ -216,6 +216,8 @@ CASES = [
     ),
     Case("split-coverage", ".safetensors", "split", lose_an_expert_of_rank_1, also=("expert-missing",)),
     Case("split-coverage", "broken", "split", file("mlaquant-split.json", lambda _: b"{}")),
+    Case("split-placement", "--ep 3", "split", options={"ep": 3}),
+    on("transformers", "split-placement", "placement", "split", also=("transformers",)),
     warning("family-class", "model_type", "modelopt", config(mlaquant_family={"attention": "mla"})),
     warning("family-unknown", "model_type", "modelopt", config(model_type="llama")),
     warning("format-unknown", "quantization_config", "int4", declare(quant_method="awq")),
@@ -374,3 +376,12 @@ def test_a_split_passes_whole_and_by_rank_but_not_without_its_manifest(base, tmp
     bare = shutil.copytree(root / "rank-00", tmp_path / "bare", ignore=shutil.ignore_patterns("mlaquant-split.json"))
     [error] = [x for x in check(bare, sample=0).findings if x.severity == "error"]
     assert (error.rule, error.count) == ("expert-missing", 6)
+
+
+def test_check_and_split_agree_on_which_engines_load_a_placement(base, tmp_path):
+    made = split(base("int4"), tmp_path / "parts", ranks=2, placement="round-robin")
+    loads = {engine: launch.loads for engine, launch in made.engines.items()}
+    result = check(made.output, sample=0)
+    assert result.passed and result.engines == loads and loads["sglang"] and not loads["vllm"]
+    assert not check(tmp_path / "parts" / "rank-01", engine="vllm", sample=0).passed
+    assert not check(made.output, ep=4, sample=0).passed and check(base("split"), ep=4, sample=0).passed

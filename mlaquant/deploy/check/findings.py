@@ -18,6 +18,7 @@ RULES = (
     "shard-unlisted",
     "tensor-duplicate",
     "split-coverage",
+    "split-placement",
     "family-unknown",
     "format-unknown",
     "config-architectures",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlaquant.checkpoint.files import CONFIG, SPLIT_MANIFEST, read_json
 from mlaquant.checkpoint.location import Location, locate
-from mlaquant.checkpoint.split_manifest import is_split
+from mlaquant.checkpoint.split_manifest import SplitManifest, is_split
 from mlaquant.checkpoint.split_reader import read_split
 from mlaquant.deploy.check import decoding
 from mlaquant.deploy.check.agreement import agreement_faults
@@ -17,6 +17,7 @@ from mlaquant.deploy.check.encodings import encoding_faults
 from mlaquant.deploy.check.findings import CheckResult, Fault, fold
 from mlaquant.deploy.check.launch import launch_faults
 from mlaquant.deploy.check.modules import Model, gather
+from mlaquant.deploy.check.placing import placement_faults
 from mlaquant.deploy.check.quirks import quirk_faults
 from mlaquant.deploy.check.shards import Contents, read_contents
 from mlaquant.deploy.check.sources import Folder, open_source
@@ -103,6 +104,7 @@ def _open(name: str) -> tuple[Folder, Contents]:
         else:
             home, tensors = read_split(folder)
             source, contents = Folder(Location(name, home)), Contents(tensors, all_ranks=True)
+        contents.split = SplitManifest.load(folder)
     except InputError as error:
         effect, fix = "the split cannot be read", "run the same split again"
         contents = Contents(faults=[] if faults else [Fault("split-coverage", name, effect, fix, detail=str(error))])
@@ -145,6 +147,8 @@ class _Job:
             yield from structure_faults(model, architecture)
             yield from agreement_faults(model, architecture, quantization)
             yield from launch_faults(model, architecture, quantization, target.tp or 1, target.ep or 1, target.eplb)
+            if contents.split:
+                yield from placement_faults(contents.split, model, architecture, target)
         else:
             self.not_checked.append("Experts, shapes, fused groups, ignore lists, MTP and the engines' limits")
         if not quantization.known_format:

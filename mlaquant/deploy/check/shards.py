@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from mlaquant.checkpoint.files import INDEX
 from mlaquant.checkpoint.headers import LENGTH_BYTES, BadHeader, header_length, parse_header
 from mlaquant.checkpoint.reader import read_index
+from mlaquant.checkpoint.split_manifest import SplitManifest
 from mlaquant.checkpoint.tensors import Stored
 from mlaquant.deploy.check.findings import Fault
 from mlaquant.deploy.check.sources import Folder
@@ -24,6 +25,8 @@ class Contents:
     faults: list[Fault] = field(default_factory=list)
     all_ranks: bool = False
     """Whether they were gathered from every folder of a split."""
+    split: SplitManifest | None = None
+    """Of a local split, or of one of its folders."""
     sampled: set[str] = field(default_factory=set)
     """The prefixes of layers whose experts are known to be whole, and where one stands for all that are like it."""
 

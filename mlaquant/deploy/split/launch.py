@@ -26,6 +26,12 @@ class Launch(Verdict):
     """With the node's folder mounted at /model. It is None where the engine does not load the split."""
 
 
+def router_groups(config: Mapping[str, Any], architecture: Architecture) -> int:
+    text = text_config(config)
+    groups = text.get("n_group", text.get("num_expert_group"))
+    return groups if type(groups) is int and groups > 0 and architecture.experts % groups == 0 else 1
+
+
 @dataclass(frozen=True)
 class Serving:
     layout: Layout
@@ -45,14 +51,7 @@ class Serving:
             raise InputError(f"--ep {target.ep} differs from --ranks {layout.ranks}. They are the same number.")
         if target.tp and (layout.ranks % target.tp or architecture.heads % target.tp):
             raise InputError(f"--tp {target.tp} must divide --ranks {layout.ranks} and the {architecture.heads} heads.")
-        text = text_config(config)
-        groups = text.get("n_group", text.get("num_expert_group"))
-        serving = cls(
-            layout,
-            architecture,
-            groups if type(groups) is int and groups > 0 and architecture.experts % groups == 0 else 1,
-            target,
-        )
+        serving = cls(layout, architecture, router_groups(config, architecture), target)
         serving.require(serving.launches())
         return serving
 
