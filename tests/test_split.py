@@ -152,6 +152,8 @@ def test_the_commands_run_a_split(made, out, run, text):
     assert got["kl"] == expected["kl"] and got["decode"]["kl"] == pytest.approx(expected["decode"]["kl"], rel=1e-3)
     assert "one part of a split" in run("generate", out / "rank-01", "--prompt", "x", code=2).json["error"]
     assert "must be 2" in run("generate", out, "--prompt", "x", "--context-parallel", 3, code=2).json["error"]
+    (lost := next((out / "rank-01").glob("experts-*"))).unlink()
+    assert lost.name in run("generate", out, "--prompt", "x", "--device", "cpu", code=2).json["error"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.checkpoint.split_reader import open_rank
 from mlaquant.checkpoint.transfer import Lane
-from mlaquant.errors import MlaquantError, ResourceError
+from mlaquant.errors import MlaquantError, ResourceError, explained
 from mlaquant.progress import Progress
 from mlaquant.ranks import Ranks, join_started
 from mlaquant.runtime.blueprint import has_blueprint
@@ -31,11 +33,27 @@ def serve(ranks: Ranks, device: torch.device) -> None:
         except ResourceError:
             return
         if call == "open":
-            decoder = _open(ranks, device, *arguments)
+            decoder = None
+            with suppress(MlaquantError), loading_together(ranks):
+                decoder = _open(ranks, device, *arguments)
         elif call == "close":
             decoder = None
         else:
             getattr(decoder, call)(*arguments)
+
+
+@contextmanager
+def loading_together(ranks: Ranks) -> Iterator[None]:
+    """Each rank has files of its own. One that cannot load them says why, and every rank raises that."""
+    own = None
+    try:
+        with explained("loading the model"):
+            yield
+    except MlaquantError as error:
+        own = error
+    failures = ranks.exchange(own)
+    if failure := own or next(filter(None, failures), None):
+        raise failure
 
 
 def load_stepper(

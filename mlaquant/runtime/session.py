@@ -130,8 +130,9 @@ def load_session(
     ranks.announce(("open", checkpoint.location, bool(checkpoint.split), *settings))
     if progress:
         progress.start(f"Loading {checkpoint.location.name}", checkpoint.architecture.layers)
-    own = open_rank(checkpoint.location.folder.parent, 0) if checkpoint.split else checkpoint
-    stepper, draft = follower.load_stepper(own, device, ranks, *settings, progress), None
+    with follower.loading_together(ranks):
+        own = open_rank(checkpoint.location.folder.parent, 0) if checkpoint.split else checkpoint
+        stepper, draft = follower.load_stepper(own, device, ranks, *settings, progress), None
     if options.drafts_by_mtp:
         assert isinstance(stepper, Decoder)
         draft = stepper.model.draft_layer()
