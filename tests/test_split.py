@@ -145,6 +145,18 @@ def test_a_split_gives_the_whole_models_logits(made, tmp_path, ranks):
             assert session.generate(PROMPTS, 6) == whole.generate(PROMPTS, 6)
 
 
+def test_a_rank_takes_only_its_own_folder_of_this_split(made, tmp_path):
+    root, other = tmp_path / "linear", tmp_path / "round-robin"
+    for folder in (root, other):
+        split(made / "int4", folder, ranks=2, placement=folder.name)
+    shutil.rmtree(root / "rank-01")
+    with pytest.raises(InputError, match=r"rank-01/mlaquant-split\.json is missing"):
+        open_rank(root, 1)
+    (other / "rank-01").rename(root / "rank-01")
+    with pytest.raises(InputError, match="does not hold rank 1 of this split"):
+        open_rank(root, 1)
+
+
 def test_the_commands_run_a_split(made, out, run, text):
     run("split", made / "int4", out, "--ranks", 2, "--placement", "Round-Robin")
     flags = ["--reference", made / "source", "--text", text, "--samples", 2, "--seq-len", 32, "--device", "cpu"]

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from mlaquant.checkpoint.files import SPLIT_MANIFEST
 from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, assemble, open_checkpoint, read_config, read_tensors
@@ -51,11 +52,14 @@ def read_split(root: Path) -> tuple[Path, dict[str, Stored]]:
 
 def open_rank(root: Path, rank: int) -> Checkpoint:
     """From that rank's folder alone. Other ranks' experts are listed, but reading one fails."""
-    location = locate(root / rank_folder(rank))
+    if not is_split(folder := root / rank_folder(rank)):  # or its name would be taken for a Hub id
+        raise InputError(f"{folder / SPLIT_MANIFEST} is missing. Copy that folder there, or run the same split again.")
+    location = locate(folder)
     manifest, (_, architecture) = SplitManifest.load(location.folder), read_config(location)
     with explained(f"reading {location.name}"):
         shards, tensors = read_tensors(location.folder)
-    if manifest.serves != [rank] or len(manifest.physical_to_logical) != architecture.layers:
+    expected = replace(SplitManifest.load(root), serves=[rank])
+    if manifest != expected or len(manifest.physical_to_logical) != architecture.layers:
         raise InputError(f"{location.folder} does not hold rank {rank} of this split. Copy that folder again.")
     for name, tensor in list(tensors.items()):
         if name.rpartition(".")[2] in CODES and (place := expert_of(name, architecture)):
