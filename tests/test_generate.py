@@ -1,5 +1,6 @@
 """The `generate` command, and sampling."""
 
+import io
 from collections import Counter
 
 import pytest
@@ -47,6 +48,13 @@ def test_text_is_streamed_and_stands_alone_on_standard_output(toy, capsys):
         )
     printed = capsys.readouterr()
     assert printed.out == result.text + "\n" and "300 tokens" in printed.err
+
+
+def test_an_answer_outside_the_terminals_encoding_is_escaped(toy, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True))
+    with pytest.raises(SystemExit) as stopped:
+        main(["generate", str(toy(eos_token_id=None)), "--prompt", "river", "--max-tokens", "20", "--device", "cpu"])
+    assert stopped.value.code == 0 and b"\\ufffd" in terminal.buffer.getvalue()
 
 
 def test_a_chat_goes_through_the_template(source, generated):

@@ -1,5 +1,6 @@
 """The program. Each command has a file here, and is a thin shell over the function of the same name in `mlaquant`."""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -47,6 +48,8 @@ for _command in (
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer or a path may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     report = partial(_report, json_to=sys.stdout if "--json" in arguments else None)  # a running command redirects it
     try:
         with stopping_on_sigterm(report), explained("running mlaquant"):
