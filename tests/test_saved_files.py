@@ -86,12 +86,21 @@ def test_tables_of_problems(tmp_path, layout):
         ("prose\none; two\nthree\ntext\n", None, ["one; two", "three", "text"]),
         ("prose\none\ntwo\ntext\nthree\n", None, ["one", "two", "text", "three"]),
         ("text\none; two\nthree; four\n", None, ["one; two", "three; four"]),
+        ("Conversations,\n,\nid,text\n0,one\n1,two\n", None, ["one", "two"]),
+        ("Text\nid;text\n0;one\n1;two\n", None, ["one", "two"]),
+        ('text\n"one, text, two"\nthree\n', None, ["one, text, two", "three"]),
         (",body\n0,one\n1,two\n", None, ["one", "two"]),
         ("kind,body\ntext,one\ncode,two\n", "body", ["one", "two"]),
     ],
 )
 def test_a_title_is_told_from_a_header_and_from_records(tmp_path, text, column, expected):
     assert contents(save(tmp_path / "a.csv", text), column) == expected
+
+
+def test_the_first_cell_of_one_column_is_named_where_it_may_be_no_header(tmp_path, caplog):
+    path = save(tmp_path / "a.csv", "My notes\nsentence\none\n")
+    assert contents(path, "sentence") == ["one"] and "has one column" not in caplog.text
+    assert contents(path, None) == ["sentence", "one"] and "line 1, 'My notes', is taken for its name" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,14 @@ def named_rows(path: Path, expected: Collection[str] = ()) -> Generator[tuple[st
         if twice := [name for name, count in Counter(header).items() if name and count > 1]:
             raise InputError(f"{path}, {header_place} names the column {twice[0]!r:.80} twice. Rename one.")
         named = len(trimmed(header))
+        if named == 1 and header[0].lower() not in expected:
+            log.warning(
+                "%s has one column, and %s, %.80r, is taken for its name and not for a title or a record. "
+                "If the name is further down, give it with --column; if there is none, add a first line 'text'",
+                path,
+                header_place,
+                header[0],
+            )
         for place, cells in rows:
             if len(cells) != len(header) and (len(cells) < named or len(trimmed(cells)) > len(header)):
                 raise InputError(
@@ -131,12 +139,19 @@ def _header_line(top: list[str], separators: str, expected: Collection[str]) -> 
         found = _held(line.rstrip(line[-1]), line[-1]) if padded else _held(line, separators)
         rows = _sample(top[index:], found[0] if found else line[-1] if padded else separators[0])
         is_named = any(cell.strip().lower() in expected for row in rows[:1] for cell in row)
-        if not found and not is_named:
+        if not found and (not is_named or _names_columns(top[index + 1 :], separators, expected)):
             continue
         # The sample's last row may be cut short.
         is_even = len(rows) > 1 and len({len(row) for row in rows[: max(2, len(rows) - 1)]}) == 1
         return index if (is_named and (found or titles == 1)) or (found and is_even) else filled[0]
     return filled[0] if filled else 0
+
+
+def _names_columns(lines: list[str], separators: str, expected: Collection[str]) -> bool:
+    """Whether they open with a header of several columns. Above one, even a cell that says "Text" is a title."""
+    first = next(filter(_is_filled, lines), "")
+    rows = [trimmed(row) for separator in _held(first, separators) for row in _sample([first], separator)]
+    return any(len(row) > 1 and cell.strip().lower() in expected for row in rows for cell in row)
 
 
 def _sample(lines: list[str], separator: str) -> list[list[str]]:
