@@ -139,6 +139,17 @@ def test_what_is_made_from_it_has_no_figures_and_is_not_outdated_by_them(carded,
     assert all(result.nothing_to_do for result in derive())
 
 
+def test_reports_stay_with_the_files_that_they_measured(source, out, text, tmp_path):
+    reports = {"report": out / "report.html", "junit": out / "ci/gates.xml", "summary": out / "summary.md"}
+    job = {"method": "rtn", "eval_text": text, "eval_seq_len": 32, "ranks": 2} | reports
+    mlaquant.quantize(source, out, eval_samples=2, **job)
+    assert mlaquant.quantize(source, out, eval_samples=3, **job).split.nothing_to_do
+    left_out = mlaquant.dequantize(out, tmp_path / "bf16").files_left_out
+    assert left_out.keys() == {"report.html", "ci/gates.xml", "summary.md"}
+    for folder in ("out-split", "bf16"):
+        assert not [name for name in files_of(tmp_path / folder) if re.search("report|gates|summary", name)]
+
+
 def test_the_card_follows_the_output_through_reruns_and_overwrites(source, out):
     mlaquant.quantize(source, out, method="rtn")
     first = card_of(out)

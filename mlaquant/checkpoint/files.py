@@ -23,6 +23,8 @@ SGLANG_MAP, KTRANSFORMERS_LOAD = "sglang-expert-location.json", "ktransformers-e
 LOCK = ".mlaquant.lock"
 PARTIAL = ".mlaquant-partial"
 """The ending of a file that is still being written. Engines do not glob it."""
+REPORT_MARK = "<!-- Written by mlaquant validate -->"
+"""Near the start of a page, JUnit file or summary."""
 MAX_JSON_BYTES = 256 * 2**20
 _SPARE_BYTES = 16 * 2**20
 
@@ -53,6 +55,15 @@ def require_version(path: Path, found: object, known: int) -> None:
 def leaves_folder(name: str) -> bool:
     """Whether a file name from an index, a manifest or the Hub points outside."""
     return Path(name).is_absolute() or ".." in Path(name).parts
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return REPORT_MARK.encode() in file.read(256)
+
+
+def is_working_file(name: str) -> bool:
+    return name.startswith(".mlaquant") or name.endswith((PARTIAL, ".mlaquant-work"))
 
 
 def numbered_shards(count: int) -> list[str]:

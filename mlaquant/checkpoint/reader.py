@@ -16,7 +16,7 @@ from mlaquant.checkpoint.weights import Weight, gather_weights
 from mlaquant.errors import InputError, explained, first_of
 from mlaquant.families import FAMILY_KEY, Architecture, text_config
 
-_REWRITTEN = (CONFIG, INDEX, MODELOPT_CONFIG, files.MANIFEST, files.EXPERT_LOAD, files.LOCK)
+_REWRITTEN = (CONFIG, INDEX, MODELOPT_CONFIG, files.MANIFEST, files.EXPERT_LOAD)
 _OF_A_SPLIT = (files.SPLIT_MANIFEST, files.SGLANG_MAP, files.KTRANSFORMERS_LOAD)
 _TOOL_FOLDERS = (".git", ".cache", "__pycache__")
 
@@ -75,8 +75,8 @@ class Checkpoint:
         folder = self.location.folder
         kept, left_out = [], {}
         for parent, folders, names in os.walk(folder):
-            folders[:] = [name for name in folders if name not in _TOOL_FOLDERS]
-            for path in (Path(parent, name) for name in names + folders):
+            folders[:] = [name for name in folders if name not in _TOOL_FOLDERS and not files.is_working_file(name)]
+            for path in (Path(parent, name) for name in names + folders if not files.is_working_file(name)):
                 name = path.relative_to(folder).as_posix()
                 if name in _REWRITTEN + _OF_A_SPLIT or name in self.shards or (path.is_dir() and not path.is_symlink()):
                     continue
@@ -86,6 +86,8 @@ class Checkpoint:
                     left_out[name] = "weights in another format"
                 elif not path.is_file():
                     left_out[name] = "not a regular file"
+                elif files.is_report(path):
+                    left_out[name] = "a report on other files"
                 else:
                     kept.append(name)
         return sorted(kept), dict(sorted(left_out.items()))

@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, RepoFile
 
 from mlaquant.checkpoint.card import CARD
-from mlaquant.checkpoint.files import CONFIG, MANIFEST, PARTIAL
+from mlaquant.checkpoint.files import CONFIG, MANIFEST, is_working_file
 from mlaquant.checkpoint.location import is_foreign
 from mlaquant.errors import InputError
 
@@ -88,7 +88,7 @@ def compare(ours: Mapping[str, CommitOperationAdd], theirs: Mapping[str, RepoFil
 
 
 def _reason_to_leave(path: Path) -> str | None:
-    if path.name.startswith(".mlaquant") or path.name.endswith((PARTIAL, ".mlaquant-work")):
+    if is_working_file(path.name):
         return "a working file of mlaquant's"
     if path.name.startswith(".") or path.name in ("__pycache__", "lost+found"):
         return "hidden, or a tool's"

@@ -4,13 +4,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlaquant.checkpoint.files import write_whole
+from mlaquant.checkpoint.files import is_report, write_whole
 from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.comparison import Comparison
 from mlaquant.evaluate.report.junit import junit_xml
 from mlaquant.evaluate.report.markdown import markdown
 from mlaquant.evaluate.report.page import page
-from mlaquant.evaluate.report.wording import MARK
 from mlaquant.evaluate.request import Request
 
 _WRITERS = {"report": page, "junit": junit_xml, "summary": markdown}
@@ -67,7 +66,5 @@ def _check(flag: str, path: Path) -> None:
             return
         if not path.is_file():
             raise InputError(f"--{flag} needs the name of a file, and '{path}' is not one.")
-        with path.open("rb") as file:
-            start = file.read(256)
-    if start and MARK.encode() not in start:
-        raise InputError(f"{path} exists, and was not written by --{flag}. Choose another name, or remove it.")
+        if path.stat().st_size and not is_report(path):
+            raise InputError(f"{path} exists, and was not written by --{flag}. Choose another name, or remove it.")

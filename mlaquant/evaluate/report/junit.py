@@ -2,8 +2,9 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from mlaquant.checkpoint.files import REPORT_MARK
 from mlaquant.evaluate.comparison import Candidate, Comparison
-from mlaquant.evaluate.report.wording import MARK, SMOKE_TEST, printable
+from mlaquant.evaluate.report.wording import SMOKE_TEST, printable
 
 _PROPERTIES = (
     "kl",
@@ -25,7 +26,7 @@ def junit_xml(comparison: Comparison) -> str:
             if element is not root or name != "skipped":  # the usual schemas have it for a suite alone
                 element.set(name, str(len(element.findall(f".//{tag}"))))
     indent(root)
-    return printable(f'<?xml version="1.0" encoding="utf-8"?>\n{MARK}\n{tostring(root, "unicode")}\n')
+    return printable(f'<?xml version="1.0" encoding="utf-8"?>\n{REPORT_MARK}\n{tostring(root, "unicode")}\n')
 
 
 def _suite(candidate: Candidate) -> Element:

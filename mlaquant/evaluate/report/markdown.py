@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
+from mlaquant.checkpoint.files import REPORT_MARK
 from mlaquant.evaluate.comparison import Candidate, Comparison
-from mlaquant.evaluate.report.wording import MARK, SMOKE_TEST, figure, verdict
+from mlaquant.evaluate.report.wording import SMOKE_TEST, figure, verdict
 from mlaquant.quoting import code, table
 
 _SIGNS = {"passed": "✅", "failed": "❌", "open": "⚪"}
@@ -16,7 +17,7 @@ def markdown(comparison: Comparison) -> str:
     results = [x.validation for x in comparison.checkpoints if x.validation]
     tokens = f", on {results[0].samples:,} windows of {results[0].seq_len:,} tokens" if results else ""
     parts = [
-        MARK,
+        REPORT_MARK,
         f"## {_SIGNS[overall.tone]} mlaquant: {overall.title}",
         f"{overall.detail} Compared with {code(comparison.reference)}{tokens}.",
         *([f"> {SMOKE_TEST}"] if results and results[0].smoke_test else []),

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from rich.filesize import decimal
 
+from mlaquant.checkpoint.files import REPORT_MARK
 from mlaquant.evaluate import baseline
 from mlaquant.evaluate.comparison import Comparison
 from mlaquant.evaluate.metrics import Validation
@@ -52,7 +53,7 @@ def page(comparison: Comparison) -> str:
         embedded={"name": baseline.FORMAT, "content": baseline.embedded(comparison)},
         levels=range(charts.LEVELS),
         load_range=LOAD_RANGE,
-        mark=Markup(wording.MARK),
+        mark=Markup(REPORT_MARK),
         smoke_test=wording.SMOKE_TEST,
         made=f"mlaquant {VERSION}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
     )

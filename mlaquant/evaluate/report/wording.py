@@ -7,7 +7,6 @@ from typing import Literal
 
 from mlaquant.evaluate.comparison import Candidate
 
-MARK = "<!-- Written by mlaquant validate -->"
 SMOKE_TEST = (
     "Measured on the short built-in text. Give --text for figures to quote, and for gates that count towards a push."
 )
