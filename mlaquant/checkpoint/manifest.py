@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.card import CARD, side_checksum
+from mlaquant.checkpoint.card import CARD, WHOLE, has_part, read_card, side_checksum
 from mlaquant.checkpoint.field_types import require_types
 from mlaquant.checkpoint.files import MANIFEST, digest_of, leaves_folder, read_json, require_version, write_json
 from mlaquant.checkpoint.reader import Checkpoint
@@ -80,8 +80,8 @@ class Manifest:
     gates: list[dict[str, Any]] = field(default_factory=list)
     """The last gates on real text, then any later ones on the smoke-test text, each with a hash of the files."""
 
-    def difference(self, fresh: "Manifest") -> str | None:
-        """How a job differs from the one recorded here, as far as that shows without reading weights."""
+    def difference(self, fresh: "Manifest", source: Path) -> str | None:
+        """How a job on `source` differs from the one recorded here, as far as that shows without reading weights."""
         if self.command != fresh.command:
             return f"'mlaquant {self.command}' wrote it"
         for key in fresh.recipe | self.recipe:
@@ -92,13 +92,25 @@ class Manifest:
         was, now = self.source, fresh.source
         if was.fingerprint != now.fingerprint:
             return "its source had another config or other tensors"
-        if changed := sorted({name for name, _ in was.side_files.items() ^ now.side_files.items()}):
-            return f"the source's {first_of(changed)} has changed"
-        if [x for x in self.files if x != CARD] != [x for x in fresh.files if x != CARD]:
+        changed = {name for name, _ in was.side_files.items() ^ now.side_files.items()}
+        if CARD in changed and self._predates_card(source):
+            changed.remove(CARD)
+        if changed:
+            return f"the source's {first_of(sorted(changed))} has changed"
+        if [x for x in self.files if Path(x).name != CARD] != [x for x in fresh.files if Path(x).name != CARD]:
             return f"mlaquant {self.mlaquant} laid it out in other files"
         if not self.complete and was.modified != now.modified:
             return "the source's weights were modified after that job began"
         return None
+
+    def _predates_card(self, source: Path) -> bool:
+        """Whether this was made from a quantized folder before we put our card in place of its source's README."""
+        origin = Manifest.load(source) if has_part(read_card(source), WHOLE) else None
+        return (
+            origin is not None
+            and origin.command == "quantize"
+            and origin.source.side_files.get(CARD) == self.source.side_files.get(CARD)
+        )
 
     def heritage(self) -> dict[str, Any]:
         """The fields for a folder that holds the same weights in other files.

@@ -172,7 +172,7 @@ class OutputFolder:
 
 
 def claim(
-    folder: Path, fresh: Manifest, overwrite: bool, changed_weights: Callable[[Manifest], str | None]
+    folder: Path, source: Path, fresh: Manifest, overwrite: bool, changed_weights: Callable[[Manifest], str | None]
 ) -> tuple[OutputFolder, OutputFolder | None]:
     """Where to write, and the earlier output that this will replace.
 
@@ -180,7 +180,7 @@ def claim(
     """
 
     def difference_from(other: Manifest) -> str | None:
-        if difference := other.difference(fresh):
+        if difference := other.difference(fresh, source):
             return difference
         if other.source.touched != fresh.source.touched and (stage := changed_weights(other)):
             return f"the source's weights have changed, in {stage}"

@@ -123,7 +123,7 @@ def _lead(
     files = output_files(shards, side_files, job.configs) + [EXPERT_LOAD] * bool(job.calibrated)
     data = job.calibrated.record if job.calibrated else None
     fresh = Manifest(job.command, job.recipe, SourceIdentity.of(job.source), files, data)
-    output, old = claim(folder, fresh, overwrite, partial(_changed_stage, job, pipeline))
+    output, old = claim(folder, job.source.location.folder, fresh, overwrite, partial(_changed_stage, job, pipeline))
 
     todo = [stage for stage in job.stages if not output.intact(stage.name)]
     nothing_to_do = not todo and not output.missing()

@@ -60,7 +60,7 @@ def run(job: Rewrite, folder: Path, overwrite: bool, progress: Progress) -> bool
     with explained(f"writing {folder}"), locked(folder):
         modified = job.manifest.source.modified
         output, old = claim(
-            folder, job.manifest, overwrite, lambda x: None if x.source.modified == modified else "a shard"
+            folder, job.source, job.manifest, overwrite, lambda x: None if x.source.modified == modified else "a shard"
         )
         todo = {name: size_of(tensors) for name, tensors in job.shards.items() if not output.intact(name)}
         if busy := bool(todo or output.missing() or not output.manifest.complete):

@@ -81,7 +81,7 @@ def rename(
 
     with explained(f"writing {folder}"), locked(folder):
         check_destination(folder, location.folder)
-        target, old = claim(folder, fresh, overwrite, changed_weights)
+        target, old = claim(folder, location.folder, fresh, overwrite, changed_weights)
         todo = [shard for shard in shards if not shard.intact(target)]
         if unfinished := bool(todo or target.missing()):
             side_bytes = sum((location.folder / name).stat().st_size for name in fresh.source.side_files)
