@@ -223,6 +223,7 @@ CASES = [
     warning("format-unknown", "quantization_config", "int4", declare(quant_method="awq")),
     warning("format-unknown", "quantization_config", "int4", group(weights=lambda x: x | {"num_bits": 8})),
     on("sglang", "config-architectures", "architectures", "int4", config(architectures=ABSENT)),
+    warning("config-architectures", "architectures", "int4", config(architectures=["Glm4MoeForCausalLM"])),
     Case("config-layer-freq", "moe_layer_freq", "int4", config(moe_layer_freq=[0, 1])),
     warning("config-routing", "scoring_func", "int4", config(scoring_func=ABSENT)),
     Case("config-routing", "num_experts_per_tok", "int4", config(num_experts_per_tok=5)),
@@ -291,6 +292,7 @@ CASES = [
     Case("scale-range", f"{DOWN}.input_scale", "w4a4", tensor(f"{DOWN}.input_scale", torch.zeros(()))),
     Case("scale-range", f"{UP}.weight_scale", "ct", last_byte(f"{UP}.weight_scale", 0xB8)),
     Case("scale-range", DOWN, "ct", tensor(f"{DOWN}.weight_global_scale", torch.reciprocal)),
+    warning("scale-range", f"{UP}.weight_scale", "int4", tensor(f"{UP}.weight_scale", torch.zeros_like)),
     warning("scale-subnormal", f"{UP}.weight_scale", "modelopt", last_byte(f"{UP}.weight_scale", 0x07)),
     Case("fused-scale", GATE, "ct", tensor(f"{UP}.weight_global_scale", lambda x: x * 10)),
     Case("fused-scale", "input_scale", "w4a4", tensor(f"{UP}.input_scale", lambda x: x * 2)),
@@ -327,6 +329,16 @@ def test_a_planted_fault_is_named_and_causes_no_other_error(base, tmp_path, case
 def test_before_planting_the_servers_have_nothing_but_advice(base, name):
     result = check(base(name), engine=["vllm", "sglang"], sample=0)
     assert result.passed and {x.rule for x in result.findings} <= {"moe-kernel", "fp8-blocks"}
+
+
+@pytest.mark.parametrize(
+    "family, name", [("glm4_moe", "k_proj.bias"), ("glm4_moe", "q_norm.weight"), ("qwen3_moe", "k_norm.weight")]
+)
+def test_attention_needs_its_biases_and_its_heads_norms(toy, tmp_path, family, name):
+    assert check(toy(family), sample=0).passed
+    drop(name := f"{L1}self_attn.{name}")(shutil.copytree(toy(family), tmp_path / "x"))
+    [error] = [x for x in check(tmp_path / "x", sample=0).findings if x.severity == "error"]
+    assert (error.rule, error.subject) == ("tensor-missing", name)
 
 
 def test_a_regex_that_reaches_a_fused_name_ignores_the_whole_of_it(base, tmp_path):

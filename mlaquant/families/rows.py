@@ -103,6 +103,10 @@ class Family:
     """Whether attention has a learned sink, which PyTorch's fused kernels lack."""
     engine_code: Literal["deepseek", "kimi_linear", "deepseek_v4", "mimo", "qwen3_5", "unknown"] = "deepseek"
     """The engines' classes that build it: those of DeepSeek V3 and its like, or its own."""
+    classes: tuple[str, ...] = ()
+    """The `architectures` under which the engines build these tensors. Empty if they are not known."""
+    head_norms: bool = False
+    """Whether attention norms each head's queries and keys, even without `use_qk_norm`."""
     runs: bool = True
     """Whether transformers can build it without the checkpoint's code."""
 
@@ -120,7 +124,8 @@ class Family:
 
 
 _SOFTMAX = {"scoring_func": "softmax"}
-_DEEPSEEK = Family("DeepSeek V3", _MLA | _MLPS)
+_DEEPSEEK_CLASSES = ("DeepseekV3", "DeepseekV2", "DeepseekV32", "Glm4MoeLite", "GlmMoeDsa")
+_DEEPSEEK = Family("DeepSeek V3", _MLA | _MLPS, classes=tuple(f"{x}ForCausalLM" for x in _DEEPSEEK_CLASSES))
 _NUMBERED = dict(zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True))
 _KIMI_WRAPPER, _KIMI_TOWERS = under("language_model.model.", "language_model.lm_head"), ("vision_tower", "mm_projector")
 
@@ -135,6 +140,7 @@ _KIMI_LINEAR = Family(
     ),
     joined={"self_attn.conv1d.weight": tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv")},
     engine_code="kimi_linear",
+    classes=("KimiLinearForCausalLM",),
 )
 _KIMI_K3 = replace(
     _KIMI_LINEAR,
@@ -150,6 +156,7 @@ _KIMI_K3 = replace(
     ),
     towers=_KIMI_TOWERS,
     expert_input_key="routed_expert_hidden_size",
+    classes=("KimiK3ForConditionalGeneration",),
     runs=False,
 )
 
@@ -186,6 +193,7 @@ _V4 = Family(
     routing={"scoring_func": "sqrtsoftplus"},
     sinks=True,
     engine_code="deepseek_v4",
+    classes=("DeepseekV4ForCausalLM",),
 )
 
 _QKVZ = Linear(Role.RECURRENT, "outputs", "input_layernorm", ("in_proj_qkvz",))
@@ -203,6 +211,8 @@ _QWEN35 = Family(
     towers=("model.visual",),
     norm_offset=1.0,
     engine_code="qwen3_5",
+    classes=("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
+    head_norms=True,
 )
 
 FAMILIES = {
@@ -212,7 +222,12 @@ FAMILIES = {
     "kimi_k2": replace(_DEEPSEEK, title="Kimi K2", build_as="deepseek_v3"),
     "deepseek_v4": _V4,
     "kimi_k25": replace(
-        _DEEPSEEK, title="Kimi K2.5", build_as="deepseek_v3", naming=Naming(_KIMI_WRAPPER), towers=_KIMI_TOWERS
+        _DEEPSEEK,
+        title="Kimi K2.5",
+        build_as="deepseek_v3",
+        naming=Naming(_KIMI_WRAPPER),
+        towers=_KIMI_TOWERS,
+        classes=("KimiK25ForConditionalGeneration",),
     ),
     "kimi_linear": _KIMI_LINEAR,
     "kimi_k3": _KIMI_K3,
@@ -223,12 +238,13 @@ FAMILIES = {
         renames={"self_attn.attention_sink_bias": "self_attn.sinks"},
         sinks=True,
         engine_code="mimo",
+        classes=("MiMoV2FlashForCausalLM",),
     ),
     "qwen3_5_moe": _QWEN35,
     "qwen3_5_moe_text": _QWEN35,
-    "glm4_moe": Family("GLM-4.5 to 4.7", _GQA | _MLPS),
+    "glm4_moe": Family("GLM-4.5 to 4.7", _GQA | _MLPS, classes=("Glm4MoeForCausalLM",)),
     "glm4_moe_lite": replace(_DEEPSEEK, title="GLM-4.7-Flash"),
-    "qwen3_moe": Family("Qwen3-MoE", _GQA | _MLPS, routing=_SOFTMAX),
+    "qwen3_moe": Family("Qwen3-MoE", _GQA | _MLPS, routing=_SOFTMAX, classes=("Qwen3MoeForCausalLM",), head_norms=True),
     "granitemoe": Family(
         "Granite MoE",
         _GQA,
@@ -237,6 +253,7 @@ FAMILIES = {
         expert_width_key="intermediate_size",
         residual_key="residual_multiplier",
         movable_experts=False,
+        classes=("GraniteMoeForCausalLM",),
         routing=_SOFTMAX | {"norm_topk_prob": True},
         stacked=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         renames={"block_sparse_moe.router.layer.weight": "block_sparse_moe.router.weight"},

@@ -71,6 +71,7 @@ def _layer(model: Model, architecture: Architecture, layer: int, experts: Sequen
     for expert in experts:
         modules |= {f"{family.experts}.{expert}.{x}": expert_shape(x, architecture) for x in EXPERT_LINEARS}
     shapes = _weights(modules) | dict.fromkeys(loose_tensors(model, architecture, layer), (architecture.heads,))
+    shapes |= {name: modules[name.removesuffix(".bias")][:1] for name in shapes if name.endswith("_proj.bias")}
     if experts and model.config.get("scoring_func", family.routing["scoring_func"]) != "softmax":
         shapes[f"{family.routers[0]}.e_score_correction_bias"] = (architecture.experts,)
     if "mlp.gate.tid2eid" in shapes:

@@ -64,11 +64,13 @@ def loose_tensors(model: Model, architecture: Architecture, layer: int) -> list[
     if layer in architecture.recurrent_layers:
         owner = "linear_attn" if code == "qwen3_5" else "self_attn.forget_gate"
         return [f"{owner}.A_log", f"{owner}.dt_bias"]
+    biased = model.config.get("attention_bias") and code != "unknown" and not architecture.family.is_mla
+    biases = [f"self_attn.{x}_proj.bias" for x in "qkv"] if biased else []
     if code == "mimo":
         kind = "swa" if _entry(model, "hybrid_layer_pattern", layer) else "full"
-        return ["self_attn.attention_sink_bias"] * bool(model.config.get(f"add_{kind}_attention_sink_bias"))
+        return biases + ["self_attn.attention_sink_bias"] * bool(model.config.get(f"add_{kind}_attention_sink_bias"))
     if code != "deepseek_v4":
-        return []
+        return biases
     mixers = [f"{side}_hc.{part}" for side in ("attn", "ffn") for part in ("fn", "base", "scale")]
     return ["self_attn.sinks", *mixers, *["mlp.gate.tid2eid"] * (layer < model.number("num_hash_layers"))]
 
@@ -138,7 +140,9 @@ def _grouped(model: Model, architecture: Architecture, layer: int) -> Shapes:
     value = (architecture.family.engine_code == "mimo" and number("v_head_dim")) or size
     gated = architecture.family.engine_code == "qwen3_5" and model.config.get("attn_output_gate", True)
     rows = {"q_proj": heads * size * (2 if gated else 1), "k_proj": shared * size, "v_proj": shared * value}
-    return {name: (count, hidden) for name, count in rows.items()} | {"o_proj": (hidden, heads * value)}
+    shapes: Shapes = {name: (count, hidden) for name, count in rows.items()} | {"o_proj": (hidden, heads * value)}
+    normed = architecture.family.head_norms or model.config.get("use_qk_norm")
+    return shapes | {"q_norm": (size,), "k_norm": (size,)} if normed else shapes
 
 
 def _latent(model: Model, architecture: Architecture, layer: int) -> Shapes:

@@ -181,6 +181,10 @@ def _block_scales(tensor: Stored, data: memoryview) -> Iterator[Fault]:
         elif top > sign:
             effect, fix = "it decodes, but few quantizers write one", "run 'mlaquant validate' to rule out damage"
             yield Fault("scale-range", tensor.name, effect, fix, blocks=False, detail="negative")
+    elif not top:
+        effect = "these weights decode to zeros, as after a copy that left a hole in the file"
+        fix = "compare the shard with its source, unless the matrix is meant to be empty"
+        yield Fault("scale-range", tensor.name, effect, fix, blocks=False, detail="all zero")
     if tensor.dtype == "F8_E4M3" and (count := np.count_nonzero(bits - 1 < nvfp4.MIN_SCALE_BYTE - 1)):
         effect = "Marlin kernels cannot hold block scales below 2^-6: vLLM erases those blocks, SGLang misreads them"
         fix = "quantize with block scales clamped at 2^-6, or serve on a GPU with FP4 kernels"
