@@ -213,6 +213,13 @@ def test_a_card_in_utf16_keeps_its_licence(source, out):
     assert metadata_of(out)["license"] == "mit" and card_of(out).endswith("水 Text")
 
 
+def test_a_name_cannot_start_a_line_of_the_log(source, tmp_path, text, run):
+    mlaquant.quantize(source, odd := tmp_path / "a\n::error::\u202e", method="rtn")
+    flags = ["--reference", source, "--text", text, "--samples", 1, "--seq-len", 16, "--max-kl", 0]
+    printed = run("validate", odd, shutil.copytree(odd, tmp_path / "b"), *flags, code=1).err
+    assert "Error: a\\n::error::\\u202e: KL" in printed and "\n::" not in printed
+
+
 def test_names_stay_text():
     chance = random.Random(0)
     pieces = ["`", "```", "|", "\\", "\n", "<script>", "[x](y)", "<!-- /mlaquant:accuracy -->", "*", " ", "\x1b", "水"]

@@ -10,7 +10,6 @@ from rich.filesize import decimal
 import mlaquant
 from mlaquant.cli import common
 from mlaquant.cli.console import reporting
-from mlaquant.quoting import printable
 
 
 @click.command()
@@ -38,9 +37,9 @@ def check(as_json: bool, **options: Any) -> None:
 def check_summary(result: "mlaquant.CheckResult") -> Iterator[str]:
     for finding in result.findings:
         more = f" (and {finding.count - 1:,} more)" if finding.count > 1 else ""
-        yield printable(f"{finding.severity.capitalize()} [{finding.rule}] {finding.subject}{more}")
+        yield f"{finding.severity.capitalize()} [{finding.rule}] {finding.subject}{more}"
         rows = {"Found": finding.detail, "Engines": ", ".join(finding.engines), "Effect": finding.effect}
-        yield from (printable(f"  {label:9}{text}") for label, text in (rows | {"Fix": finding.fix}).items() if text)
+        yield from (f"  {label:9}{text}" for label, text in (rows | {"Fix": finding.fix}).items() if text)
     counts = (f"{n} {word}{'s' * (n != 1)}" for word, n in (("error", result.errors), ("warning", result.warnings)))
     yield f"{result.checkpoint} {'passed' if result.passed else 'failed'}: {', '.join(counts)}."
     decoded = f"; nvidia-modelopt decoded {result.decoded} matrices too" if result.decoded else ""

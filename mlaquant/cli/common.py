@@ -12,6 +12,7 @@ import mlaquant
 from mlaquant.cli import summaries
 from mlaquant.cli.usage import Count
 from mlaquant.errors import CheckFailed
+from mlaquant.quoting import printable
 from mlaquant.recipe import CHOICES, PLACEMENTS
 
 
@@ -43,7 +44,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def print_result(result: Any, summary: Iterable[str], as_json: bool, **more_keys: object) -> None:
-    click.echo("\n".join(summary), err=as_json)
+    click.echo("\n".join(map(printable, summary)), err=as_json)
     if as_json:
         click.echo(json.dumps(asdict(result) | more_keys))
 
@@ -51,7 +52,7 @@ def print_result(result: Any, summary: Iterable[str], as_json: bool, **more_keys
 def apply_gate(result: "mlaquant.Validation | None") -> None:
     if result and not result.passed:
         for failure in summaries.failures(result):
-            click.echo(f"Error: {failure}", err=True)
+            click.echo(f"Error: {printable(failure)}", err=True)
         sys.exit(CheckFailed.exit_code)
 
 

@@ -10,7 +10,6 @@ import mlaquant
 from mlaquant.cli import common
 from mlaquant.cli.console import reporting
 from mlaquant.errors import first_of
-from mlaquant.quoting import printable
 
 _GATES = {
     "passed": "passed on these files",
@@ -46,7 +45,7 @@ def push(as_json: bool, **options: Any) -> None:
     """
     with reporting() as progress:
         result = mlaquant.push(**common.given(options), progress=progress)
-    common.print_result(result, map(printable, push_summary(result)), as_json)
+    common.print_result(result, push_summary(result), as_json)
 
 
 def push_summary(result: "mlaquant.PushResult") -> Iterator[str]:

@@ -14,7 +14,6 @@ from mlaquant.cli.gates import DECODE, gate_flags, report_flags, trial_flags
 from mlaquant.cli.push import push_summary
 from mlaquant.cli.usage import Command
 from mlaquant.errors import CheckFailed, MlaquantError
-from mlaquant.quoting import printable
 from mlaquant.recipe import recipe_names
 from mlaquant.stopping import Terminated
 
@@ -132,4 +131,4 @@ def _summary(result: "mlaquant.QuantizeResult") -> Iterator[str]:
     if result.check and not result.check.passed:
         yield from check_summary(result.check)
     if result.push:
-        yield from map(printable, push_summary(result.push))
+        yield from push_summary(result.push)

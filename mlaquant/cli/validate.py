@@ -12,6 +12,7 @@ from mlaquant.cli.console import reporting
 from mlaquant.cli.gates import DECODE, gate_flags, report_flags, take_gates, trial_flags
 from mlaquant.cli.usage import Command
 from mlaquant.errors import CheckFailed
+from mlaquant.quoting import printable
 
 _SECTIONS = {
     "--reference": "What to compare",
@@ -75,6 +76,6 @@ def validate(checkpoints: tuple[str, ...], cache_dir: str | None, no_cache: bool
     for candidate in comparison.checkpoints:
         for gate in candidate.gates:
             if not gate.passed:
-                click.echo(f"Error: {candidate.name}: {gate.sentence()}", err=True)
+                click.echo(printable(f"Error: {candidate.name}: {gate.sentence()}"), err=True)
     if not comparison.passed:
         sys.exit(CheckFailed.exit_code)
