@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mlaquant import quantize
+from mlaquant import check, quantize
 from tests.toys import INDEX, editing, editing_json, json_of, shards_of
 
 UP = "model.layers.1.mlp.experts.2.up_proj.weight"
@@ -48,6 +48,14 @@ def test_index_that_points_outside(source, refused):
 def test_shards_without_an_index(source, refused):
     (source / INDEX).unlink()
     assert INDEX in refused(source)
+
+
+def test_what_macos_adds_to_a_copy_is_no_shard(source, out):
+    with editing(source):
+        pass
+    (source / "model.safetensors").rename(source / "weights.safetensors")
+    (source / "._weights.safetensors").write_bytes(b"\0\5\x16\7" * 99)
+    assert check(source, sample=0).passed and quantize(source, out, method="rtn").passed
 
 
 def test_pickled_weights_are_not_opened(source, refused):

@@ -66,6 +66,11 @@ def is_working_file(name: str) -> bool:
     return name.startswith(".mlaquant") or name.endswith((PARTIAL, ".mlaquant-work"))
 
 
+def unhidden(names: list[str]) -> list[str]:
+    """The engines' glob skips names that start with a dot, such as the `._` files that macOS adds to a copy."""
+    return [name for name in names if not name.startswith(".")]
+
+
 def numbered_shards(count: int) -> list[str]:
     return [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
 

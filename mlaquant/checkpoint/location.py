@@ -32,7 +32,6 @@ class Location:
         return self.folder.name if self.repo else None  # the Hub cache names a snapshot by its commit
 
     def shard_names(self) -> list[str]:
-        """What the engines' glob finds."""
         return sorted(path.name for path in self.folder.glob("*.safetensors"))
 
     def shard_size(self, name: str) -> int | None:

@@ -149,7 +149,7 @@ def read_index(index: Path) -> dict[str, str]:
 def read_tensors(folder: Path, location: Location | None = None) -> tuple[list[str], dict[str, Stored]]:
     index, location = folder / INDEX, location or Location(str(folder), folder)
     if not index.exists():
-        found = location.shard_names()
+        found = files.unhidden(location.shard_names())
         if not found:
             raise InputError(
                 f"{folder} has no .safetensors file. Pickled weights such as pytorch_model.bin are never "

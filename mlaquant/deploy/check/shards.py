@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mlaquant.checkpoint.files import INDEX
+from mlaquant.checkpoint.files import INDEX, unhidden
 from mlaquant.checkpoint.headers import LENGTH_BYTES, BadHeader, header_length, parse_header
 from mlaquant.checkpoint.reader import read_index
 from mlaquant.checkpoint.split_manifest import SplitManifest
@@ -39,7 +39,7 @@ def read_contents(source: Folder) -> Contents:
             "as pytorch_model.bin are never opened: convert them to safetensors first."
         )
     listed = _read_index(source, present, contents.faults)
-    shards = sorted(set(listed.values())) or present
+    shards = sorted(set(listed.values())) or unhidden(present)
     for shard in sorted(set(present) - set(shards)):
         effect = "KTransformers reads every shard, listed or not; so may other tools, in place of the listed ones"
         contents.faults.append(Fault("shard-unlisted", shard, effect, "delete it, or list it", (KTRANSFORMERS,)))

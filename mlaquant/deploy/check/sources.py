@@ -18,7 +18,6 @@ class Folder:
         self.bytes_read = 0
 
     def shards(self) -> list[str]:
-        """What the engines' glob finds."""
         return sorted(path.name for path in self.location.folder.glob("*.safetensors") if path.is_file())
 
     def size(self, name: str) -> int | None:
