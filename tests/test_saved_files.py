@@ -97,6 +97,12 @@ def test_a_title_is_told_from_a_header_and_from_records(tmp_path, text, column, 
     assert contents(save(tmp_path / "a.csv", text), column) == expected
 
 
+@pytest.mark.parametrize("column", ["options", "Option A", "choice_1", "subject"])
+def test_choices_under_another_name_are_not_dropped_silently(tmp_path, caplog, column):
+    read_problems(save(tmp_path / "a.csv", f"question,{column},answer\nWhich?,one,A\n"))
+    assert (f"{column!r}, which is not read" in caplog.text) == (column != "subject")
+
+
 def test_the_first_cell_of_one_column_is_named_where_it_may_be_no_header(tmp_path, caplog):
     path = save(tmp_path / "a.csv", "My notes\nsentence\none\n")
     assert contents(path, "sentence") == ["one"] and "has one column" not in caplog.text

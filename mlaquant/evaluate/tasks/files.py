@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import takewhile
@@ -21,6 +22,7 @@ from mlaquant.evaluate.tasks.problems import (
 )
 from mlaquant.evaluate.tasks.schemas import check_schema
 from mlaquant.parsing import parse_json
+from mlaquant.progress import log
 from mlaquant.stream.data_files import ROW_READERS, Rows, read_rows
 from mlaquant.stream.records import clean_text
 from mlaquant.stream.tables import SEPARATORS, bare_rows
@@ -28,6 +30,7 @@ from mlaquant.stream.tables import SEPARATORS, bare_rows
 _PROMPTS, _ANSWERS = {"question", "prompt"}, {"answer", "schema"}
 _COLUMNS = {*_PROMPTS, *_ANSWERS, "choices", *LETTERS}
 _BARE_COLUMNS = ("question", "a", "b", "c", "d", "answer")
+_LIKE_CHOICES = re.compile(r"options|(option|choice|answer)[ _-]?[a01]", re.IGNORECASE)
 MAX_TASK_BYTES = 2**30
 _EXPECTED = (
     "A problem is a 'question' or 'prompt' with an 'answer' or a 'schema'; "
@@ -42,8 +45,20 @@ def read_problems(path: Path) -> list[Problem]:
     with explained(f"reading {path}"):
         if path.stat().st_size > MAX_TASK_BYTES:
             raise InputError(f"{path} is larger than the limit of 1 GiB for a task file. Keep a sample of it.")
+    problems, unread = [], set[str]()
     with closing(_rows(path)) as rows:
-        problems = [problem for place, row in rows if (problem := _problem(row, place, f"{path}, {place}"))]
+        for place, row in rows:
+            if problem := _problem(row, place, f"{path}, {place}"):
+                problems.append(problem)
+                if problem.kind is TEXT:
+                    unread.update(column for column in row if _LIKE_CHOICES.fullmatch(column.strip()))
+    if unread:
+        log.warning(
+            "%s has the column %r, which is not read, so its questions are asked without choices. "
+            "To show them, name a list 'choices', or the columns 'A', 'B' and so on",
+            path,
+            min(unread),
+        )
     if not problems:
         raise InputError(f"{path} has no problems. {_EXPECTED}")
     worked, plain = (next((x.place for x in problems if x.kind is kind), None) for kind in (WORKED, TEXT))
