@@ -18,6 +18,7 @@ GATE, UP, DOWN = (f"{EXPERTS}.2.{x}_proj" for x in ("gate", "up", "down"))
 SIDE, BIAS = "hf_quant_config.json", f"{L1}mlp.gate.e_score_correction_bias"
 RELEASED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 ABSENT = object()
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 7847652\n"
 BASES = {
     "modelopt": {"scope": "all"},
     "ct": {"layout": "compressed-tensors"},
@@ -199,10 +200,13 @@ CASES = [
     warning("index-invalid", INDEX, "int4", file(INDEX, ABSENT)),
     warning("file-encoding", "config.json", "int4", file("config.json", lambda x: x.decode().encode("utf-8-sig"))),
     warning("file-encoding", "tokenizer.json", "int4", file("tokenizer.json", lambda x: x.decode().encode("utf-16"))),
+    warning("tokenizer-missing", "tokenizer.json", "int4", file("tokenizer.json", ABSENT)),
+    warning("tokenizer-missing", "tokenizer.json", "int4", file("tokenizer.json", lambda _: b"")),
+    warning("tokenizer-missing", "tokenizer.json", "int4", file("tokenizer.json", lambda _: LFS_POINTER)),
     Case("index-mismatch", f"{UP}.weight", "modelopt", wrong_shard),
     Case("shard-missing", ".safetensors", "modelopt", file(f"{UP}.weight", ABSENT)),
     Case("shard-damaged", ".safetensors", "modelopt", file(f"{UP}.weight", lambda data: data[:-1])),
-    Case("shard-damaged", ".safetensors", "modelopt", file(f"{UP}.weight", lambda _: b"version https://git-lfs")),
+    Case("shard-damaged", ".safetensors", "modelopt", file(f"{UP}.weight", lambda _: LFS_POINTER)),
     Case("shard-damaged", ".safetensors", "modelopt", file(f"{UP}.weight", lambda x: x.replace(b"U8", b"I4", 1))),
     Case("shard-damaged", ".safetensors", "modelopt", file(f"{UP}.weight", lambda x: x.replace(b"shape", b"sizes"))),
     Case("shard-damaged", ".safetensors", "modelopt", file(f"{UP}.weight", lambda x: x.replace(b"F32", b"F16", 1))),

@@ -13,6 +13,7 @@ RULES = (
     "index-invalid",
     "index-mismatch",
     "file-encoding",
+    "tokenizer-missing",
     "shard-missing",
     "shard-damaged",
     "shard-unlisted",

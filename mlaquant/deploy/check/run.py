@@ -13,13 +13,13 @@ from mlaquant.deploy.check import decoding
 from mlaquant.deploy.check.agreement import agreement_faults
 from mlaquant.deploy.check.configs import read_quantization
 from mlaquant.deploy.check.coverage import split_problems
-from mlaquant.deploy.check.encodings import encoding_faults
 from mlaquant.deploy.check.findings import CheckResult, Fault, fold
 from mlaquant.deploy.check.launch import launch_faults
 from mlaquant.deploy.check.modules import Model, gather
 from mlaquant.deploy.check.placing import placement_faults
 from mlaquant.deploy.check.quirks import quirk_faults
 from mlaquant.deploy.check.shards import Contents, read_contents
+from mlaquant.deploy.check.side_files import encoding_faults, tokenizer_faults
 from mlaquant.deploy.check.sources import Folder, open_source
 from mlaquant.deploy.check.structure import structure_faults, type_faults
 from mlaquant.deploy.check.values import Values
@@ -55,6 +55,7 @@ def check(
             raise InputError(f"--thorough reads the weights, so it needs a folder. Download {name}, or drop the flag.")
         job = _Job(source, contents, target, sample, thorough)
         faults = [*contents.faults, *encoding_faults(source), *job.faults()]
+        faults += tokenizer_faults(source) if contents.tensors else ()
     findings = fold(faults, target.engine)
     errors = sum(finding.severity == "error" for finding in findings)
     stopped = {engine for fault in faults if fault.blocks for engine in fault.engines}

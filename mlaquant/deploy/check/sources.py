@@ -17,8 +17,12 @@ class Folder:
         self.location = location
         self.bytes_read = 0
 
+    def names(self) -> list[str]:
+        """Of the files at the top."""
+        return sorted(path.name for path in self.location.folder.glob("*") if path.is_file())
+
     def shards(self) -> list[str]:
-        return sorted(path.name for path in self.location.folder.glob("*.safetensors") if path.is_file())
+        return [name for name in self.names() if name.endswith(".safetensors")]
 
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
@@ -56,8 +60,8 @@ class Hub(Folder):
         super().__init__(location)
         self._repo, self._sizes = repo, location.listing()
 
-    def shards(self) -> list[str]:
-        return sorted(name for name in self._sizes if name.endswith(".safetensors") and "/" not in name)
+    def names(self) -> list[str]:
+        return sorted(name for name in self._sizes if "/" not in name)
 
     def size(self, name: str) -> int | None:
         return self._sizes.get(name)
