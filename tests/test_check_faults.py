@@ -302,6 +302,7 @@ CASES = [
     Case("fused-scale", "input_scale", "w4a4", tensor(f"{UP}.input_scale", lambda x: x * 2)),
     Case("fused-scale", "_a_proj", "modelopt", tensor(f"{L0}self_attn.q_a_proj.weight_scale_2", lambda x: x * 1.0001)),
     Case("weight-finite", "model.norm", "int4", tensor("model.norm.weight", lambda x: x / 0)),
+    warning("head-tied", "lm_head.weight", "int4", config(tie_word_embeddings=True)),
     Case("weight-finite", UP, "fp8", last_byte(f"{UP}.weight", 0x7F)),
     Case("tensor-parallel", "num_attention_heads", "plain", options={"tp": 3}),
     Case("tensor-parallel", "down_proj", "int4-128", options={"tp": 2}),
@@ -343,6 +344,13 @@ def test_attention_needs_its_biases_and_its_heads_norms(toy, tmp_path, family, n
     drop(name := f"{L1}self_attn.{name}")(shutil.copytree(toy(family), tmp_path / "x"))
     [error] = [x for x in check(tmp_path / "x", sample=0).findings if x.severity == "error"]
     assert (error.rule, error.subject) == ("tensor-missing", name)
+
+
+def test_a_tied_head_may_be_stored_as_a_copy_of_the_embedding(base, tmp_path):
+    config(tie_word_embeddings=True)(folder := shutil.copytree(base("int4"), tmp_path / "x"))
+    with editing(folder) as tensors:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    assert check(folder, sample=0).findings == check(base("int4"), sample=0).findings
 
 
 def test_a_regex_that_reaches_a_fused_name_ignores_the_whole_of_it(base, tmp_path):

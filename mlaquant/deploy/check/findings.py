@@ -51,6 +51,7 @@ RULES = (
     "scale-subnormal",
     "fused-scale",
     "weight-finite",
+    "head-tied",
     "decode-mismatch",
     *engines.RULES,
 )

@@ -15,7 +15,7 @@ from mlaquant.deploy.check.findings import ON_SGLANG, SERVING, Fault
 from mlaquant.deploy.check.modules import GLOBAL_SCALES, INPUT_SCALES, REQUANTIZE, Model, Module
 from mlaquant.deploy.check.sources import Folder
 from mlaquant.engines import SERVERS
-from mlaquant.families import Architecture, layer_prefix, split_layer
+from mlaquant.families import EMBEDDING, HEAD, Architecture, layer_prefix, split_layer
 from mlaquant.formats import fp8, mxfp4, nvfp4
 
 FOLDER_BYTES, HUB_BYTES = 256 * 2**20, 8 * 2**20
@@ -71,6 +71,7 @@ class Values:
                     yield Fault("weight-finite", tensor.name, _SPREADS, "restore it from the source")
         if architecture := self._model.architecture:
             yield from self._fused(architecture)
+            yield from self._tied_head() if architecture.tied_head and not self._remote else ()
             yield from self._kv_scales(architecture) if kv_cache else ()
 
     def _read(self, tensors: Sequence[Stored], what: str, budget: int | None) -> Iterator[tuple[Stored, memoryview]]:
@@ -107,6 +108,18 @@ class Values:
                     fix = f"{REQUANTIZE}, with one scale for each fused group"
                     engines = ON_SGLANG if part == "weight_scale" else SERVING
                     yield Fault("fused-scale", next(iter(found)), effect, fix, engines, detail=detail)
+
+    def _tied_head(self) -> Iterator[Fault]:
+        """transformers, and so `validate`, unties a stored head that differs."""
+        stored = [module.weight for name in (HEAD, EMBEDDING) if (module := self._model.modules.get(name))]
+        tables = [x for x in stored if isinstance(x, Stored) and x.dtype in FLOATS and x.numel]
+        if len(tables) < 2 or tables[0].dtype != tables[1].dtype:
+            return
+        starts = [next(reading.pieces(table, reading.PIECE_BYTES)) for table in tables]
+        if len({bytes(data) for _, data in reading.read(self._source, starts, None)}) > 1:
+            effect = "a server that ties them skips this tensor and uses the embedding, while transformers uses it"
+            fix, detail = "set 'tie_word_embeddings' to false, or drop the tensor", "it differs from the tied embedding"
+            yield Fault("head-tied", tables[0].name, effect, fix, SERVING, blocks=False, detail=detail)
 
     def _kv_scales(self, architecture: Architecture) -> Iterator[Fault]:
         modules, is_mla = self._model.modules, architecture.family.is_mla
