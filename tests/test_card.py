@@ -144,8 +144,10 @@ def test_reports_stay_with_the_files_that_they_measured(source, out, text, tmp_p
     job = {"method": "rtn", "eval_text": text, "eval_seq_len": 32, "ranks": 2} | reports
     mlaquant.quantize(source, out, eval_samples=2, **job)
     assert mlaquant.quantize(source, out, eval_samples=3, **job).split.nothing_to_do
+    sizes = {"samples": 2, "seq_len": 32, "decode_samples": 1, "decode_tokens": 2}
+    mlaquant.validate(out, source, text=text, save_logits=out / "answers.json", **sizes)
     left_out = mlaquant.dequantize(out, tmp_path / "bf16").files_left_out
-    assert left_out.keys() == {"report.html", "ci/gates.xml", "summary.md"}
+    assert left_out.keys() == {"report.html", "ci/gates.xml", "summary.md", "answers.json"}
     for folder in ("out-split", "bf16"):
         assert not [name for name in files_of(tmp_path / folder) if re.search("report|gates|summary", name)]
 

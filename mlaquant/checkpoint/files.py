@@ -25,6 +25,8 @@ PARTIAL = ".mlaquant-partial"
 """The ending of a file that is still being written. Engines do not glob it."""
 REPORT_MARK = "<!-- Written by mlaquant validate -->"
 """Near the start of a page, JUnit file or summary."""
+LOGITS_FORMAT = "mlaquant-logits"
+"""The first value in a file from --save-logits."""
 MAX_JSON_BYTES = 256 * 2**20
 _SPARE_BYTES = 16 * 2**20
 
@@ -58,8 +60,17 @@ def leaves_folder(name: str) -> bool:
 
 
 def is_report(path: Path) -> bool:
+    return _opens_with(path, REPORT_MARK)
+
+
+def holds_figures(path: Path) -> bool:
+    """Whether `validate` wrote it, so that it is true only of the files that were measured."""
+    return is_report(path) or _opens_with(path, f'"format": "{LOGITS_FORMAT}"')
+
+
+def _opens_with(path: Path, mark: str) -> bool:
     with path.open("rb") as file:
-        return REPORT_MARK.encode() in file.read(256)
+        return mark.encode() in file.read(256)
 
 
 def is_working_file(name: str) -> bool:

@@ -86,7 +86,7 @@ class Checkpoint:
                     left_out[name] = "weights in another format"
                 elif not path.is_file():
                     left_out[name] = "not a regular file"
-                elif files.is_report(path):
+                elif files.holds_figures(path):
                     left_out[name] = "a report on other files"
                 else:
                     kept.append(name)

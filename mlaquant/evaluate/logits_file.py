@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.files import digest_of, read_json, require_version, write_json
+from mlaquant.checkpoint.files import LOGITS_FORMAT, digest_of, read_json, require_version, write_json
 from mlaquant.errors import InputError, explained
 from mlaquant.evaluate.metrics import Validation
 
-FORMAT, FORMAT_VERSION = "mlaquant-logits", 1
+FORMAT, FORMAT_VERSION = LOGITS_FORMAT, 1
 TOP_TOKENS = 20
 """The most that vLLM gives unless it is started with --max-logprobs."""
 
