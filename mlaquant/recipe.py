@@ -1,6 +1,7 @@
 """Recipes: the settings of a quantization job, from YAML and from flags."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -18,6 +19,7 @@ from mlaquant.scheme import COMPRESSED_TENSORS, INT4_GROUPS, MODELOPT, NVFP4_BLO
 RECIPE_VERSION = 1
 MAX_RECIPE_BYTES = 2**20
 NAMED_RECIPES = Path(__file__).parent / "recipes"
+_INT = "tag:yaml.org,2002:int"
 _YAML_HINTS = {
     "alias": "A pattern that starts with * needs quotes in YAML.",
     "character '\\t'": "YAML takes spaces, not tabs.",
@@ -49,6 +51,16 @@ _NAMES = ("draft", "report", "junit", "summary", "push", "base_model", "message"
 
 class _Default(str):
     """A value that nobody chose."""
+
+
+class _Loader(LimitedLoader):
+    """YAML 1.1 would read 'samples: 0100' as octal, and so otherwise than the flag does."""
+
+
+_Loader.add_implicit_resolver(_INT, re.compile(r"0[0-9]+$"), ["0"])
+_Loader.add_constructor(
+    _INT, lambda loader, node: int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
+)
 
 
 class Settings(TypedDict, total=False):
@@ -245,7 +257,7 @@ def load_recipe(name: str | os.PathLike[str]) -> Recipe:
 def _parse(data: bytes) -> Recipe:
     if len(data) > MAX_RECIPE_BYTES:
         raise InputError("It is larger than the limit of 1 MiB.")
-    loader = LimitedLoader(data)
+    loader = _Loader(data)
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise InputError("It must hold lines of 'key: value', such as 'format: int4'.")

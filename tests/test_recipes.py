@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from mlaquant import Gates, InputError, Recipe, load_recipe, quantize
 from mlaquant.cli.main import cli
@@ -34,6 +35,12 @@ def test_recipes_as_people_save_them(tmp_path, encoding):
     text = "# mine\n\nFormat: INT4\ngroup-size: '64'\nexclude: '*.o_proj'\ninclude:\n"
     (tmp_path / "r.yaml").write_text(text, encoding, newline="\r\n")
     assert load_recipe(tmp_path / "r.yaml") == Recipe(format="int4", group_size=64, exclude=["*.o_proj"])
+
+
+def test_leading_zeros_are_decimal(tmp_path):
+    (tmp_path / "r.yaml").write_text("samples: 0100\nseq_len: 0128\nseed: 0x10\ncolumn: '007'")
+    assert load_recipe(tmp_path / "r.yaml") == Recipe(samples=100, seq_len=128, seed=16, column="007")
+    assert yaml.safe_load("[0100, 0128]") == [64, "0128"]  # other users of the library are not affected
 
 
 @pytest.mark.parametrize(
