@@ -56,11 +56,12 @@ class _Default(str):
 class _Loader(LimitedLoader):
     """YAML 1.1 would read 'samples: 0100' as octal, and so otherwise than the flag does."""
 
+    def integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else int(self.construct_yaml_int(node))
+
 
 _Loader.add_implicit_resolver(_INT, re.compile(r"0[0-9]+$"), ["0"])
-_Loader.add_constructor(
-    _INT, lambda loader, node: int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
-)
+_Loader.add_constructor(_INT, _Loader.integer)
 
 
 class Settings(TypedDict, total=False):

@@ -34,4 +34,5 @@ def tokenizer_faults(source: Folder) -> Iterator[Fault]:
         yield Fault("tokenizer-missing", _VOCABULARIES[0], effect, fix, blocks=False, detail="no file has a vocabulary")
     for name in names:
         if (source.size(name) or 0) < len(_LFS_POINTER) or source.start(name, len(_LFS_POINTER)) == _LFS_POINTER:
-            yield Fault("tokenizer-missing", name, effect, fix, blocks=False, detail="it is empty, or a Git LFS pointer")
+            detail = "it is empty, or a Git LFS pointer"
+            yield Fault("tokenizer-missing", name, effect, fix, blocks=False, detail=detail)
