@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import random
@@ -13,10 +14,24 @@ if not torch.cuda.is_available():
 os.environ["MLAQUANT_CACHE_GB"] = "0"  # no test writes to the user's cache
 
 from mlaquant.cli.main import main
+from tests import interpreter
 from tests.releases import make_release
 from tests.toys import make_toy
 
 WORDS = ["river", "stone", "é", "42", "bridge\n", "(x)", "and", "水"]
+
+interpreter.speed_up()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """A collection would otherwise search all that torch and transformers imported, for half a second."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings report as leaked what is not collected at exit
 
 
 @pytest.fixture(scope="session")
