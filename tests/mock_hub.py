@@ -81,10 +81,7 @@ class MockHub:
 
     def environment(self, home):
         """For another process."""
-        require_loopback(urlsplit(self.endpoint).hostname)
-        kept = {key: x for key, x in os.environ.items() if not re.match("HF_|HUGGING|.*_proxy$", key, re.IGNORECASE)}
-        ours = {"HF_ENDPOINT": self.endpoint, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN}
-        return kept | ours
+        return environment_for(self.endpoint, home)
 
     def answer(self, method, path, query, token, body):
         routes = {
@@ -276,36 +273,47 @@ def require_loopback(host):
     raise SystemExit(f"A test was about to reach {host}.")  # no Exception, so that no retry can swallow it
 
 
+def environment_for(endpoint, home):
+    require_loopback(urlsplit(endpoint).hostname)
+    kept = {key: x for key, x in os.environ.items() if not re.match("HF_|HUGGING|.*_proxy$", key, re.IGNORECASE)}
+    return kept | {"HF_ENDPOINT": endpoint, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN}
+
+
+@contextmanager
+def only_hub(monkeypatch, server, home):
+    """Serve, and leave this process no other Hub, no other host, no Xet and no token of the user's."""
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    environment = environment_for(endpoint, home)
+    for key in os.environ.keys() - environment.keys():
+        monkeypatch.delenv(key)
+    for key, value in environment.items() - os.environ.items():
+        monkeypatch.setenv(key, value)
+    settings = {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_TOKEN_PATH": str(home / "token"),
+        "HF_STORED_TOKENS_PATH": str(home / "stored_tokens"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }
+    for key, value in settings.items():
+        monkeypatch.setattr(constants, key, value)
+    monkeypatch.setattr(huggingface_hub.list_repo_tree.__self__, "endpoint", endpoint)
+    look_up = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *x, **y: require_loopback(host) or look_up(host, *x, **y))
+    huggingface_hub.close_session()  # an open one may know a proxy
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield
+    finally:
+        server.shutdown()
+        huggingface_hub.close_session()
+
+
 @contextmanager
 def mock_hub(monkeypatch, home):
-    """Serve one, and leave this process no other Hub, no other host, no Xet and no token of the user's."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.hub, server.lock = hub, _ = MockHub(server.server_port), threading.Lock()
-        environment = hub.environment(home)
-        for key in os.environ.keys() - environment.keys():
-            monkeypatch.delenv(key)
-        for key, value in environment.items() - os.environ.items():
-            monkeypatch.setenv(key, value)
-        settings = {
-            "ENDPOINT": hub.endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(home / "hub"),
-            "HF_TOKEN_PATH": str(home / "token"),
-            "HF_STORED_TOKENS_PATH": str(home / "stored_tokens"),
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_OFFLINE": False,
-        }
-        for key, value in settings.items():
-            monkeypatch.setattr(constants, key, value)
-        monkeypatch.setattr(huggingface_hub.list_repo_tree.__self__, "endpoint", hub.endpoint)
-        look_up = socket.getaddrinfo
-        monkeypatch.setattr(
-            socket, "getaddrinfo", lambda host, *x, **y: require_loopback(host) or look_up(host, *x, **y)
-        )
-        huggingface_hub.close_session()  # an open one may know a proxy
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield hub
-        finally:
-            server.shutdown()
-            huggingface_hub.close_session()
+        server.hub, server.lock = MockHub(server.server_port), threading.Lock()
+        with only_hub(monkeypatch, server, home):
+            yield server.hub

@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 from collections import Counter
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,15 +20,17 @@ from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.checkpoint.shard_store import ShardStore, at_hand, traffic
+from mlaquant.cli.main import main
 from mlaquant.convert.scratch import estimate_streaming
 from mlaquant.families import split_layer
+from tests.mock_hub import TOKEN, only_hub
 from tests.toys import INDEX, files_of, json_of, shards_of
 
-COMMIT, TOKEN = "c0ffee" + "0" * 34, "hf_not_a_real_token"
+COMMIT = "c0ffee" + "0" * 34
 
 
 @pytest.fixture
-def hub(source, tmp_path):
+def hub(source, tmp_path, monkeypatch, capfd):
     files = files_of(source) | {"pytorch_model.bin": b"pickle"}
     state = SimpleNamespace(files=files, fetched=[], scale=1, broken=None, served=[], ranges=True)
     state.drop = lambda name, length: False
@@ -75,26 +76,23 @@ def hub(source, tmp_path):
         def log_message(self, *_):
             pass
 
-    def run(*arguments, code=0):
-        settings = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_HUB_CACHE": str(tmp_path / "home/hub"),
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_OFFLINE": "0",
-            "HF_TOKEN": TOKEN,
-            "no_proxy": "127.0.0.1",
-        }
-        command = [sys.executable, "-m", "mlaquant", *arguments]
-        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-        assert done.returncode == code and TOKEN not in done.stdout + done.stderr, done.stderr
-        return done.stdout + done.stderr
+    def run(*arguments, code=0, apart=False):
+        """All that the command prints. Apart, it has a process of its own, which takes seconds to start."""
+        arguments = list(map(str, arguments))
+        capfd.readouterr()
+        if apart:
+            status = subprocess.run([sys.executable, "-m", "mlaquant", *arguments]).returncode
+        else:
+            with pytest.raises(SystemExit) as stopped:
+                main(arguments)
+            status = stopped.value.code
+        printed = "".join(capfd.readouterr())
+        assert status == code and TOKEN not in printed, printed
+        return printed
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        state.run = run
+    state.run = run
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, only_hub(monkeypatch, server, tmp_path / "home"):
         yield state
-        server.shutdown()
 
 
 def etag(data):
@@ -102,7 +100,7 @@ def etag(data):
 
 
 def test_a_hub_id_gives_the_same_output_as_its_folder(hub, source, tmp_path, out):
-    hub.run("quantize", "org/toy@v1", out)
+    hub.run("quantize", "org/toy@v1", out, apart=True)
     quantize(source, tmp_path / "local")
     assert shards_of(out) == shards_of(tmp_path / "local") and "pytorch_model.bin" not in hub.fetched
     assert not (out / "tokenizer.json").is_symlink()
