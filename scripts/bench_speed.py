@@ -86,7 +86,7 @@ def main() -> None:
     print(f"{options.source}; {card}, {os.cpu_count()} cores; median of {options.repeats} (range)\n")
     print("| Job | Seconds | Start-up, seconds | Peak GiB |\n|---|---|---|---|")
     for label, results in runs.items():
-        columns = {key: [result[key] for result in results] for key in results[0]}
+        columns = {key: [x[key] for x in results] for key in ("job", "start-up", "peak") if key in results[0]}
         medians = {key: statistics.median(values) for key, values in columns.items()}
         rest = f"{medians['start-up']:.1f} | {max(columns['peak']):.2f}" if "peak" in columns else "|"
         print(f"| {label} | {medians['job']:.2f} ({min(columns['job']):.2f} to {max(columns['job']):.2f}) | {rest} |")
