@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mlaquant import dequantize, quantize, validate
 
-PEERS = [*(("llm-compressor", x) for x in ("NVFP4A16", "W4A16", "W4A16_ASYM")), ("modelopt", "NVFP4_DEFAULT_CFG")]
+PEERS = [("llm-compressor", x) for x in ("NVFP4A16", "W4A16", "W4A16_ASYM")]
+PEERS += [("modelopt", x) for x in ("W4A16_NVFP4_CFG", "NVFP4_DEFAULT_CFG")]
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ It runs in the peers' environment. Usage: peer_quantize.py TOOL SCHEME SOURCE OU
 """
 
 import copy
+import re
 import sys
 from pathlib import Path
 
@@ -22,6 +23,28 @@ def load(**options):
 
 def log_probs(model):
     return model(ids, use_cache=False).logits.float().log_softmax(-1).flatten(0, 1)
+
+
+class RoundedInputs(torch.overrides.TorchFunctionMode):
+    """Each matrix that has an input scale gets its input through modelopt's own NVFP4 encoder and decoder."""
+
+    def __init__(self, model, scales):
+        super().__init__()
+        self.scales = {}
+        for name, scale in scales.items():
+            if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)", name):
+                stack = "down_proj" if expert[3] == "down_proj" else "gate_up_proj"
+                weight = model.get_parameter(f"{expert[1]}.{stack}")[int(expert[2])]
+            else:
+                weight = model.get_parameter(f"{name}.weight")
+            self.scales[weight.data_ptr()] = scale
+
+    def __torch_function__(self, function, _, arguments=(), options=None):
+        if function is torch.nn.functional.linear and arguments[1].data_ptr() in self.scales:
+            scale = self.scales[arguments[1].data_ptr()]
+            packed, groups, _ = NVFP4QTensor.quantize(arguments[0], 16, weights_scaling_factor_2=scale)
+            arguments = packed.dequantize(scale=groups, double_scale=scale, block_sizes={-1: 16}), *arguments[1:]
+        return function(*arguments, **options or {})
 
 
 expected = log_probs(load())
@@ -53,5 +76,10 @@ else:
             scale=tensors.pop(f"{name}_scale"), double_scale=tensors.pop(f"{name}_scale_2"), block_sizes={-1: 16}
         )
     config = AutoConfig.from_pretrained(source)
-    got = log_probs(type(model).from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32))
+    model = type(model).from_pretrained(
+        None, config=config, state_dict=dict(tensors), dtype=torch.float32, experts_implementation="eager"
+    )
+    scales = {name.removesuffix(".input_scale"): x for name, x in tensors.items() if name.endswith(".input_scale")}
+    with RoundedInputs(model, scales):
+        got = log_probs(model)
 print(float(torch.nn.functional.kl_div(got, expected, log_target=True, reduction="batchmean")))
