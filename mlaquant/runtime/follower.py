@@ -17,7 +17,6 @@ from mlaquant.progress import Progress
 from mlaquant.ranks import Ranks, join_started
 from mlaquant.runtime.blueprint import has_blueprint
 from mlaquant.runtime.decoder import Decoder
-from mlaquant.runtime.hybrid import HybridDecoder
 from mlaquant.runtime.model import Model
 from mlaquant.runtime.stepper import Stepper
 from mlaquant.runtime.weights import Weights
@@ -64,6 +63,8 @@ def load_stepper(
     weights = Weights(checkpoint, Lane(device), Rounding(checkpoint, as_reference), ranks)
     if has_blueprint(checkpoint.config, checkpoint.architecture):
         return Decoder(Model(weights, gpu_experts, progress), ranks, sharded=sharded)
+    from mlaquant.runtime.hybrid import HybridDecoder  # transformers' layers take seconds to import
+
     return HybridDecoder(weights, gpu_experts, ranks, progress)
 
 
