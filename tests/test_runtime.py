@@ -125,9 +125,11 @@ def test_unequal_global_scales_are_fused_as_engines_fuse_them(toy, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_graphs runs the compiled kernels")
-@pytest.mark.parametrize("family", ["deepseek_v32", "glm4_moe"])
-def test_the_triton_kernels_run_a_model(toy, family):
-    made = case(toy(family))
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("deepseek_v32", {"num_hidden_layers": 1, "first_k_dense_replace": 0}), ("glm4_moe", {})]
+)
+def test_the_triton_kernels_run_a_model(toy, family, sizes):
+    made = case(toy(family, **sizes))
     session = session_of(made.folder)
     session.decoder.kernels = TritonKernels(torch.float32)
     prompts, rests = random_prompts(26), [[5, 6]]
