@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 
-from mlaquant import quantize
+from mlaquant import quantize, split
+from mlaquant.checkpoint.split_reader import open_model
 from mlaquant.devices import resolve_device
 from mlaquant.ranks import Ranks, started
 from mlaquant.runtime.cache import PAGE, Piece
 from mlaquant.runtime.decoder import Decoder
+from mlaquant.runtime.session import Options, load_session
 from tests.releases import RUNNABLE
 from tests.runtime_toys import (
     NEW_TOKENS,
@@ -148,3 +150,13 @@ def test_drafts_and_ranks_run_through_graphs(toy):
     logits = expected_logits(made.model, PROMPTS, answers)
     behind = logits.amax(1) - logits.gather(1, torch.tensor(answers).view(-1, 1))[:, 0]
     assert (behind < 0.05).float().mean() > 0.9 and session.proposed
+
+
+@needs_gpu
+def test_a_split_runs_on_the_gpu(toy, out):
+    made = case(toy())
+    split(made.folder, out, ranks=2, redundant=2)
+    exact = expected_logits(made.model, PROMPTS, made.answers)
+    with started(2, DEVICE, "mlaquant.runtime.follower") as ranks:
+        session = load_session(open_model(out), DEVICE, Options(), ranks)
+        assert typical_error(followed(session, PROMPTS, made.answers), exact) < 0.03
