@@ -39,7 +39,7 @@ class Rates:
 
 RATES = {
     "cpu": Rates(1.7e8, 1.4e8, 8.6e7, 7e7, 4e8, 8e10, 2e10),
-    "cuda": Rates(2.2e9, 2.2e9, 2.2e9, 5e9, 5e9, 1e14, 2.5e13),
+    "cuda": Rates(1.4e9, 1.4e9, 1.4e9, 5e9, 5e9, 1e14, 2.5e13),
 }
 
 
