@@ -4,23 +4,44 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
-from mlaquant.checkpoint.files import INDEX
+from mlaquant.checkpoint.files import CONFIG, INDEX
+
+
+def swap_nibbles(folder: Path) -> None:
+    """Of NVFP4 codes, as a packer with the other order would write them."""
+    _edit(folder, lambda name, x: (name, x << 4 | x >> 4 if x.dtype == torch.uint8 else x))
+
+
+def invert_global_scales(folder: Path) -> None:
+    """As if the modelopt layout held them as compressed-tensors does."""
+    _edit(folder, lambda name, x: (name, 1 / x if name.endswith(".weight_scale_2") else x))
+
+
+def ignore_attention(folder: Path) -> None:
+    """List each layer's quantized o_proj as unquantized, in both files of the modelopt layout."""
+    config, side = (json.loads((folder / name).read_text()) for name in (CONFIG, "hf_quant_config.json"))
+    modules = [f"model.layers.{layer}.self_attn.o_proj" for layer in range(config["num_hidden_layers"])]
+    config["quantization_config"]["ignore"] += modules
+    side["quantization"]["exclude_modules"] += modules
+    (folder / CONFIG).write_text(json.dumps(config))
+    (folder / "hf_quant_config.json").write_text(json.dumps(side))
 
 
 def remove(folder: Path, prefix: str) -> None:
-    _rename(folder, lambda name: None if name.startswith(prefix) else name)
+    _edit(folder, lambda name, x: None if name.startswith(prefix) else (name, x))
 
 
 def exchange(folder: Path, one: str, other: str) -> None:
-    _rename(folder, lambda name: name.replace(one, other) if one in name else name.replace(other, one))
+    _edit(folder, lambda name, x: (name.replace(one, other) if one in name else name.replace(other, one), x))
 
 
-def _rename(folder: Path, new_name: Callable[[str], str | None]) -> None:
+def _edit(folder: Path, change: Callable[[str, torch.Tensor], tuple[str, torch.Tensor] | None]) -> None:
     index, listed = json.loads((folder / INDEX).read_text()), {}
     for shard in set(index["weight_map"].values()):
-        tensors = {new: x.clone() for name, x in load_file(folder / shard).items() if (new := new_name(name))}
+        tensors = dict(filter(None, (change(name, x.clone()) for name, x in load_file(folder / shard).items())))
         save_file(tensors, folder / shard, {"format": "pt"})
         listed |= dict.fromkeys(tensors, shard)
     (folder / INDEX).write_text(json.dumps(index | {"weight_map": listed}))

@@ -1,0 +1,112 @@
+"""The checkpoints of the cases, each made when it is first asked for, and the commands that mlaquant prints."""
+
+import logging
+import re
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines import damage
+from engines.cases import Case
+from transformers.utils.logging import disable_progress_bar
+
+from mlaquant import InputError, quantize, split
+from mlaquant.config.target import TargetConfig
+from mlaquant.engines.check.checker import checkpoint_verdicts
+from mlaquant.engines.commands import MOUNT
+from mlaquant.utils.progress import log
+from tests.helpers import toys
+from tests.helpers.releases import ROUTING, make_release
+
+TEXT = Path(__file__).resolve().parents[2] / "mlaquant/data/smoke.txt"
+# The engines' kernels take only the releases' head sizes. Two ranks must be able to share a group of 128.
+_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_ROUTED = ROUTING | {"n_routed_experts": 8, "n_group": 2, "topk_group": 2}
+_SIZES = {
+    "deepseek_v2": _MLA | {"topk_method": "greedy"},
+    "deepseek_v3": _MLA | _ROUTED | {"num_hidden_layers": 3, "moe_intermediate_size": 256},
+    "deepseek_v32": _MLA | ROUTING | {"index_head_dim": 128},
+    "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128},
+    "kimi_k2": _MLA | ROUTING,
+    "kimi_k25": _MLA,
+    "kimi_linear": _MLA,
+    "kimi_k3": _MLA | {"routed_expert_hidden_size": 128},
+    "glm4_moe_lite": _MLA | {"topk_method": "noaux_tc"},
+    "glm_5": _MLA | {"index_head_dim": 128},
+    "mimo_v2_flash": {"head_dim": 192, "v_head_dim": 128, "swa_head_dim": 192, "swa_v_head_dim": 128},
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    """What the engine is given."""
+    sound: Path
+    """What our side runs: the same, but whole and undamaged."""
+    loads: dict[str, bool]
+    """What mlaquant says of each engine."""
+    commands: list[str]
+    """As printed, for every engine."""
+
+    def command(self, start: str) -> list[str] | None:
+        """The words of the printed command that contains `start`, with the folder put in."""
+        found = next((command for command in self.commands if start in command), None)
+        words = shlex.split(found.replace("\\\n", " ")) if found else []
+        return [word.replace("$MODEL", str(self.folder)) for word in words] or None
+
+
+class Outputs:
+    def __init__(self, work: Path, model: str | None = None) -> None:
+        """`model` takes the place of the DeepSeek-V3 toy."""
+        self.work, self._model, self._made = work, model, dict[str, Output]()
+        log.setLevel(logging.ERROR)
+        disable_progress_bar()
+
+    def __getitem__(self, case: Case) -> Output:
+        """Raises InputError if mlaquant refuses the case."""
+        if case.name not in self._made:
+            self._made[case.name] = self._make(case)
+        return self._made[case.name]
+
+    def source(self, case: Case) -> Path:
+        if self._model and case.family == "deepseek_v3":
+            return Path(self._model).resolve()
+        folder, sizes = self.work / f"source-{case.family}{'-mtp' * case.draft}", _SIZES.get(case.family, {})
+        if not folder.exists():
+            folder.mkdir()
+            if case.family in toys.FAMILIES:
+                toys.make_toy(folder, case.family, **sizes)
+            else:
+                make_release(folder, case.family, quantized=False, **sizes)
+            if case.draft:
+                toys.add_mtp_layer(folder)
+        return folder
+
+    def _make(self, case: Case) -> Output:
+        source, folder = self.source(case), self.work / case.name
+        if case.options is None:
+            return Output(source, source, {}, [])
+        calibrated = case.options.get("format") == "nvfp4" or "kv_cache" in case.options
+        data = {"calibration": str(TEXT), "samples": 4, "seq_len": 128} if calibrated else {}
+        quantize(source, folder, method="rtn", device="cpu", **case.options, **data)
+        if case.split:
+            launches = split(folder, root := self.work / f"{case.name}-split", **case.split).engines
+            node = root / "node-00"
+            commands = [x.command.replace(f" {MOUNT}", f" {node}") for x in launches.values() if x.command]
+            return Output(node, folder, {engine: bool(x.command) for engine, x in launches.items()}, commands)
+        target = TargetConfig(tp=case.options.get("tp"), ep=case.options.get("ep"))
+        loads = {engine: x.loads for engine, x in checkpoint_verdicts(str(folder), target).items()}
+        commands = re.findall(r"```sh\n(.*?)\n```", (folder / "README.md").read_text(), re.DOTALL)
+        served = folder
+        if case.damage:
+            served = shutil.copytree(folder, self.work / f"{case.name}-damaged", dirs_exist_ok=True)
+            getattr(damage, case.damage)(served)
+        return Output(served, folder, loads, commands)
+
+    def says(self, case: Case, engine: str) -> bool:
+        """Whether mlaquant says that the engine loads it."""
+        try:
+            return self[case].loads.get(engine, case.options is None)
+        except InputError:
+            return False
