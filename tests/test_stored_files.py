@@ -62,7 +62,7 @@ def test_a_recipe_gives_the_same_settings(plain, out, monkeypatch):
     assert [Path(name).name for name in recipe.eval_text] == ["text.txt"]
     quantize(plain, out, recipe=recipe, device="cpu")
     written = json_of(out / "mlaquant.json")
-    assert written["recipe"] == MANIFEST["recipe"] and written["calibration"] == MANIFEST["calibration"]
+    assert written["recipe"] == MANIFEST["recipe"] and MANIFEST["calibration"].items() <= written["calibration"].items()
 
 
 def test_a_described_family_needs_no_recipe(checkpoint, plain):

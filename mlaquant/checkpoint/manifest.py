@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mlaquant.checkpoint.files import (
     EXPERT_LOAD,
@@ -28,6 +28,7 @@ from mlaquant.version import VERSION
 FORMAT_VERSION = 1
 WEIGHT_METADATA = (MODELOPT_CONFIG, EXPERT_LOAD)
 """They describe the weights, so only a job that keeps the weights copies them."""
+_ADVICE = "Remove the folder, or choose another."
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,27 @@ class FinishedStage:
     """How many calibration tokens chose each routed expert."""
 
 
+@dataclass(frozen=True)
+class DataSource:
+    kind: Literal["file", "hub", "memory", "self"]
+    name: str
+    """Of a file, without its folder."""
+    sequences: int
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """How the calibration data was asked for. It is for the card: only the tokens tell one job from another."""
+
+    sources: list[DataSource] = field(default_factory=list)
+    options: dict[str, str | int] = field(default_factory=dict)
+    """Those of `quantize`, beside the recipe and the sequences' shape, that decide the output's bytes."""
+
+    @classmethod
+    def of(cls, manifest: "Manifest") -> "DataRecord":
+        return parse_record(cls, manifest.calibration or {}, MANIFEST, _ADVICE, ignore_unknown=True)
+
+
 def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
     """The files' checksums. A file with several hard links is read once."""
     stats = {name: (folder / name).stat() for name in names}
@@ -94,7 +116,7 @@ class Manifest:
     files: list[str]
     """Every file that the job writes. No other is ever replaced or removed."""
     calibration: dict[str, Any] | None = None
-    """Hashes of the calibration tokens, and their shape."""
+    """Hashes of the calibration tokens, their shape, and the fields of `DataRecord`."""
     stages: dict[str, FinishedStage] = field(default_factory=dict)
     complete: bool = False
     validations: list[dict[str, Any]] = field(default_factory=list)
@@ -139,7 +161,8 @@ class Manifest:
         for key in fresh.recipe | self.recipe:
             if self.recipe.get(key) != (value := fresh.recipe.get(key)):
                 return f"its recipe has {key} {self.recipe.get(key)!r}, not {value!r}"
-        if self.calibration != fresh.calibration:
+        was_data, data = self.calibration or {}, fresh.calibration or {}
+        if any(was_data.get(key) != data.get(key) for key in ("digest", "samples", "seq_len")):
             return "it had other calibration data, or another --samples, --seq-len, --column or --seed"
         was, now = self.source, fresh.source
         if was.fingerprint != now.fingerprint:
@@ -181,10 +204,9 @@ class Manifest:
             return None
         data = read_json(path)
         require_version(path, data.pop("version", None), FORMAT_VERSION)
-        advice = "Remove the folder, or choose another."
-        manifest = parse_record(cls, data, path, advice)
+        manifest = parse_record(cls, data, path, _ADVICE)
         if problem := manifest._problem():
-            raise InputError(f"{path} is damaged ({problem}). {advice}")
+            raise InputError(f"{path} is damaged ({problem}). {_ADVICE}")
         if any(map(leaves_folder, manifest.files)):
-            raise InputError(f"{path} lists files outside its folder. {advice}")
+            raise InputError(f"{path} lists files outside its folder. {_ADVICE}")
         return manifest

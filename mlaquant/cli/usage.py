@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from mlaquant.config.data import Data, Name
 from mlaquant.config.options import Config, Declaration, Section, flag_of
 from mlaquant.config.recipe import Recipe
 
@@ -47,6 +48,8 @@ def _settings(declared: Declaration) -> dict[str, Any]:
         settings |= {"is_flag": False, "flag_value": option.bare}
     if option.choices:
         settings["type"] = click.Choice(option.choices, case_sensitive=False)
+    elif declared.item_type == Data:
+        settings["type"] = Name
     elif option.parse:  # it takes the text as it was typed
         pass
     elif declared.item_type is bool:

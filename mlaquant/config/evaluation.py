@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from mlaquant.config.data import Data, parse_data
 from mlaquant.config.gates import EVERY_TASK, Gates
 from mlaquant.config.general import DeviceConfig, TrustConfig
 from mlaquant.config.generation import RuntimeConfig
@@ -57,11 +58,11 @@ class MetricsConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
-    text: Sequence[str] | None = option(
+    text: Sequence[Data] | None = option(
         Section.VALIDATION,
         f"What to measure on: {DATA_HELP}. [default: a short built-in text, as a smoke test]",
         metavar="DATA",
-        repeats=True,
+        parse=parse_data,
     )
     column: str | None = option(
         Section.VALIDATION, "The field of the records that holds the text or the chat.", metavar="NAME"

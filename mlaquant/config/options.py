@@ -63,8 +63,6 @@ class Option:
     """As pydantic names them: ge, gt and le."""
     blank: bool = True
     """Whether a text may be empty."""
-    repeats: bool = False
-    """Whether a list keeps an item that is given twice."""
     negatable: bool = False
     """Whether `quantize` has a --no- flag, to turn off what a recipe turned on."""
     bare: str | None = None
@@ -128,8 +126,7 @@ class Declaration:
             return self._item(value, label)
         if not isinstance(value, Sequence | Iterator) or isinstance(value, str | bytes):
             value = [value]
-        items = [self._item(item, label) for item in value]
-        return tuple(items if self.option.repeats else dict.fromkeys(items))
+        return tuple(dict.fromkeys(self._item(item, label) for item in value))
 
     def _item(self, value: object, label: str) -> object:
         if choices := self.option.choices:

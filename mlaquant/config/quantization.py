@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mlaquant.config.data import Data, parse_distinct_data
 from mlaquant.config.evaluation import DATA_HELP, EvalConfig
 from mlaquant.config.options import Default, Section, option, reuse
 from mlaquant.config.target import TargetConfig
@@ -60,8 +61,12 @@ class QuantizationConfig(TargetConfig):
         "gptq and guided need --calibration. [default: guided with it, search without]",
         choices=("rtn", "search", "modelopt", *SOLVERS),
     )
-    calibration: Sequence[str] = option(
-        Section.CALIBRATION, f"Data that lowers the loss: {DATA_HELP}.", default=(), metavar="DATA"
+    calibration: Sequence[Data] = option(
+        Section.CALIBRATION,
+        f"Data that lowers the loss: {DATA_HELP}.",
+        default=(),
+        metavar="DATA",
+        parse=parse_distinct_data,
     )
     column: str | None = reuse(EvalConfig, "column", section=Section.CALIBRATION)
     samples: int | None = option(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mlaquant.config.data import Data, parse_distinct_data
 from mlaquant.config.evaluation import EvalConfig, MetricsConfig
 from mlaquant.config.gates import Gates
 from mlaquant.config.options import Section, flag_of, option, reject_unknown, reuse
@@ -24,7 +25,7 @@ class _EvalKeys(MetricsConfig):
         "Measure the loss afterwards. A text, a gate, a task or a report turns it on too.",
         negatable=True,
     )
-    eval_text: Sequence[str] = reuse(EvalConfig, "text", default=(), repeats=False)
+    eval_text: Sequence[Data] = reuse(EvalConfig, "text", default=(), parse=parse_distinct_data)
     eval_column: str | None = reuse(EvalConfig, "column")
     eval_samples: int | None = reuse(EvalConfig, "samples")
     eval_seq_len: int | None = reuse(EvalConfig, "seq_len")

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from mlaquant.config.data import Name
 from mlaquant.config.job import JobConfig
 from mlaquant.config.options import File, flag_of, key_of
 from mlaquant.config.recipe import Recipe
@@ -89,4 +90,10 @@ def _parse(data: bytes) -> Recipe:
         if key in (*flags_only, "source", "output"):
             name = flag_of(key) if key in flags_only else key.upper()
             raise InputError(f"A recipe cannot hold '{key}'. Give {name} on the command line.")
+    for key in ("calibration", "eval_text"):
+        if (value := settings.get(key)) is not None:
+            names = value if isinstance(value, list) else [value]
+            if not all(isinstance(name, str) for name in names):
+                raise InputError(f"'{key}' must be a text, or a list of them: the names of files or Hub data sets.")
+            settings[key] = list(map(Name, names))
     return Recipe().override(settings)

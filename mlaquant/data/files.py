@@ -146,20 +146,23 @@ def _arrow(path: Path) -> Rows:
 def _from_arrow(path: Path, kind: str, batches: Callable[[BinaryIO], Any]) -> Rows:
     import pyarrow
 
-    def rows(batch: Any) -> Iterator[dict[str, Any]]:
-        batch.validate(full=True)
-        step, struct = _rows_at_once(batch.nbytes // max(1, len(batch))), pyarrow.struct(batch.schema)
-        for start in range(0, len(batch), step):
-            yield from (dict.fromkeys(row) | as_in_json(row, struct) for row in batch.slice(start, step).to_pylist())
-
     with explained(f"reading {path}"), path.open("rb") as file:
         try:
-            for number, row in enumerate(chain.from_iterable(map(rows, batches(file))), 1):
+            for number, row in enumerate(chain.from_iterable(map(arrow_rows, batches(file))), 1):
                 yield f"record {number}", row
         except (pyarrow.ArrowException, ValueError, OverflowError, OSError) as error:
             if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault
                 raise
             raise InputError(f"{path} is damaged, or is not {kind} file: {error}") from error
+
+
+def arrow_rows(batch: Any) -> Iterator[dict[str, Any]]:
+    import pyarrow
+
+    batch.validate(full=True)
+    step, struct = _rows_at_once(batch.nbytes // max(1, len(batch))), pyarrow.struct(batch.schema)
+    for start in range(0, len(batch), step):
+        yield from (dict.fromkeys(row) | as_in_json(row, struct) for row in batch.slice(start, step).to_pylist())
 
 
 def _rows_at_once(row_bytes: int) -> int:

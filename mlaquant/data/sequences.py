@@ -1,7 +1,6 @@
 """From data sources to sequences of tokens."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from mlaquant.checkpoint.manifest import DataSource
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.config.data import Data, Records, parse_data
 from mlaquant.config.evaluation import EVAL_SAMPLES, SEQ_LEN
 from mlaquant.data.columns import Warn
 from mlaquant.data.encoder import Encoder
@@ -31,6 +32,12 @@ class Sequences:
     smoke_test: bool
     warnings: tuple[str, ...] = ()
     """What the data holds and the sequences leave out. They name local files."""
+    sources: tuple[DataSource, ...] = ()
+
+    @property
+    def may_be_quoted(self) -> bool:
+        """What a program gave in memory is written to no report."""
+        return all(source.kind != "memory" for source in self.sources)
 
     @property
     def digest(self) -> str:
@@ -55,7 +62,7 @@ class _TokenStream:
 
 def load_sequences(
     checkpoint: Checkpoint,
-    text: Source | Sequence[Source] | None,
+    text: Data | None,
     samples: int | None,
     seq_len: int | None,
     trust_remote_code: bool,
@@ -65,7 +72,7 @@ def load_sequences(
     default_samples: int = EVAL_SAMPLES,
 ) -> Sequences:
     """Tokenize the sources, and cut a full sequence from each in turn. No text means the built-in one."""
-    sources = [SMOKE_TEXT] if text is None else _find_sources(text, column)
+    sources: list[Source] = [SMOKE_TEXT] if text is None else _find_sources(text, column)
     config = build_config(checkpoint)
     context = config.max_position_embeddings
     if seq_len and seq_len > context:
@@ -96,14 +103,27 @@ def load_sequences(
             f"The tokenizer of {checkpoint.location.name} gives the id {highest}, past the model's "
             f"'vocab_size' of {config.vocab_size}. It belongs to another model."
         )
-    return Sequences(ids, text is None, tuple(warnings))
+    described = (_described(source, stream.sequences) for source, stream in zip(sources, streams, strict=True))
+    return Sequences(ids, text is None, tuple(warnings), tuple(described))
 
 
-def _find_sources(text: Source | Sequence[Source], column: str | None) -> list[Path | HubData]:
-    sources = [find_source(name) for name in ([text] if isinstance(text, str | os.PathLike) else text)]
+def _described(source: Source, sequences: int) -> DataSource:
+    if isinstance(source, Records):
+        return DataSource("memory", "", sequences)
+    return DataSource("hub" if isinstance(source, HubData) else "file", source.name, sequences)
+
+
+def _identity(source: Source) -> object:
+    if isinstance(source, Records):
+        return id(source.rows)
+    return source.resolve() if isinstance(source, Path) else (source.repo, source.subset, source.split)
+
+
+def _find_sources(text: Data, column: str | None) -> list[Source]:
+    sources = list(map(find_source, parse_data("text", text)))
     if not sources:
         raise InputError("The list of data sources is empty. Give a file or a Hub data set.")
-    identities = [x.resolve() if isinstance(x, Path) else (x.repo, x.subset, x.split) for x in sources]
+    identities = list(map(_identity, sources))
     for source, identity in zip(sources, identities, strict=True):
         if identities.count(identity) > 1:
             raise InputError(f"{source} is given twice, which would only repeat its sequences. Give it once.")

@@ -6,23 +6,27 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from mlaquant.config.data import Data, Records
 from mlaquant.data.columns import ID_COLUMNS, USUAL_COLUMNS
 from mlaquant.data.encoder import Encoder
 from mlaquant.data.files import ROW_READERS, read_rows
 from mlaquant.data.hub import HubData
+from mlaquant.data.memory import rows_in_memory
 from mlaquant.data.records import CHARACTERS_PER_TOKEN, Record, read_records, shuffled
 from mlaquant.utils.errors import InputError, explained
 from mlaquant.utils.parsing import open_text
 
-Source = str | os.PathLike[str]
+Source = Path | HubData | Records
 
 _FILE_SUFFIXES = (*ROW_READERS, ".txt", ".text", ".md", ".raw", ".xls", ".xlsx", ".gz", ".zst", ".zip")
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def find_source(source: Source) -> Path | HubData:
+def find_source(source: Data) -> Source:
     """Resolve a name to a file or a Hub data set. A file that exists wins over a data set of the same spelling."""
-    name = os.fspath(source)
+    if isinstance(source, Records):
+        return source
+    name = str(source)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on an unknown user)
     with explained(f"reading {path}"):
         if name and path.is_dir():
@@ -33,26 +37,30 @@ def find_source(source: Source) -> Path | HubData:
         raise InputError(f"The file {path} does not exist.")
     if hub_data := HubData.parse(name):
         return hub_data
-    raise InputError(f"'{name}' is neither a file nor a Hub data set of the form org/name[:subset][#split].")
+    raise InputError(
+        f"'{name}' is neither a file nor a Hub data set of the form org/name[:subset][#split]."
+        + (" In Python, a few short texts are given as [{'text': x} for x in texts]." if " " in name else "")
+    )
 
 
-def is_plain(source: Path | HubData) -> bool:
+def is_plain(source: Source) -> bool:
     return isinstance(source, Path) and source.suffix.lower() not in ROW_READERS
 
 
 def tokens_of(
-    source: Path | HubData, encoder: Encoder, count: int, column: str | None, seed: int
+    source: Source, encoder: Encoder, count: int, column: str | None, seed: int
 ) -> Generator[list[int], None, None]:
     """A source's first `count` tokens, in pieces. Records are tokenized as they are asked for."""
     if isinstance(source, HubData):
         with closing(source.rows(seed)) as rows:
             yield from _encoded(read_records(source.name, rows, column, encoder.warn), encoder, count)
-    elif is_plain(source):
+    elif isinstance(source, Path) and is_plain(source):
         _require_text(source)
         yield encoder.first_tokens(source, count)
     else:
         named = (column or "text").lower()
-        with closing(read_rows(source, {*USUAL_COLUMNS, *ID_COLUMNS, named, *named.split(",")})) as rows:
+        expected = {*USUAL_COLUMNS, *ID_COLUMNS, named, *named.split(",")}
+        with closing(rows_in_memory(source) if isinstance(source, Records) else read_rows(source, expected)) as rows:
             records = shuffled(
                 read_records(str(source), rows, column, encoder.warn), seed, CHARACTERS_PER_TOKEN * count
             )

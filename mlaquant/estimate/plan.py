@@ -124,7 +124,7 @@ def _sequences(recipe: Recipe, sample: Sample) -> tuple[int, int]:
     if recipe.seq_len and recipe.seq_len > context:
         raise InputError(f"--seq-len {recipe.seq_len} is past the model's 'max_position_embeddings', {context}.")
     length, most = recipe.seq_len or min(SEQ_LEN, context), CALIBRATION_SAMPLES
-    paths = [Path(name).expanduser() for name in recipe.calibration]
+    paths = [Path(str(name)).expanduser() for name in recipe.calibration]
     if all(path.suffix == ".txt" and path.is_file() for path in paths):
         most = min(most, max(1, sum(path.stat().st_size for path in paths) // length))
     return recipe.samples or most, length

@@ -36,6 +36,7 @@ from mlaquant.engines.check.checker import checkpoint_verdicts
 from mlaquant.eval.report.card import accuracy
 from mlaquant.formats.registry import named_scheme
 from mlaquant.formats.scheme import Scheme
+from mlaquant.hub.command import calibration_data, command_section
 from mlaquant.hub.serving import serving
 from mlaquant.utils.engine_names import TRANSFORMERS
 from mlaquant.utils.errors import InputError, explained
@@ -137,6 +138,7 @@ def _new_card(source: Path, manifest: Manifest, in_transformers: bool) -> str:
         marked(ACCURACY, UNMEASURED),
         "## How it was made",
         table(("Setting", "Value"), *_provenance(manifest)),
+        *command_section(manifest),
     ]
     header, body = front_matter(original)
     if original.strip():
@@ -177,7 +179,7 @@ def _metadata(inherited: dict[str, Any], manifest: Manifest, in_transformers: bo
 
 
 def _provenance(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    source, data = manifest.source, manifest.calibration
+    source = manifest.source
     if source.repo:
         yield "Source", f"{code(source.repo)}, at revision {code(source.commit)}"
     else:
@@ -185,10 +187,6 @@ def _provenance(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for key, value in manifest.recipe.items():
         if value:
             yield code(key), ", ".join(map(code, value if isinstance(value, list) else [value]))
-    if data:
-        size = f"{data['samples']:,} windows of {data['seq_len']:,} tokens"
-        yield "Calibration data", f"{size}, with the XXH3 hash {code(data['digest'])}"
-    else:
-        yield "Calibration data", "None"
+    yield "Calibration data", calibration_data(manifest)
     versions = {"mlaquant": manifest.mlaquant} | manifest.libraries
     yield "Versions", ", ".join(f"{name} {code(number)}" for name, number in versions.items())

@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
@@ -17,7 +17,7 @@ from mlaquant.calibrate.passes import Calibration
 from mlaquant.calibrate.statistics import LayerStatistics
 from mlaquant.calibrate.tokens import Tokens
 from mlaquant.checkpoint.files import digest_of, require_room
-from mlaquant.checkpoint.manifest import FinishedStage, Manifest
+from mlaquant.checkpoint.manifest import DataRecord, FinishedStage, Manifest
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.config.quantization import CALIBRATION_SAMPLES, SOLVERS
 from mlaquant.config.recipe import Recipe
@@ -85,7 +85,9 @@ class Calibrated:
     def record(self) -> dict[str, Any]:
         """What the manifest keeps of the data."""
         samples, seq_len = self.sequences.ids.shape
-        return {
+        options = {"column": self.recipe.column, "seed": self.recipe.seed, "device": self.memory.device.type}
+        asked = DataRecord(list(self.sequences.sources), {key: x for key, x in options.items() if x})
+        return asdict(asked) | {
             "digest": self.sequences.digest,
             "samples": samples,
             "seq_len": seq_len,

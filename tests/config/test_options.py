@@ -33,7 +33,7 @@ def test_an_unknown_keyword_suggests_the_nearest(function):
         (EvalConfig, {"seq_len": 1}, "--seq-len must be at least 2"),
         (EvalConfig, {"samples": True}, "--samples must be a whole number"),
         (EvalConfig, {"seed": -1}, "--seed must be at least 0"),
-        (EvalConfig, {"text": [1]}, "--text must be a text"),
+        (EvalConfig, {"text": [1]}, "must be a file"),
         (EvalConfig, {"batch_size": 32}, "--batch-size needs --decode or --tasks"),
         (GenerateConfig, {"temperature": float("nan")}, "--temperature must be a finite number"),
         (GenerateConfig, {"temperature": 1, "top_p": 1.5}, "--top-p must be at most 1"),

@@ -47,7 +47,7 @@ class ResultStore:
         tasks: Mapping[str, str],
     ) -> None:
         self._checkpoint, self._folder = checkpoint, checkpoint.location.folder
-        self._decoding, self._tasks = decoding, tasks
+        self._decoding, self._tasks, self._quotes = decoding, tasks, sequences.may_be_quoted
         self._key: MeasuredOn | None = None
         if not checkpoint.location.repo and Manifest.load(self._folder):
             with explained(f"reading {self._folder}"):
@@ -114,7 +114,9 @@ class ResultStore:
     @property
     def _details_key(self) -> str:
         generated = [self._decoding, self._tasks] if self._decoding or self._tasks else None
-        return digest_of([digest_of(asdict(self._key) if self._key else {}), generated])
+        return digest_of(
+            [digest_of(asdict(self._key) if self._key else {}), generated, *["unquoted"] * (not self._quotes)]
+        )
 
     def _stored(self) -> Measurement | None:
         entries = Entries.read(Manifest.load(self._folder) if self._key else None, self._folder / MANIFEST)

@@ -58,7 +58,7 @@ def teacher_forced(inputs: EvalInputs, checkpoint: Checkpoint, progress: Progres
         distinct_tokens=distinct_tokens(sequences.ids),
         calibration_overlap=overlap,
         own_reference=relation == "copy",
-        details=details.result(metrics.token_kl(result.seq_len)) if details else None,
+        details=details.result(metrics.token_kl(result.seq_len), sequences.may_be_quoted) if details else None,
     )
 
 

@@ -83,7 +83,7 @@ class DetailsCollector:
                 expected, got = expected_head(states[:1])[0].log_softmax(-1), head(states[1:])[0].log_softmax(-1)
                 self._layer_kl[index].append(kl_divergence(expected, got))
 
-    def result(self, kl: Tensor) -> Details:
+    def result(self, kl: Tensor, quotes: bool) -> Details:
         """The details, given each token's KL [sequences, length]."""
         guesses, chances = (torch.cat(x).view(*kl.shape, 2, GUESSES) for x in (self._guesses, self._probabilities))
         layers = [torch.cat(parts) for parts in self._layer_kl.values()]
@@ -100,5 +100,5 @@ class DetailsCollector:
                 )
                 for index, load in self._load.items()
             ],
-            excerpts=worst_excerpts(self._sequences, kl, guesses, chances, self._tokenizer),
+            excerpts=worst_excerpts(self._sequences, kl, guesses, chances, self._tokenizer) if quotes else [],
         )

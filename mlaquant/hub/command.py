@@ -1,0 +1,72 @@
+"""The model card's account of the calibration data, and the command that makes the checkpoint again."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from mlaquant.checkpoint.manifest import DataRecord, DataSource, Manifest
+from mlaquant.config.data import KEYWORDS
+from mlaquant.config.options import flag_of
+from mlaquant.formats.registry import named_scheme
+from mlaquant.utils.quoting import code, fenced, printable_lines
+
+_WORDS = {
+    "file": "the file {}",
+    "hub": "the Hub data set {}",
+    "memory": "records given in Python",
+    "self": "text that the model wrote itself",
+}
+
+
+def calibration_data(manifest: Manifest) -> str:
+    if not (data := manifest.calibration):
+        return "None"
+    size = f"{data['samples']:,} windows of {data['seq_len']:,} tokens, with the XXH3 hash {code(data['digest'])}"
+    sources = [x for x in DataRecord.of(manifest).sources if x.sequences]
+    shares = "; ".join(f"{x.sequences:,} from {_WORDS[x.kind].format(code(x.name))}" for x in sources)
+    return f"{size}: {shares}" if shares else size
+
+
+def command_section(manifest: Manifest) -> list[str]:
+    """Its paragraphs. There are none for data whose names were not recorded."""
+    source, data = manifest.source, DataRecord.of(manifest)
+    if manifest.calibration and not data.sources:
+        return []
+    names = _names(data.sources)
+    words = ["mlaquant", "quantize", f"{source.repo}@{source.commit}" if source.repo else "SOURCE", "OUTPUT"]
+    settings = dict(manifest.recipe)
+    words += named_scheme(
+        settings.pop("format"), settings.pop("group_size", None), settings.pop("layout")
+    ).flags.split()
+    notes = [] if source.repo else ["`SOURCE` is the folder of the source."]
+    if settings.pop("family", None):
+        settings["recipe"] = "family.yaml"
+        notes.append("`family.yaml` is a recipe with the `family` that `mlaquant.json` records.")
+    if manifest.calibration:
+        settings |= {"calibration": names} | {key: manifest.calibration[key] for key in ("samples", "seq_len")}
+        settings |= data.options
+    for name, x in zip(names, data.sources, strict=True):
+        if x.kind == "memory":
+            notes.append(f"{code(name)} holds the records that were given in Python, as JSON Lines.")
+    # No part of a name may pass for one of the card's marks.
+    command = printable_lines(shlex.join([*words, *_flags(settings)])).replace("<!--", "<!''--")
+    return [" ".join(["This command makes the checkpoint again.", *notes]), fenced(command, "bash")]
+
+
+def _names(sources: list[DataSource]) -> list[str]:
+    """What the command calls each source. Files of one name are put in numbered folders."""
+    plain = ["records.jsonl" if x.kind == "memory" else x.name for x in sources]
+    names = []
+    for number, (name, source) in enumerate(zip(plain, sources, strict=True), 1):
+        if source.kind in ("file", "memory") and plain.count(name) > 1:
+            name = f"{number}/{name}"
+        elif source.kind == "file" and (name.lower() in KEYWORDS or name.startswith("~")):
+            name = f"./{name}"
+        names.append(name)
+    return names
+
+
+def _flags(settings: dict[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        for item in filter(None, value if isinstance(value, list) else [value]):
+            yield from [flag_of(key)] if item is True else [flag_of(key), str(item)]
