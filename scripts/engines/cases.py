@@ -29,7 +29,8 @@ def baseline(family: str) -> Case:
 
 
 TENSORS, ALL, FP8_REST = {"layout": "compressed-tensors"}, {"scope": "all"}, {"rest": "fp8"}
-NVFP4, INT4, W4A4 = {"format": "nvfp4a16"}, {"format": "int4"}, {"format": "nvfp4"}
+DEFAULT, MODELOPT = {"format": "nvfp4a16"}, {"layout": "modelopt"}
+NVFP4, INT4, W4A4 = DEFAULT | MODELOPT, {"format": "int4"}, {"format": "nvfp4"} | MODELOPT
 FP8_CACHE, MTP, TWO_RANKS = {"kv_cache": "fp8"}, {"quantize_mtp": True}, {"ranks": 2, "ranks_per_node": 2}
 FORMATS = {
     "nvfp4": ("NVFP4, modelopt layout", NVFP4),
@@ -64,29 +65,29 @@ _CASES = [
     Case("nvfp4-kv-b", "`kv_b_proj` in NVFP4", NVFP4 | ALL | {"include": ["*.kv_b_proj"]}),
     Case("nvfp4-exclude", "Some layers' experts unquantized", NVFP4 | {"exclude": ["model.layers.1.*"]}),
     Case("int4-exclude", "Some layers' experts unquantized", INT4 | {"exclude": ["model.layers.1.*"]}),
-    Case("nvfp4-fp8-rest", "`--rest fp8`", NVFP4 | FP8_REST),
+    Case("nvfp4-fp8-rest", "`--rest fp8`", DEFAULT | FP8_REST),
     Case("int4-fp8-rest", "`--rest fp8`", INT4 | FP8_REST),
-    Case("w4a4-fp8-rest", "`--rest fp8`", W4A4 | FP8_REST | {"layout": "modelopt"}),
+    Case("w4a4-fp8-rest", "`--rest fp8`", W4A4 | FP8_REST),
     Case("nvfp4-fp8-cache", "`--kv-cache fp8` with MLA", NVFP4 | FP8_CACHE),
     Case("int4-fp8-cache", "`--kv-cache fp8` with MLA", INT4 | FP8_CACHE),
     Case("qwen3_moe-nvfp4-fp8-cache", "`--kv-cache fp8` without MLA", NVFP4 | FP8_CACHE, "qwen3_moe"),
     Case("qwen3_moe-int4-fp8-cache", "`--kv-cache fp8` without MLA", INT4 | FP8_CACHE, "qwen3_moe"),
-    Case("nvfp4-draft", "MTP speculation", NVFP4, draft=True),
+    Case("nvfp4-draft", "MTP speculation", DEFAULT, draft=True),
     Case("int4-draft", "MTP speculation", INT4, draft=True),
     Case("nvfp4-quantized-draft", "`--quantize-mtp`, modelopt layout", NVFP4 | MTP, draft=True),
     Case("int4-quantized-draft", "`--quantize-mtp`, compressed-tensors", INT4 | MTP, draft=True),
     Case("nvfp4-all-tp2", "`--tp 2`", NVFP4 | ALL | {"tp": 2}),
     Case("int4-all-tp2", "`--tp 2`", INT4 | ALL | {"tp": 2}),
-    Case("nvfp4-ep2", "`--tp 2 --ep 2`", NVFP4 | {"tp": 2, "ep": 2}),
+    Case("nvfp4-ep2", "`--tp 2 --ep 2`", DEFAULT | {"tp": 2, "ep": 2}),
     Case("int4-ep2", "`--tp 2 --ep 2`", INT4 | {"tp": 2, "ep": 2}),
-    Case("nvfp4-split", "`split --ranks 2`", NVFP4, split=TWO_RANKS),
+    Case("nvfp4-split", "`split --ranks 2`", DEFAULT, split=TWO_RANKS),
     Case(
         "int4-split-round-robin",
         "`split --placement round-robin`",
         INT4,
         split=TWO_RANKS | {"placement": "round-robin"},
     ),
-    *(Case(f"{family}-nvfp4", title, NVFP4, family) for family, title in FAMILIES.items()),
+    *(Case(f"{family}-nvfp4", title, DEFAULT, family) for family, title in FAMILIES.items()),
     *(Case(f"{x}-int4-all", title, INT4 | ALL, x) for x, title in FAMILIES.items() if x != "deepseek_v4"),
     Case("swapped-nibbles", None, NVFP4, damage="swap_nibbles"),
     Case("inverted-global-scale", None, NVFP4, damage="invert_global_scales"),
