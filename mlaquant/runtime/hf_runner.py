@@ -82,20 +82,28 @@ class HFRunner(ModelRunner):
     ) -> RunnerOutput:
         """Run one step. Each chunk begins its sequence, or goes on from its end. The states have no width."""
         self._broadcast_call("step", chunks, None, last_only)
-        self._sizes = [len(chunk.tokens) for chunk in chunks]
+        tokens = torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=self._device)
         with explained("decoding; --batch-size sets how many caches there are"):
-            try:
-                logits = self._run(chunks, last_only)
-            except Exception as error:
-                if any(chunk.start for chunk in chunks) or not self._fall_back(error):  # a cache is half changed
-                    raise
-                logits = self._run(chunks, last_only)
+            logits = self._run_or_fall_back(chunks, tokens, last_only)[0]
         return RunnerOutput(logits.new_empty(sum(self._sizes), 0), logits)
 
-    def _run(self, chunks: Sequence[SequenceChunk], last_only: bool) -> Tensor:
+    @torch.no_grad()
+    def step_rows(self, ids: Tensor, position: int) -> Tensor:
+        """The rows are one batch of transformers', with one cache."""
+        return self._run_or_fall_back([SequenceChunk(0, position, [0])], ids[:, None], False)[:, 0]
+
+    def _run_or_fall_back(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
+        self._sizes = [len(chunk.tokens) for chunk in chunks]
+        try:
+            return self._run(chunks, ids, last_only)
+        except Exception as error:
+            if any(chunk.start for chunk in chunks) or not self._fall_back(error):  # a cache is half changed
+                raise
+            return self._run(chunks, ids, last_only)
+
+    def _run(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
         if not chunks:
-            return torch.empty(0, self.limits.vocab_size, device=self._device)
-        ids = torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=self._device)
+            return torch.empty(1, 0, self.limits.vocab_size, device=self._device)
         inputs, arguments = zip(*map(self._layer_arguments, chunks, ids.split(self._sizes, 1)), strict=True)
         hidden = torch.cat(inputs, 1)
         for layer, *calls in zip(self._layers, *arguments, strict=True):
@@ -105,7 +113,7 @@ class HFRunner(ModelRunner):
             lasts = torch.tensor(self._sizes, device=self._device).cumsum(0) - 1
             hidden, ids = hidden[:, lasts], ids[:, lasts]
         with replacing_layers(self._decoder, [lambda *_, **__: hidden]):
-            logits: Tensor = self._model(ids, use_cache=False).logits[0]
+            logits: Tensor = self._model(ids, use_cache=False).logits
         return logits
 
     def _layer_arguments(self, chunk: SequenceChunk, ids: Tensor) -> tuple[Tensor, list[_Arguments]]:

@@ -67,6 +67,13 @@ class ModelRunner(ABC):
         replace the chunks' tokens, so that the host need not know them yet.
         """
 
+    @abstractmethod
+    def step_rows(self, ids: Tensor, position: int) -> Tensor:
+        """Add a token to each of the first rows, all at one position, and return the logits. It is for a lone rank.
+
+        The calls after `reserve` go through the positions in order, with no other step between them.
+        """
+
     def prefill(
         self, chunks: Sequence[SequenceChunk], states: Tensor | None = None, keep: bool = False
     ) -> tuple[list[Tensor], Tensor]:

@@ -116,6 +116,18 @@ class NativeRunner(ModelRunner):
             logits = output.logits[kept] if is_decode else self.model.logits(output.states[kept], self.kernels)
         return RunnerOutput(output.states[real], logits)
 
+    @torch.no_grad()
+    def step_rows(self, ids: Tensor, position: int) -> Tensor:
+        assert self._block_manager
+        buffers, rows = self._bucket(len(ids)), range(len(ids))
+        if position % BLOCK_SIZE == 0:
+            self._block_manager.prepare_inputs([SequenceChunk(x, position, [0]) for x in rows], rows, buffers.inputs)
+        else:  # within a block, the slots follow one another
+            for name in ("positions", "slots", "seq_lens"):
+                buffers.inputs[INPUTS.index(name), : len(ids)].add_(1)
+        buffers.inputs[INPUTS.index("ids"), : len(ids)] = ids
+        return self._run(buffers, 1, [], True).logits[: len(ids)]
+
     def _should_expand(self, chunks: Sequence[SequenceChunk]) -> bool:
         """Whether MLA's cache is worth expanding. The few keys of an indexer or a window never are."""
         config = self.model.config

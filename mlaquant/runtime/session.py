@@ -92,7 +92,7 @@ def open_session(
     """
     check_options(checkpoint, options, launched)
     with ExitStack() as stack:
-        stack.callback(_free_memory)
+        stack.callback(free_memory)
         ranks, size = ALONE, _size(checkpoint, options)
         if size > 1 and launched.size > 1:
             ranks = launched
@@ -135,7 +135,7 @@ def _size(checkpoint: Checkpoint, options: RuntimeConfig) -> int:
     return checkpoint.split.ranks if checkpoint.split else options.context_parallel
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     gc.collect()
     release_host_memory()
     torch.cuda.empty_cache()

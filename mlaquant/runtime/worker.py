@@ -77,7 +77,17 @@ def load_runner(
 ) -> ModelRunner:
     """Load the runner that suits the model. Every rank does, rank 0 too."""
     weights = Weights(checkpoint, TensorIO(device), ActivationQuantizer(checkpoint, as_reference), ranks)
-    if runs_natively(checkpoint.config, checkpoint.architecture):
+    return runner_for(weights, ranks, gpu_experts, sharded, progress)
+
+
+def runner_for(
+    weights: Weights,
+    ranks: Ranks = ALONE,
+    gpu_experts: int | None = None,
+    sharded: bool = True,
+    progress: Progress | None = None,
+) -> ModelRunner:
+    if runs_natively(weights.checkpoint.config, weights.checkpoint.architecture):
         return NativeRunner(Model(weights, gpu_experts, progress), ranks, sharded=sharded)
     from mlaquant.runtime.hf_runner import HFRunner  # transformers' layers take seconds to import
 
