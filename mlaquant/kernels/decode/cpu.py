@@ -1,4 +1,4 @@
-"""The decode kernels' products on a CPU, in Numba, straight from the packed bytes."""
+"""The decode kernels' products on a CPU, in Numba, straight from the packed bytes, and attention for many rows."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,13 +11,15 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from mlaquant.kernels.decode import unpack_cpu
-from mlaquant.kernels.decode.operands import Matrix
+from mlaquant.kernels.decode.operands import AttentionMetadata, AttentionOutput, KVCache, Matrix
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.kernels.quantize.pack_cpu import Array
 from mlaquant.kernels.simd import LANES, splat, store
 
 FEW_TOKENS = 8
 """Up to this many, our own loop multiplies. For more, torch's product is faster."""
+_MANY_ROWS = 16
+"""From this many in a decode step, our own loop attends."""
 _LOOP_CHUNK_WEIGHTS, _TORCH_CHUNK_WEIGHTS = 2**12, 2**19
 """The weights that are unpacked at once, for our loop and for torch."""
 _THREAD_WEIGHTS = 2**21
@@ -66,6 +68,31 @@ def _multiply(packed: Any, start: int, end: int, inputs: Array, results: Array) 
                 results[t, first + n] = total
 
 
+@njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def _attend(queries: Array, blocks: Array, table: Array, lengths: Array, results: Array, lse: Array) -> None:
+    """Each token has a row of `table`. `blocks` [blocks, slots, KV heads, width] is read in place."""
+    (tokens, heads, scored), (_, size, groups, width) = queries.shape, blocks.shape
+    for t in range(tokens):
+        scores = np.empty((heads, lengths[t]), f32)
+        for s in range(lengths[t]):
+            for h in range(heads):
+                key, query = blocks[table[t, s // size], s % size, h * groups // heads, width - scored :], queries[t, h]
+                total = f32(0)
+                for d in range(scored):
+                    total += key[d] * query[d]
+                scores[h, s] = total
+        for h in range(heads if lengths[t] else 0):
+            top = scores[h].max()
+            shares = np.exp(scores[h] - top)
+            scores[h], lse[t, h] = shares / shares.sum(), top + np.log(shares.sum())
+        for s in range(lengths[t]):
+            for h in range(heads):
+                value, result = blocks[table[t, s // size], s % size, h * groups // heads], results[t, h]
+                share = scores[h, s]
+                for d in range(len(result)):
+                    result[d] += share * value[d]
+
+
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "mlaquant-product")
@@ -89,18 +116,45 @@ class CpuKernels(ReferenceKernels):
     def __init__(self) -> None:
         super().__init__(torch.float32)
 
+    def attend(
+        self,
+        queries: Tensor,
+        q_latent: Tensor | None,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> AttentionOutput:
+        """The reference takes a sequence at a time, and with many short ones mostly waits for Python."""
+        is_plain = sinks is None and metadata.window_starts is None and cache.entries.dtype == torch.float32
+        if len(queries) < _MANY_ROWS or metadata.q_tile > 1 or not is_plain:
+            return super().attend(queries, q_latent, cache, metadata, scale, sinks)
+        whole = torch.cat([queries] if q_latent is None else [q_latent, queries], -1).float() * scale
+        output = AttentionOutput(
+            whole.new_zeros(*whole.shape[:2], cache.v_dim), whole.new_full(whole.shape[:2], -torch.inf)
+        )
+        blocks, threads = cache.entries.unflatten(0, (-1, metadata.block_size)).numpy(), torch.get_num_threads()
+        by_token = whole, metadata.block_table[metadata.rows], metadata.seq_lens, *output
+        parts = zip(*([x.numpy() for x in tensor.contiguous().chunk(threads)] for tensor in by_token), strict=True)
+        list(_pool(threads).map(lambda part: _attend(part[0], blocks, *part[1:]), parts))
+        return output
+
     def multiply(self, inputs: Tensor, matrix: Matrix, index: int) -> Tensor:
         if not _is_supported(matrix):
             return super().multiply(inputs, matrix, index)
         (_, rows, columns), packed = matrix.shape, _packed(matrix, index)
-        results = inputs.new_empty(len(inputs), rows)
         if len(inputs) > FEW_TOKENS:
+            # The results' order in memory decides which operand MKL copies. For few tokens, the weights cost too much.
+            transposed = (
+                inputs.new_empty(rows, len(inputs)) if len(inputs) < 64 else inputs.new_empty(len(inputs), rows).T
+            )
             chunk = inputs.new_empty(min(rows, max(1, _TORCH_CHUNK_WEIGHTS // columns)), columns)
             for first in range(0, rows, len(chunk)):
                 _unpack(packed, first, (used := chunk[: rows - first]).numpy())
-                torch.mm(inputs, used.T, out=results[:, first : first + len(used)])
-            return results
+                torch.mm(used, inputs.T, out=transposed[first : first + len(used)])
+            return transposed.T.contiguous()
 
+        results = inputs.new_empty(len(inputs), rows)
         arrays, threads = (inputs.contiguous().numpy(), results.numpy()), torch.get_num_threads()
         parts = max(1, min(threads, rows * columns // _THREAD_WEIGHTS))
         own, *others = ((rows * i // parts, rows * (i + 1) // parts) for i in range(parts))
