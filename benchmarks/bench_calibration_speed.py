@@ -1,7 +1,8 @@
 """Time gptq, guided and llm-compressor's GPTQ on one checkpoint and one text, in one run. Linux only.
 
 All quantize the same matrices (--scope all; INT4 at group 128), and are timed from the source's files to the output's.
-Imports and the compiling of kernels are not timed.
+Imports and the compiling of kernels are not timed. The methods sampled and streamed are guided with
+--calibration self. The part is the making of that text, or the peer's `oneshot` alone.
 """
 
 import argparse
@@ -26,13 +27,13 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=2048)
     parser.add_argument("--peer-python", default=".venv-peers/bin/python", help="see scripts/setup-peers")
     parser.add_argument("--formats", nargs="+", default=["nvfp4a16", "int4"])
-    parser.add_argument("--methods", nargs="+", default=["gptq", "guided", "peer"])
+    parser.add_argument("--methods", nargs="+", default=["gptq", "guided", "sampled", "streamed", "peer"])
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     device = resolve_device(options.device)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     print(f"{options.source}, {options.samples} x {options.seq_len} tokens; {card}, {os.cpu_count()} cores\n")
-    print("| Job | Seconds | `oneshot` alone | Host, GiB | GPU, GiB |\n|---|---|---|---|---|")
+    print("| Job | Seconds | Of that, the part | Host, GiB | GPU, GiB |\n|---|---|---|---|---|")
 
     with tempfile.TemporaryDirectory() as name:
         work, source = Path(name), options.source
@@ -53,13 +54,17 @@ def main() -> None:
             for method in options.methods:
                 python, tool = (options.peer_python, "peer-gptq") if method == "peer" else (sys.executable, "mlaquant")
                 own = {"tool": tool, "format": number_format, "method": method, "output": work / method}
+                if method in ("sampled", "streamed"):
+                    own["tool"] = "self"
+                if method == "sampled" and device.type == "cuda":  # the decode kernels are compiled for each shape
+                    own |= {"toy": source, "toy_data": common["data"]}
                 jobs[method] = Job(python, common | own)
             for job in jobs.values():
                 job.ready()
             for method, job in jobs.items():
                 got = job.run()
                 rmtree(work / method)
-                cells = " | ".join(f"{got[key]:.1f}" if got[key] else "" for key in ("job", "oneshot", "peak", "gpu"))
+                cells = " | ".join(f"{got[key]:.1f}" if got[key] else "" for key in ("job", "part", "peak", "gpu"))
                 print(f"| {number_format}, {method} | {cells} |", flush=True)
 
 

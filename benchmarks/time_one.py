@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 READY = "ready to be timed\n"
 PEER_SCHEMES = {"int4": "W4A16", "nvfp4a16": "NVFP4A16"}
@@ -44,6 +45,23 @@ def ours(job: dict, source: str, data: dict) -> None:
 
     settings = {key: job[key] for key in ("format", "method", "device")} | data
     quantize(source, job["output"], scope="all", group_size=128 if job["format"] == "int4" else None, **settings)
+
+
+def ours_with_own_text(job: dict, source: str, data: dict) -> float:
+    """Gives the time of making the text alone."""
+    from mlaquant.quantization.own_text import OwnText
+
+    write, times = OwnText.write, []
+
+    def timed(*arguments: object) -> object:
+        times.append(time.perf_counter())
+        text = write(*arguments)
+        times.append(time.perf_counter())
+        return text
+
+    with patch.object(OwnText, "write", timed):
+        ours(job | {"method": "guided"}, source, data | {"calibration": "self", "self_text": job["method"]})
+    return times[1] - times[0]
 
 
 def peer_without_data(job: dict, source: str, data: dict) -> None:
@@ -88,7 +106,8 @@ def peer_gptq(job: dict, source: str, data: dict) -> float:
 
 def main() -> None:
     began, job = time.perf_counter(), json.loads(sys.argv[1])
-    convert = {"mlaquant": ours, "peer": peer_without_data, "peer-gptq": peer_gptq}[job["tool"]]
+    tools = {"mlaquant": ours, "self": ours_with_own_text, "peer": peer_without_data, "peer-gptq": peer_gptq}
+    convert = tools[job["tool"]]
     convert(job, job["toy"], job.get("toy_data", {}))
     shutil.rmtree(job["output"])
     start_up = time.perf_counter() - began
@@ -98,7 +117,7 @@ def main() -> None:
     seconds = time.perf_counter() - ready
     peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     gpu = sys.modules["torch"].cuda.max_memory_allocated() / 2**30 if job["device"] != "cpu" else 0
-    print(json.dumps({"start-up": start_up, "job": seconds, "oneshot": part, "peak": peak, "gpu": gpu}))
+    print(json.dumps({"start-up": start_up, "job": seconds, "part": part, "peak": peak, "gpu": gpu}))
 
 
 if __name__ == "__main__":

@@ -90,9 +90,18 @@ def test_calibration_with_each_step_left_out(load, printed, toy, text, data, tmp
 
 
 def test_calibration_speed(load, printed, toy, text):
-    flags = ["--formats", "nvfp4a16", "--methods", "gptq", *SHORT, *ON_CPU]
-    (row,) = rows_of(printed(load("bench_calibration_speed", TOY=SMALL), toy(), text, *flags))
+    flags = ["--formats", "nvfp4a16", "--methods", "gptq", "sampled", *SHORT, *ON_CPU]
+    row, own = rows_of(printed(load("bench_calibration_speed", TOY=SMALL), toy(), text, *flags))
     assert row["Job"] == "nvfp4a16, gptq" and float(row["Host, GiB"]) > 0 and not row["GPU, GiB"]
+    assert float(own["Of that, the part"]) <= float(own["Seconds"]) and not row["Of that, the part"]
+
+
+def test_self_calibration(load, printed, toy, text, tmp_path):
+    shutil.copytree(toy(), tmp_path / "models/tiny-mla")
+    (tmp_path / "data").mkdir()
+    shutil.copy(text, tmp_path / "data/python-eval.txt")
+    table = printed(load("bench_self_calibration", SAMPLES=2, SEQ_LEN=16), tmp_path, "--rows", "experts", *ON_CPU)
+    assert column(table, "Way") == ["search", "sampled", "streamed"] and len(set(column(table, "KL"))) == 3
 
 
 def test_decode(load, printed, monkeypatch):

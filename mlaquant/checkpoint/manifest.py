@@ -116,7 +116,10 @@ class Manifest:
     files: list[str]
     """Every file that the job writes. No other is ever replaced or removed."""
     calibration: dict[str, Any] | None = None
-    """Hashes of the calibration tokens, their shape, and the fields of `DataRecord`."""
+    """Hashes of the calibration tokens, their shape, and the fields of `DataRecord`.
+
+    Where the model writes text, `self_text` is the way, and `request` a hash of what the job knew before that.
+    """
     stages: dict[str, FinishedStage] = field(default_factory=dict)
     complete: bool = False
     validations: list[dict[str, Any]] = field(default_factory=list)
@@ -162,8 +165,11 @@ class Manifest:
             if self.recipe.get(key) != (value := fresh.recipe.get(key)):
                 return f"its recipe has {key} {self.recipe.get(key)!r}, not {value!r}"
         was_data, data = self.calibration or {}, fresh.calibration or {}
-        if any(was_data.get(key) != data.get(key) for key in ("digest", "samples", "seq_len")):
+        identity = "request" if "request" in data else "digest"
+        if any(was_data.get(key) != data.get(key) for key in (identity, "samples", "seq_len")):
             return "it had other calibration data, or another --samples, --seq-len, --column or --seed"
+        if data.get("self_text") not in (None, was_data.get("self_text")):
+            return f"the model's own text was {was_data.get('self_text')}, not {data['self_text']}"
         was, now = self.source, fresh.source
         if was.fingerprint != now.fingerprint:
             return "its source had another config or other tensors"

@@ -10,8 +10,11 @@ from typing import Any
 
 from mlaquant.utils.errors import InputError
 
-KEYWORDS = ("self", "none")
+SELF = "self"
+KEYWORDS = (SELF, "none")
 """Names that stand for no file."""
+SAMPLED, STREAMED = "sampled", "streamed"
+"""The ways in which a model writes its own text."""
 STREAM_RECORDS = 100_000
 """The most that are taken of a stream, which may have no end."""
 _LONGEST_NAME = 255
@@ -67,6 +70,8 @@ def _is_source(value: object) -> bool:
 
 
 def _source(label: str, value: Any) -> Name | Records:
+    if isinstance(value, str) and value.lower() in KEYWORDS and label.startswith("calibration"):
+        return Name(value.lower())
     if isinstance(value, Name | Records):
         return value
     if isinstance(value, os.PathLike):

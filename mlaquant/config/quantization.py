@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlaquant.config.data import Data, parse_distinct_data
+from mlaquant.config.data import SAMPLED, SELF, STREAMED, Data, parse_distinct_data
 from mlaquant.config.evaluation import DATA_HELP, EvalConfig
 from mlaquant.config.options import Default, Section, option, reuse
 from mlaquant.config.target import TargetConfig
@@ -63,10 +63,16 @@ class QuantizationConfig(TargetConfig):
     )
     calibration: Sequence[Data] = option(
         Section.CALIBRATION,
-        f"Data that lowers the loss: {DATA_HELP}.",
+        f"Data that lowers the loss: self, for text that the model writes itself, or {DATA_HELP}.",
         default=(),
         metavar="DATA",
         parse=parse_distinct_data,
+    )
+    self_text: str | None = option(
+        Section.CALIBRATION,
+        "How the model writes its text: by decoding a 4-bit copy, or in one pass that holds a layer at a time. "
+        "[default: sampled if the copy fits]",
+        choices=(SAMPLED, STREAMED),
     )
     column: str | None = reuse(EvalConfig, "column", section=Section.CALIBRATION)
     samples: int | None = option(
@@ -111,6 +117,10 @@ class QuantizationConfig(TargetConfig):
     @property
     def rest_scheme(self) -> Scheme | None:
         return REST_FORMATS[self.rest].scheme(self.scheme.layout) if self.rest else None
+
+    @property
+    def self_calibrates(self) -> bool:
+        return SELF in self.calibration
 
     @property
     def chosen_method(self) -> str:

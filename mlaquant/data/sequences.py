@@ -23,6 +23,8 @@ from mlaquant.utils.progress import log
 
 SMOKE_TEXT = Path(__file__).with_name("smoke.txt")
 SMOKE_SEQ_LEN = 256
+UNWRITTEN = -1
+"""The id in a place that the model is to fill with its own text."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,15 @@ def load_sequences(
     column: str | None = None,
     seed: int = 0,
     default_samples: int = EVAL_SAMPLES,
+    pad: bool = False,
 ) -> Sequences:
-    """Tokenize the sources, and cut a full sequence from each in turn. No text means the built-in one."""
+    """Tokenize the sources, and cut a full sequence from each in turn. No text means the built-in one.
+
+    With `pad`, a source's last tokens make one more sequence, which ends in `UNWRITTEN`.
+    """
     sources: list[Source] = [SMOKE_TEXT] if text is None else _find_sources(text, column)
     config = build_config(checkpoint)
-    context = config.max_position_embeddings
-    if seq_len and seq_len > context:
-        raise InputError(f"--seq-len {seq_len} is past the model's 'max_position_embeddings', {context}.")
-    length = seq_len or min(SMOKE_SEQ_LEN if text is None else SEQ_LEN, context)
+    length = sequence_length(config.max_position_embeddings, seq_len, SMOKE_SEQ_LEN if text is None else SEQ_LEN)
 
     warnings: list[str] = []
 
@@ -90,7 +93,8 @@ def load_sequences(
     with ExitStack() as stack:
         for source in sources:
             pieces = stack.enter_context(closing(tokens_of(source, encoder, wanted * length, column, seed)))
-            streams.append(_TokenStream("The built-in text" if text is None else str(source), pieces))
+            name = "The built-in text" if text is None else str(source)
+            streams.append(_TokenStream(name, _padded(pieces, length) if pad else pieces))
             streams[-1].fill(length)
         if seq_len is None and samples is None:
             length = max(2, min(length, max(len(stream.tokens) for stream in streams)))
@@ -105,6 +109,20 @@ def load_sequences(
         )
     described = (_described(source, stream.sequences) for source, stream in zip(sources, streams, strict=True))
     return Sequences(ids, text is None, tuple(warnings), tuple(described))
+
+
+def sequence_length(context: int, seq_len: int | None, default: int = SEQ_LEN) -> int:
+    if seq_len and seq_len > context:
+        raise InputError(f"--seq-len {seq_len} is past the model's 'max_position_embeddings', {context}.")
+    return seq_len or min(default, context)
+
+
+def _padded(pieces: Iterator[list[int]], length: int) -> Iterator[list[int]]:
+    count = 0
+    for piece in pieces:
+        count += len(piece)
+        yield piece
+    yield [UNWRITTEN] * (-count % length)
 
 
 def _described(source: Source, sequences: int) -> DataSource:

@@ -2,13 +2,15 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from mlaquant.calibrate.activation_buffer import WorkFolder
 from mlaquant.calibrate.budget import Budget, Sizes, make_budget, work_bytes
@@ -17,13 +19,15 @@ from mlaquant.calibrate.passes import Calibration
 from mlaquant.calibrate.statistics import LayerStatistics
 from mlaquant.calibrate.tokens import Tokens
 from mlaquant.checkpoint.files import digest_of, require_room
-from mlaquant.checkpoint.manifest import DataRecord, FinishedStage, Manifest
+from mlaquant.checkpoint.manifest import DataRecord, DataSource, FinishedStage, Manifest
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.config.data import SELF
 from mlaquant.config.quantization import CALIBRATION_SAMPLES, SOLVERS
 from mlaquant.config.recipe import Recipe
 from mlaquant.data.overlap import sketch
-from mlaquant.data.sequences import Sequences, load_sequences
+from mlaquant.data.sequences import UNWRITTEN, Sequences, load_sequences, sequence_length
 from mlaquant.formats.packing import Quantized
+from mlaquant.layerwise.config import build_config
 from mlaquant.layerwise.model import StreamedModel
 from mlaquant.layerwise.patches import STATE_TOKENS
 from mlaquant.models import EMBEDDING, HEAD, Role
@@ -44,6 +48,8 @@ _OUTER_COST = 0.25
 
 
 def load_calibration(source: Checkpoint, recipe: Recipe, trust_remote_code: bool) -> Sequences:
+    if recipe.self_calibrates:
+        return _beside_own_text(source, recipe, trust_remote_code)
     sequences = load_sequences(
         source,
         recipe.calibration,
@@ -62,6 +68,20 @@ def load_calibration(source: Checkpoint, recipe: Recipe, trust_remote_code: bool
     return sequences
 
 
+def _beside_own_text(source: Checkpoint, recipe: Recipe, trust_remote_code: bool) -> Sequences:
+    """The other sources' share of the sequences, as far as they reach. The rest is left for the model to write."""
+    length = sequence_length(build_config(source).max_position_embeddings, recipe.seq_len)
+    samples, data = recipe.samples or CALIBRATION_SAMPLES, Sequences(torch.empty(0, length, dtype=torch.int64), False)
+    if others := [name for name in recipe.calibration if name != SELF]:
+        options: dict[str, Any] = {"column": recipe.column, "seed": recipe.seed or 0, "pad": True}
+        share = samples - samples // len(recipe.calibration)
+        data = load_sequences(source, others, None, length, trust_remote_code, default_samples=share, **options)
+    elif recipe.column:
+        raise InputError("--column needs a file or a data set to read. The model's own text has no columns.")
+    own = torch.full((samples - len(data.ids), length), UNWRITTEN)
+    return replace(data, ids=torch.cat([data.ids, own]), sources=(*data.sources, DataSource("self", SELF, len(own))))
+
+
 @dataclass(frozen=True)
 class Calibrated:
     """Runs the stages of a job that has calibration data."""
@@ -73,6 +93,8 @@ class Calibrated:
     memory: Memory
     work: Path
     ranks: Ranks = ALONE
+    trust_remote_code: bool = False
+    progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
         if len(self.sequences.ids) < self.ranks.size:
@@ -87,12 +109,20 @@ class Calibrated:
         samples, seq_len = self.sequences.ids.shape
         options = {"column": self.recipe.column, "seed": self.recipe.seed, "device": self.memory.device.type}
         asked = DataRecord(list(self.sequences.sources), {key: x for key, x in options.items() if x})
-        return asdict(asked) | {
+        record = asdict(asked) | {
             "digest": self.sequences.digest,
             "samples": samples,
             "seq_len": seq_len,
-            "sketch": sketch(self.sequences.ids),
+            "sketch": sketch(self.sequences.ids[self.sequences.ids != UNWRITTEN]),
         }
+        if self._unwritten.any():
+            request = digest_of([self.sequences.digest, self.recipe.seed or 0])
+            record |= {"request": request, "self_text": self.recipe.self_text}
+        return record
+
+    @property
+    def _unwritten(self) -> torch.Tensor:
+        return self.sequences.ids == UNWRITTEN
 
     @property
     def _guided(self) -> bool:
@@ -110,15 +140,46 @@ class Calibrated:
             self.sequences.ids, vocabulary, self.recipe.seed or 0, self.recipe.chosen_method in SOLVERS, least
         )
 
-    @contextmanager
-    def prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> Iterator[StageWriter]:
+    def prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> AbstractContextManager[StageWriter]:
         """Refuse what will not fit, before any work. The work folder stays only if the job can go on from it."""
+        whole = self
+        if self._unwritten.any():
+            with explained(f"making {self.work}; --work-dir chooses another place"):
+                self.work.mkdir(parents=True, exist_ok=True)
+            with self._tidy_on_failure():
+                whole = self._with_own_text(manifest, folder, output_bytes)
+        return whole._prepared(manifest, folder, output_bytes)
+
+    def _with_own_text(self, manifest: Manifest, folder: Path, output_bytes: int) -> "Calibrated":
+        """This job with the text that is stored, or else written now. The manifest then records that text."""
+        from mlaquant.quantization.own_text import OwnText  # it brings in the runtime
+
+        record = manifest.calibration
+        assert record
+        ids, rows = self.sequences.ids.clone(), self._unwritten.any(1)
+        source, forced = manifest.source, self.recipe.self_text
+        job = digest_of([source.fingerprint, source.modified, source.side_files, record["request"]])
+        settings = int(rows.sum()), self._length, self.recipe.seed or 0, self.trust_remote_code
+        own = OwnText(self.source, *settings, self.memory, self.work, job, self.ranks, self.progress)
+        if not (text := own.stored()) or forced not in (None, text.way):
+            saved = sum(path.stat().st_size for path in self.work.rglob("*") if path.is_file())
+            self._require_disk(self._budget(), saved // min(self.ranks.size, local_ranks()), folder, output_bytes)
+            self.ranks.barrier()
+            text = own.write(record["self_text"], bool(forced), self._sizes)
+        ids[rows] = torch.where(self._unwritten[rows], text.ids, ids[rows])
+        whole = replace(self, sequences=replace(self.sequences, ids=ids))
+        record |= whole.record | {"self_text": text.way}
+        record["options"]["self_text"] = text.way
+        return whole
+
+    @contextmanager
+    def _prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> Iterator[StageWriter]:
         architecture, device = self.source.architecture, self.memory.device
         calibrated = {stage.layer for stage in self.stages if _needs_calibration(stage)}
         drafts = sum(layer is not None and layer >= architecture.layers for layer in calibrated)
         model = StreamedModel(self.source, device, calibrating=True, mtp_layers=drafts, length=self._length)
         ep = ExpertParallelGroup(self.ranks, self._tokens, architecture.hidden)
-        budget = make_budget(self._sizes, len(self._tokens), self._length, self._guided, self.memory, self.ranks.size)
+        budget = self._budget()
         job = digest_of([vars(manifest.source), manifest.recipe, self.sequences.digest, device.type, manifest.mlaquant])
         if self.ranks.size > 1:
             job += f"-{self.ranks.size}/{self.ranks.rank}"
@@ -126,18 +187,28 @@ class Calibrated:
         work = WorkFolder(self.work, job, shape, budget.on_device, device)
         with explained(f"making {self.work}; --work-dir chooses another place"):
             saved = work.open()
-        try:
+        with self._tidy_on_failure(lambda: bool(work.open())):
             self._require_disk(budget, saved, folder, output_bytes)
             with self.memory.enforced(), closing(work):
                 yield partial(self._write, Calibration(model, ep, work, budget, self._guided, self.recipe.seed or 0))
+
+    @contextmanager
+    def _tidy_on_failure(self, has_saved: Callable[[], bool] | None = None) -> Iterator[None]:
+        """Remove the work folder, unless it holds activations or text that the same command would go on from."""
+        try:
+            yield
         except InputError:
             self.clean_up()
             raise
         except BaseException:
             with suppress(OSError):
-                if not work.open():
+                saved = has_saved() if has_saved else any(path.is_file() for path in self.work.rglob("*"))
+                if not saved and not any(self.work.glob("text-*")):
                     self.clean_up()
             raise
+
+    def _budget(self) -> Budget:
+        return make_budget(self._sizes, len(self._tokens), self._length, self._guided, self.memory, self.ranks.size)
 
     def clean_up(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)

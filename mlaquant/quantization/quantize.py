@@ -13,6 +13,7 @@ from mlaquant.algorithms.modelopt import require_modelopt
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.output.folder import check_destination
 from mlaquant.checkpoint.reader import read_config
+from mlaquant.config.data import SELF
 from mlaquant.config.gates import Gates
 from mlaquant.config.job import JobConfig
 from mlaquant.config.options import File, keywords_from
@@ -115,7 +116,7 @@ class _Job:
         """Calibrate and write the checkpoint, together with the other ranks."""
         config, conversion = self._config, plan.conversion
         if plan.recipe.calibration:
-            conversion = replace(conversion, calibrated=self._calibration(plan))
+            conversion = replace(conversion, calibrated=self._calibration(plan, progress))
         for warning in plan.warnings:
             log.warning("%s", warning)
         if config.overwrite:
@@ -163,13 +164,15 @@ class _Job:
         if self._validate:
             self._validate.prepare(plan.conversion.source)
 
-    def _calibration(self, plan: Plan) -> "Calibrated":
+    def _calibration(self, plan: Plan, progress: Progress) -> "Calibrated":
         from mlaquant.quantization.calibrated import Calibrated, load_calibration
 
         source, stages = plan.conversion.source, plan.conversion.stages
-        data = load_calibration(source, plan.recipe, self._config.trust_remote_code)
+        data = load_calibration(source, plan.recipe, trusted := self._config.trust_remote_code)
         self._on_rank_0(lambda: self._validate.require_fit_text(data) if self._validate else None)
-        return Calibrated(source, stages, plan.recipe, data, self._memory, self.work_folder, self._ranks)
+        return Calibrated(
+            source, stages, plan.recipe, data, self._memory, self.work_folder, self._ranks, trusted, progress
+        )
 
     def _on_rank_0(self, work: Callable[[], object]) -> None:
         """Do something on rank 0 alone. If it is refused there, every rank raises that error."""
@@ -192,7 +195,8 @@ def _recipe(given: Recipe | File | None, settings: dict[str, Any]) -> Recipe:
         from mlaquant.data.sources import find_source
 
         for name in recipe.calibration:
-            find_source(name)
+            if name != SELF:
+                find_source(name)
     if recipe.method == "modelopt":
         require_modelopt()
     return recipe

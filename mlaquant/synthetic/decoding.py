@@ -48,23 +48,18 @@ def write_calibration(
     device: torch.device,
     progress: Progress,
     ranks: Ranks = ALONE,
-) -> Tensor:
-    """Sample sequences [samples, seq_len] from a 4-bit copy. The ranks share the batches, and each gets all."""
+) -> list[Tensor]:
+    """Sample this rank's share of the batches from a 4-bit copy. All ranks' rows, in order, make up the sequences."""
     rows, length = row_count(samples, seq_len), row_length(samples, seq_len)
-    script, firsts = _Script(openings, rows, length, device), range(0, rows, batch)
-    batches = [slice(firsts[index], firsts[index] + batch) for index in ranks.share(len(firsts))]
-    own = []
-    try:
-        if batches:
-            progress.start("Making a 4-bit copy in memory", checkpoint.architecture.layers)
-            runner = runner_for(PackedCopy(checkpoint, device), progress=progress)
-            progress.start(f"The model writes {samples * seq_len:,} tokens of calibration text", len(batches) * length)
-            own = [script.decode(runner, some, progress).ids for some in batches]
-            del runner
-    finally:
-        free_memory()
-    ids = torch.cat([part for parts in ranks.all_gather(own) for part in parts])
-    return ids.view(samples, -1)[:, :seq_len].contiguous()
+    firsts = range(0, rows, batch)
+    if not (batches := [slice(firsts[index], firsts[index] + batch) for index in ranks.share(len(firsts))]):
+        return []
+    script = _Script(openings, rows, length, device)
+    progress.start("Making a 4-bit copy in memory", checkpoint.architecture.layers)
+    checkpoint.location.prefetch(None)
+    runner = runner_for(PackedCopy(checkpoint, device), progress=progress)
+    progress.start(f"The model writes {samples * seq_len:,} tokens of calibration text", len(batches) * length)
+    return [script.decode(runner, some, progress).ids for some in batches]
 
 
 def write_held_out(

@@ -105,6 +105,7 @@ def shared(python, toy, data, tmp_path_factory):
         "guided": everything | {"method": "guided", "kv_cache": "fp8"},
         "again": everything | {"method": "guided", "kv_cache": "fp8", "output": folder / "guided"},
         "resumed": data | {"method": "gptq"},
+        **{way: data | {"calibration": "self", "self_text": way, "method": "gptq"} for way in ("sampled", "streamed")},
         "other recipe": {"by_rank": {1: {"scope": "all"}}},
         "other folder": {"by_rank": {1: {"output": folder / "elsewhere"}}},
         "one sequence": data | {"samples": 1},
@@ -144,6 +145,13 @@ def test_with_data_the_loss_is_that_of_one_rank(shared, out, text, method):
     one_way = 2 + 8  # as in docs/benchmarks.md: BF16 inputs, and sums that a CPU makes in float64
     per_entry = (2 * one_way + 2 if method == "guided" else one_way) + one_way  # the MTP layer gets gptq
     assert result["moved"] == per_entry * tokens * architecture.hidden
+
+
+@pytest.mark.parametrize("way", ["sampled", "streamed"])
+def test_the_models_own_text_is_that_of_one_rank(shared, out, way):
+    quantize(**shared.jobs[way] | {"output": out})
+    together, alone = (json_of(x / "mlaquant.json")["calibration"] for x in (shared.folder / way, out))
+    assert together == alone and alone["self_text"] == way
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,14 @@ def test_draws_follow_the_probabilities():
 
 def test_the_copy_is_the_model_with_its_experts_rounded_to_nearest(toy, out):
     quantize(toy(), out, method="rtn", include=["*shared_experts*"], device="cpu")
-    model, ids = with_weights(whole_model(toy()), decoded(out)), random_ids(3, 70)  # past one block of the cache
+    model, ids = with_weights(whole_model(toy()), decoded(out)), random_ids(17, 70)  # past one block of the cache
     assert relative_error(logits_by_steps(toy(), ids), model(ids).logits) < 1e-5
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_every_family_decodes_its_rows_together(release, name, monkeypatch):
     monkeypatch.setattr("mlaquant.synthetic.packed_copy.needs_packing", lambda *_: False)
-    ids = random_ids(3, 10)
+    ids = random_ids(16, 6)
     assert relative_error(logits_by_steps(release(name), ids), judge(release(name))(ids).logits) < 1e-5
 
 
@@ -69,10 +69,10 @@ def test_the_seed_decides_the_text_and_the_batch_does_not_move_the_draws(toy, mo
     monkeypatch.setattr(sizes, "_SHORTEST_ROW", 8)
     source = opened(toy())
     first, batched, other = (
-        write_calibration(source, Openings(source, False, seed), 3, 20, batch, CPU, Progress())
+        torch.cat(write_calibration(source, Openings(source, False, seed), 3, 20, batch, CPU, Progress()))
         for seed, batch in ((0, 6), (0, 4), (1, 6))
     )
-    assert first.shape == (3, 20) and (first == batched).float().mean() > 0.9 > 0.5 > (first == other).float().mean()
+    assert first.shape == (6, 10) and (first == batched).float().mean() > 0.9 > 0.5 > (first == other).float().mean()
 
 
 class Repeating:
