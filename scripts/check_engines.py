@@ -25,7 +25,7 @@ from engines.damage import exchange, remove
 from mlaquant import quantize, split
 from mlaquant.checkpoint.files import SPLIT_MANIFEST
 from mlaquant.config.recipe_file import NAMED_RECIPES
-from mlaquant.engines.commands import MOUNT
+from mlaquant.engines.split_rules import MOUNT
 
 HERE = Path(__file__).resolve().parent
 PYTHON = HERE.parent / ".venv-engines/bin/python"

@@ -47,7 +47,8 @@ class Checkpoint:
     def plain_config(self) -> dict[str, Any]:
         """An output's config: with what the engines do not assume, and without the source's quantization."""
         dropped = dict.fromkeys(("quantization_config", "compression_config"))
-        return with_keys(self.config, self.architecture.family.assumed_keys(self.text_config) | dropped)
+        assumed = self.architecture.family.assumed_keys(self.text_config)
+        return with_keys(self.config, assumed | dropped) | {key: None for key in assumed if assumed[key] is None}
 
     def require_loadable(self) -> None:
         """Refuse a checkpoint that no engine loads as it is saved: no verdict may rest on what was mended here."""

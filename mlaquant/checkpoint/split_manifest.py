@@ -53,7 +53,7 @@ class SplitManifest:
         """Each folder under the root, with its ranks."""
         folders, size = {rank_folder(rank): [rank] for rank in range(self.ranks)}, self.ranks_per_node
         if size:
-            folders |= {f"node-{x // size:02}": list(range(x, x + size)) for x in range(0, self.ranks, size)}
+            folders |= {node_folder(x // size): list(range(x, x + size)) for x in range(0, self.ranks, size)}
         return folders
 
     def shards_for(self, ranks: list[int]) -> list[str]:
@@ -98,6 +98,10 @@ def json_by_rows(data: Mapping[str, object]) -> str:
         return json.dumps(value)
 
     return "{" + ",".join(f"\n  {json.dumps(key)}: {rows(value)}" for key, value in data.items()) + "\n}\n"
+
+
+def node_folder(node: int) -> str:
+    return f"node-{node:02}"
 
 
 def rank_folder(rank: int) -> str:

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 import mlaquant
 from mlaquant.cli import common
 from mlaquant.cli.console import reporting
-from mlaquant.cli.summaries import counted
+from mlaquant.cli.summaries import counted, engine_lines
 from mlaquant.cli.usage import JSON_FLAG, Command, flags
 from mlaquant.config.target import CheckConfig
 
@@ -21,7 +21,7 @@ def check(as_json: bool, **options: Any) -> None:
     """Find what would break an engine, without running the model.
 
     CHECKPOINT may be anyone's, or a split. Of a Hub id, only headers and scales are read. Errors exit 1. Without
-    --engine, what only some engines reject is a warning; with it, no other engine is reported on.
+    --engine, what only vLLM or SGLang rejects is a warning; with it, no other engine is reported on.
     """
     with reporting():
         result = mlaquant.check(**common.given(options))
@@ -40,8 +40,7 @@ def check_summary(result: "mlaquant.CheckResult") -> Iterator[str]:
     yield f"{result.checkpoint} {verdict}: {counted(result.errors, 'error')}, {counted(result.warnings, 'warning')}."
     decoded = f", with the codes of {result.decoded} matrices" if result.decoded else ""
     yield f"  Read         {decimal(result.bytes_read)}, of {result.tensors:,} tensors{decoded}"
-    for label, wanted in (("No obstacle", True), ("Stopped", False)):
-        if engines := [engine for engine, loads in result.engines.items() if loads == wanted]:
-            yield f"  {label:13}{', '.join(engines)}"
     for what in result.not_checked:
         yield f"  Not checked  {what}"
+    if result.passed:
+        yield from engine_lines({engine: result.verdicts[engine] for engine in result.engines})

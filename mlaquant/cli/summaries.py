@@ -31,8 +31,20 @@ def recipe_line(recipe: Mapping[str, Any]) -> str:
 
 
 def engine_line(engine: str, verdict: Verdict) -> str:
-    said = "; ".join(["loads", *verdict.notes]) if verdict.loads else "no: " + "; ".join(verdict.problems)
-    return f"  {engine:15}{said}"
+    said = "; ".join(["loads" if verdict.loads else "unknown", *verdict.other_notes()])
+    return f"  {engine:15}" + ("no: " + "; ".join(verdict.problems) if verdict.problems else said)
+
+
+def engine_lines(engines: Mapping[str, Verdict]) -> Iterator[str]:
+    commands = "".join(verdict.command or "" for verdict in engines.values())
+    if "$MODEL" in commands:
+        yield "Engines, with the checkpoint's folder in MODEL"
+    else:
+        yield "Engines, with each node's folder mounted at /model" if " /model" in commands else "Engines"
+    for engine, verdict in engines.items():
+        yield engine_line(engine, verdict)
+        if verdict.command:
+            yield f"    {verdict.command}"
 
 
 def _sizes(result: QuantizeResult | DequantizeResult) -> Iterator[str]:
@@ -71,9 +83,7 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
     yield "Fallbacks" if result.fallbacks else "Fallbacks: none"
     for fallback, count in result.fallbacks.items():
         yield f"  {count:,} {fallback}"
-    yield "Engines"
-    for engine, verdict in result.engines.items():
-        yield engine_line(engine, verdict)
+    yield from engine_lines(result.engines)
     if result.renamed:
         yield from rewrite_summary(result.renamed)
     if result.validation:
@@ -201,7 +211,7 @@ def split_summary(result: SplitResult) -> Iterator[str]:
     yield outcome(result.output, result.nothing_to_do)
     slots, nodes = sorted(set(result.slots_per_rank)), len(result.folders) - result.ranks
     experts = "1 expert" if slots == [1] else f"{' or '.join(map(str, slots))} experts"
-    folders = f"; folders for {nodes} nodes" if nodes else ""
+    folders = f"; folders for {counted(nodes, 'node')}"
     yield f"  Ranks       {result.ranks}, {result.placement}, with {experts} a layer each{folders}"
     yield (
         f"  Size        up to {decimal(max(result.rank_bytes))} a rank, of {decimal(result.source_bytes)}; "
@@ -209,11 +219,7 @@ def split_summary(result: SplitResult) -> Iterator[str]:
     )
     if result.imbalance is not None:
         yield f"  Load        the busiest rank has {result.imbalance:.3f} times the mean"
-    yield "Engines, with each node's folder mounted at /model"
-    for engine, launch in result.engines.items():
-        yield engine_line(engine, launch)
-        if launch.command:
-            yield f"    {launch.command}"
+    yield from engine_lines(result.engines)
 
 
 def rewrite_summary(report: RewriteReport) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """The options that decide the bytes of a quantized checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from mlaquant.config.data import SAMPLED, SELF, STREAMED, Data, parse_distinct_data
 from mlaquant.config.evaluation import DATA_HELP, EvalConfig
@@ -36,7 +36,7 @@ class QuantizationConfig(TargetConfig):
     )
     layout: str | None = option(
         Section.OUTPUT,
-        "The files' convention. [default: modelopt; compressed-tensors for INT4 or --rest fp8]",
+        "The files' convention. [default: compressed-tensors; modelopt for --format nvfp4 or --eplb]",
         choices=(MODELOPT, COMPRESSED_TENSORS),
     )
     scope: str = option(
@@ -82,6 +82,7 @@ class QuantizationConfig(TargetConfig):
     seed: int | None = option(
         Section.CALIBRATION, "Shuffles the records, and seeds the calibrated methods. [default: 0]", ge=0, le=2**32 - 1
     )
+    allow_unloadable: bool = option(Section.TARGET, "Write it even if it would not load in the engines.", default=False)
     family: Mapping[str, Any] | None = option(None, parse=lambda _, value: clean_description(value))
     """Describes the tensors of a model that is not in the table of families."""
 
@@ -109,10 +110,25 @@ class QuantizationConfig(TargetConfig):
 
     @property
     def scheme(self) -> Scheme:
-        """Of the modules in the scope. A quantized --rest has a say in the default layout, which they share."""
-        rest = REST_FORMATS[self.rest] if self.rest else None
-        layout = self.layout or (rest.layouts[0] if rest and rest.bits < 16 else None)
+        """Of the modules in the scope.
+
+        Weights alone go into compressed-tensors' layout, the only one in which SGLang leaves their inputs unrounded on
+        every GPU. vLLM's EPLB takes them only in modelopt's.
+        """
+        wants_modelopt = self.eplb or named_scheme(self.format).static_inputs
+        layout = self.layout or (MODELOPT if wants_modelopt and self._fits_modelopt else COMPRESSED_TENSORS)
         return named_scheme(self.format, self.group_size, layout)
+
+    def preferring_modelopt(self) -> Self:
+        """With that layout, if none was asked for."""
+        return replace(self, layout=MODELOPT) if self._fits_modelopt and not self.layout else self
+
+    @property
+    def _fits_modelopt(self) -> bool:
+        """A quantized --rest would need calibration there."""
+        return MODELOPT in format_options()[self.format].layouts and not (
+            self.rest and REST_FORMATS[self.rest].bits < 16
+        )
 
     @property
     def rest_scheme(self) -> Scheme | None:

@@ -20,7 +20,7 @@ class PlacementConfig(Config):
         choices=("linear", "round-robin", "balanced"),
     )
     ranks_per_node: int | None = option(
-        Section.PLACEMENT, "Also write a folder for each node, which stock engines can mount.", ge=1
+        Section.PLACEMENT, "The GPUs in each machine, which gets a folder. [default: up to 8]", ge=1
     )
     all_experts: bool = option(Section.PLACEMENT, "Let every rank's folder reach every expert.", default=False)
     load: str | None = option(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mlaquant.config.options import Config, Section, option
 from mlaquant.utils.engine_names import ENGINES
@@ -17,6 +18,12 @@ class TargetConfig(Config):
     tp: int | None = option(Section.TARGET, "The tensor-parallel size that it must load at.", ge=1)
     ep: int | None = option(Section.TARGET, "The expert-parallel size that it must load at.", ge=1)
     eplb: bool = option(Section.TARGET, "It must load under EPLB.", default=False)
+
+    @property
+    def parallelism(self) -> dict[str, Any]:
+        """With the sizes filled in. EPLB needs expert parallelism, so it takes all ranks unless --ep is given."""
+        tp = self.tp or 1
+        return {"tp": tp, "ep": self.ep or (tp if self.eplb else 1), "eplb": self.eplb}
 
 
 @dataclass(frozen=True, kw_only=True)

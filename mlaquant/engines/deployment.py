@@ -8,36 +8,59 @@ from mlaquant.formats.scheme import Scheme
 from mlaquant.models import Architecture, Role
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
     """A checkpoint's quantization, and how an engine is to spread it over ranks."""
 
     architecture: Architecture
     scheme: Scheme
     """Where nothing is in 4 bits, only its layout counts."""
-    quantized: Mapping[str, tuple[int, ...]]
+    quantized: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Module name to (outputs, inputs). Expert 0 may stand for its layer."""
-    plain_experts: tuple[str, ...]
-    """The `....experts` modules of the decoder that stay unquantized."""
-    tp: int = 1
-    ep: int = 1
-    eplb: bool = False
     in_fp8: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    plain_experts: tuple[str, ...] = ()
+    """The `....experts` modules of the decoder that stay unquantized."""
+    mixed_experts: bool = False
+    """Whether the decoder's layers differ in the format of their experts."""
     kv_cache: bool = False
-    kv_heads: int | None = None
+    has_mtp: bool = False
+    """Whether it has an MTP layer's tensors, in a form that engines build."""
+    tp: int = 1
+    """The ranks that share one replica of attention."""
+    ep: int = 1
+    """The ranks, or groups of ranks, that the experts are dealt to."""
+    eplb: bool = False
+    redundant: int = 0
+    """The slots that a split has for replicas."""
 
     @property
     def support(self) -> Support:
         return support_for(self.scheme.format)
 
+    @property
+    def ranks(self) -> int:
+        return max(self.tp, self.ep)
+
+    @property
+    def routed(self) -> list[str]:
+        return self.having(Role.EXPERT)
+
+    @property
+    def kv_heads(self) -> int:
+        """0 for MLA, which has none to divide."""
+        return 0 if self.architecture.family.is_mla else self.architecture.config.number("num_key_value_heads")
+
+    @property
+    def speculates(self) -> bool:
+        return self.has_mtp and self.architecture.family.speculates(self.architecture)
+
     def having(self, role: Role) -> list[str]:
         return [module for module in self.quantized if self.architecture.role(module) is role]
 
-    def ranks_sharing(self, module: str) -> int:
+    def ranks_sharing(self, module: str, mlp_ranks: int, expert_ranks: int) -> int:
+        """Into how many different parts a matrix is cut. With more ranks than KV heads, those are repeated."""
+        if module.endswith((".k_proj", ".v_proj")):
+            return min(self.tp, self.kv_heads or self.tp)
+        by_role = {Role.EXPERT: expert_ranks, Role.SHARED: mlp_ranks, Role.DENSE: mlp_ranks}
         linear = self.architecture.linear(module)
-        return self.expert_tp if linear and linear.role is Role.EXPERT else self.tp
-
-    @property
-    def expert_tp(self) -> int:
-        """The ranks that share one expert. Expert parallelism leaves experts whole."""
-        return 1 if self.ep > 1 else self.tp
+        return by_role.get(linear.role, self.tp) if linear else self.tp

@@ -3,12 +3,29 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from mlaquant.engines import rules
 from mlaquant.utils.engine_names import ENGINES, SERVERS
 from mlaquant.utils.faults import Fault
 
+if TYPE_CHECKING:
+    from mlaquant.engines.judge import Verdict
+
+LIMITS = (
+    "split-placement",
+    "tensor-parallel",
+    "expert-parallel",
+    "eplb",
+    "moe-kernel",
+    "shared-experts",
+    "absorbed-attention",
+    "fp8-blocks",
+    "kv-cache",
+    "mtp-quantized",
+    "family-class",
+    *(engine for engine in ENGINES if engine not in SERVERS),
+)
+"""The rules about what an engine can do with a sound checkpoint. Their findings make up the engines' verdicts."""
 RULES = (
     "config-invalid",
     "index-invalid",
@@ -24,7 +41,6 @@ RULES = (
     "tensor-names",
     "config-stale",
     "split-coverage",
-    "split-placement",
     "family-unknown",
     "format-unknown",
     "config-architectures",
@@ -58,7 +74,7 @@ RULES = (
     "weight-finite",
     "head-tied",
     "weight-zero",
-    *rules.RULES,
+    *LIMITS,
 )
 """Every id, in the order of the report. Scripts depend on them: add, but do not rename."""
 _EXAMPLES = 5
@@ -89,6 +105,8 @@ class CheckResult:
     findings: list[Finding]
     engines: dict[str, bool]
     """For each engine asked about, whether no rule stands against it."""
+    verdicts: "dict[str, Verdict]"
+    """For every engine, with its reasons and its command."""
     tensors: int
     decoded: int
     """How many matrices had their 4-bit codes read."""
@@ -98,15 +116,24 @@ class CheckResult:
 
 
 def fold(faults: Iterable[Fault], targets: Sequence[str]) -> list[Finding]:
-    """Errors first. With no target, a fault is an error only if it stops both vLLM and SGLang."""
+    """Errors first. With no target, a fault is an error only if it stops both vLLM and SGLang.
+
+    Their limits count together. With no target, limits that stop neither are left to the verdicts.
+    """
     alike: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
+    limited: set[str] = set()
     for fault in faults:
+        if fault.rule in LIMITS and not targets:
+            if not fault.blocks or set(SERVERS).isdisjoint(fault.engines):
+                continue
+            limited.update(fault.engines)
         alike[fault.rule, fault.effect, fault.fix, fault.engines, fault.blocks].append(fault)
     findings = []
     for cases in alike.values():
         first, subjects = cases[0], list(dict.fromkeys(case.subject for case in cases))
         if affected := [engine for engine in targets or ENGINES if engine in first.engines]:
-            fatal = first.blocks and (bool(targets) or set(SERVERS) <= set(affected))
+            stopped = limited if first.rule in LIMITS else set(affected)
+            fatal = first.stops(targets) and (bool(targets) or set(SERVERS) <= stopped)
             findings.append(
                 Finding(
                     first.rule,

@@ -1,57 +1,96 @@
 """From faults to a verdict for each engine, or a refusal. `plan`, `quantize`, `split`, `push` and `check` share it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mlaquant.engines.deployment import Deployment
-from mlaquant.engines.findings import Finding, fold
-from mlaquant.engines.rules import RULES, deployment_faults
+from mlaquant.engines.findings import LIMITS, Finding, fold
+from mlaquant.engines.launch import Launch
+from mlaquant.engines.named import BY_NAME
+from mlaquant.engines.rules import general_faults
 from mlaquant.formats.registry import weight_only_schemes
 from mlaquant.utils.engine_names import ENGINES, SERVERS
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
+
+_UNEXAMINED = ("family-unknown", "format-unknown")
+_INSIST = "To write it all the same, for mlaquant's own runtime, add --allow-unloadable."
 
 
 @dataclass
 class Verdict:
     """Whether one engine loads the checkpoint, why not, and how to launch it."""
 
-    loads: bool = True
+    loads: bool | None = True
+    """None if that is not known. A note says why."""
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
     """For the engine's command line, each with its value. A note gives the reason."""
+    environment: list[str] = field(default_factory=list)
+    """The same for variables, as NAME=value."""
+    command: str | None = None
+    """For a POSIX shell, with those flags and variables. None where the engine does not load it."""
 
     def other_notes(self) -> list[str]:
-        """Those that a command with the flags leaves to be said."""
-        return [note for note in self.notes if not any(flag in note for flag in self.flags)]
+        """Those that the command leaves to be said."""
+        given = [*self.flags, *self.environment] if self.command else []
+        return [note for note in self.notes if not any(words in note for words in given)]
+
+
+def deployment_faults(deployment: Deployment) -> Iterator[Fault]:
+    """Every engine's. What several of them have in common is one fault."""
+    yield from general_faults(deployment)
+    engines = defaultdict(list)
+    for name, engine in BY_NAME.items():
+        for fault in engine.faults(deployment):
+            engines[replace(fault, engines=())].append(name)
+    yield from (replace(fault, engines=tuple(names)) for fault, names in engines.items())
 
 
 def verdicts(faults: Iterable[Fault]) -> dict[str, Verdict]:
-    """Of the faults that do not block, only the engine rules' advice is kept."""
-    kept, result = [fault for fault in faults if fault.blocks or fault.rule in RULES], {}
+    """Without commands. Of the faults that do not block, only the engine rules' advice is kept."""
+    faults, result = list(faults), {}
     for engine in ENGINES:
-        findings = fold(kept, [engine])
-        problems = [describe(finding) for finding in findings if finding.severity == "error"]
-        notes = [describe(finding) for finding in findings if finding.severity != "error"]
-        flags = dict.fromkeys(fault.flags for fault in kept if fault.flags and engine in fault.engines)
-        result[engine] = Verdict(not problems, problems, notes, list(flags))
+        own = [fault for fault in faults if engine in fault.engines]
+        advice = [fault for fault in own if not fault.blocks and fault.rule in (*LIMITS, *_UNEXAMINED)]
+        problems = list(map(describe, fold([fault for fault in own if fault.blocks], [engine])))
+        unknown = any(fault.unknown or fault.rule in _UNEXAMINED for fault in advice)
+        result[engine] = Verdict(
+            loads=None if unknown and not problems else not problems,
+            problems=problems,
+            notes=list(map(describe, fold(advice, [engine]))),
+            flags=list(dict.fromkeys(fault.flags for fault in advice if fault.flags)),
+            environment=list(dict.fromkeys(fault.variable for fault in advice if fault.variable)),
+        )
+    return result
+
+
+def with_commands(found: Mapping[str, Verdict], launch: Launch) -> dict[str, Verdict]:
+    result = dict(found)
+    for engine, verdict in found.items():
+        if verdict.loads is not False and (line := BY_NAME[engine].command(replace(launch, flags=verdict.flags))):
+            caution = ["the tokenizer is Python code in the checkpoint: read it first"] * launch.own_code
+            command = " ".join([*verdict.environment, line])
+            result[engine] = replace(verdict, notes=verdict.notes + caution, command=command)
     return result
 
 
 def describe(finding: Finding) -> str:
     """One line. That of an engine rule names its own subject."""
-    if finding.rule in RULES:
+    if finding.rule in LIMITS:
         return finding.effect
     subject = f"{finding.subject} is {finding.detail}" if finding.rule == "tensor-shape" else finding.subject
     return f"{subject}: {finding.effect} ({finding.fix})"
 
 
 def obstacles(found: Mapping[str, Verdict], engines: Sequence[str]) -> list[str]:
-    """Why the named engines cannot all load it or, with none named, why neither server can."""
-    if not engines and any(found[engine].loads for engine in SERVERS):
+    """Why the named engines cannot be said to load it or, with none named, why neither server loads it."""
+    if not engines and any(found[engine].loads is not False for engine in SERVERS):
         return []
-    return [f"{engine}: {problem}" for engine in engines or SERVERS for problem in found[engine].problems]
+    stopped = {engine: found[engine] for engine in engines or SERVERS if not found[engine].loads}
+    return [f"{engine}: {why}" for engine, verdict in stopped.items() for why in verdict.problems or verdict.notes]
 
 
 def deployment_verdicts(deployment: Deployment) -> dict[str, Verdict]:
@@ -60,8 +99,8 @@ def deployment_verdicts(deployment: Deployment) -> dict[str, Verdict]:
 
 def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
     """Refuse a deployment that its target cannot load, and name the schemes that it could."""
-    problems = obstacles(deployment_verdicts(deployment), engines)
-    if not problems:
+    found = deployment_verdicts(deployment)
+    if not (problems := obstacles(found, engines)):
         return
     own = deployment.scheme
     schemes = [replace(x, static_inputs=own.static_inputs and x.format is own.format) for x in weight_only_schemes()]
@@ -71,9 +110,11 @@ def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
         if all(shape[1] % scheme.group_size == 0 for shape in deployment.quantized.values())
         and not obstacles(deployment_verdicts(replace(deployment, scheme=scheme)), engines)
     ]
+    if not engines:
+        fitting += [f"--engine {engine}" for engine, verdict in found.items() if verdict.loads]
     way_out = (
         f"These settings fit: {'; '.join(fitting)}."
         if fitting
         else "No other format fits: change --scope, --exclude, --tp, --ep or --engine."
     )
-    raise InputError("\n  ".join(["The result would not load.", *problems]) + f"\n{way_out}")
+    raise InputError("\n  ".join(["The result would not load.", *problems]) + f"\n{way_out}\n{_INSIST}")

@@ -13,36 +13,34 @@ class Support:
     """The defaults demand nothing."""
 
     marlin_tile: int = 1
-    """It must divide the hidden size, for vLLM's Marlin MoE kernel."""
-    sglang_tile: int = 1
-    """It must divide the expert width on each rank."""
+    """It must divide the hidden size, where vLLM has no other MoE kernel than Marlin for the format."""
+    triton_groups: tuple[int, ...] = ()
+    """The group sizes of SGLang's Triton MoE kernel, which takes any shape. vLLM has one too, and EPLB needs it."""
+    sglang_linear_tile: int = 1
+    """It must divide the inputs that each rank has of a linear."""
     sglang_reads_top_format: bool = False
     """Whether its MoE code goes by the top-level `format` of a compressed-tensors config."""
     absorbs: bool = True
     """Whether SGLang's MLA can absorb kv_b_proj."""
-    has_triton_moe: bool = True
-    """Whether vLLM has a backend beside Marlin for weights alone. EPLB needs one."""
     kt_method: str = ""
     kt_layout: str = COMPRESSED_TENSORS
+    kt_static_inputs: bool = False
+    """Whether sglang-kt knows the format only with its activations quantized too."""
     kt_group_size: int | None = None
     """The only one that KTransformers computes rightly."""
     kt_scale_dtype: str | None = None
     """What it takes the scales for, whatever their type."""
-    kt_advice: str = ""
 
 
 SUPPORT: dict[Format, Support] = {
-    NVFP4: Support(
-        marlin_tile=64,
-        sglang_tile=64,
-        absorbs=False,
-        has_triton_moe=False,
-        kt_method="NVFP4",
-        kt_layout=MODELOPT,
-        kt_advice="on a CPU with AVX-512 BF16, set KT_MXFP4_BACKEND=avx2",
-    ),
+    NVFP4: Support(marlin_tile=64, absorbs=False, kt_method="NVFP4", kt_layout=MODELOPT, kt_static_inputs=True),
     INT4: Support(
-        marlin_tile=128, sglang_reads_top_format=True, kt_method="RAWINT4", kt_group_size=32, kt_scale_dtype="BF16"
+        triton_groups=(32, 128),
+        sglang_linear_tile=64,
+        sglang_reads_top_format=True,
+        kt_method="RAWINT4",
+        kt_group_size=32,
+        kt_scale_dtype="BF16",
     ),
 }
 """No engine is taken to load a written format that is not here."""

@@ -37,7 +37,7 @@ def fitting_gpus(sample: Sample, output: Mapping[str, int], deployment: Deployme
     @cache
     def loading(tp: int, ep: int) -> list[str]:
         found = deployment_verdicts(replace(deployment, tp=tp, ep=ep))
-        engines = [engine for engine in SERVERS if found[engine].loads]
+        engines = [engine for engine in SERVERS if found[engine].loads is not False]
         return engines if set(SERVERS).intersection(recipe.engine) <= set(engines) else []
 
     fitting = []
@@ -60,7 +60,9 @@ def _layouts(recipe: Recipe) -> Iterator[tuple[int, int, int]]:
     """The GPUs, --tp and --ep. With fewer ranks in --tp than GPUs, attention runs in several replicas."""
     counts = sorted({*COUNTS, recipe.tp or 1, recipe.ep or 1})
     for count in counts:
-        ways = [(count, 1), *((tp, count) for tp in reversed(counts) if count % tp == 0)]
+        ways = [] if recipe.eplb and count > 1 else [(count, 1)]
+        ways += [(tp, count) for tp in reversed(counts) if count % tp == 0]
+        ways += [(count, recipe.ep)] if recipe.ep and recipe.tp == count else []
         yield from ((count, tp, ep) for tp, ep in ways if recipe.tp in (None, tp) and recipe.ep in (None, ep))
 
 

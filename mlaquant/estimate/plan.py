@@ -2,10 +2,12 @@
 
 import os
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.evaluation import SEQ_LEN
 from mlaquant.config.job import MachineConfig
@@ -13,6 +15,9 @@ from mlaquant.config.options import File, keywords_from
 from mlaquant.config.quantization import CALIBRATION_SAMPLES, QuantizationConfig
 from mlaquant.config.recipe import Recipe
 from mlaquant.config.recipe_file import resolve_recipe
+from mlaquant.engines import Deployment
+from mlaquant.engines.judge import with_commands
+from mlaquant.engines.launch import TOKENIZER_FILES, Launch
 from mlaquant.estimate.gpus import fitting_gpus
 from mlaquant.estimate.needs import Machine, needs, streaming
 from mlaquant.estimate.result import Part, PlanResult
@@ -25,7 +30,7 @@ from mlaquant.quantization.passthrough import Convert, Copy
 from mlaquant.quantization.plan import make_plan
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
 from mlaquant.quantization.selection import select
-from mlaquant.utils.errors import InputError
+from mlaquant.utils.errors import InputError, MlaquantError
 
 MAX_SOURCE_BYTES = 10**14
 
@@ -91,9 +96,16 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
         needs_on_gpu=needs(work, Machine.of("cuda", config.max_memory), streamed) if here.device == "cpu" else None,
         streaming=streamed,
         cards=fitting_gpus(sample, output, planned.deployment, recipe),
-        engines=planned.engines,
+        engines=with_commands(planned.engines, _launch(planned.deployment, sample.source.location)),
         warnings=warnings,
     )
+
+
+def _launch(deployment: Deployment, source: Location) -> Launch:
+    if source.repo:
+        with suppress(MlaquantError):  # offline: the commands go by what the cache has
+            source.download({name: size for name, size in source.listing().items() if name in TOKENIZER_FILES})
+    return Launch.of(deployment, source)
 
 
 def _completed(recipe: Recipe, sample: Sample) -> tuple[Recipe, list[str]]:

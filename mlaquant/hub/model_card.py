@@ -57,7 +57,7 @@ _OF_THE_SOURCE = (
 _SNAPSHOT = re.compile(r".*/models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/([0-9a-f]{40})", re.ASCII)
 
 
-def write_model_card(folder: Path, source: Path, engines: Mapping[str, Verdict], target: TargetConfig) -> None:
+def write_model_card(folder: Path, source: Path, engines: Mapping[str, Verdict]) -> None:
     """Write the card of an output that `quantize` has just written or verified, or bring it up to date."""
     record_card(folder, source)
     with explained(f"writing {folder / CARD}"), locked(folder):
@@ -66,9 +66,9 @@ def write_model_card(folder: Path, source: Path, engines: Mapping[str, Verdict],
         if CARD not in manifest.files:
             manifest.files.append(CARD)
             manifest.save(folder)
-        new = _new_card(source, manifest, engines[TRANSFORMERS].loads)
-        OutputFolder(folder, manifest).update_card(_with_serving(new, folder, manifest, engines, target))
-        card = _with_serving(read_card(folder), folder, manifest, engines, target)
+        new = _new_card(source, manifest, bool(engines[TRANSFORMERS].loads))
+        OutputFolder(folder, manifest).update_card(with_part(new, SERVING, serving(engines)))
+        card = with_part(read_card(folder), SERVING, serving(engines))
         shards = {name: digest for stage in manifest.stages.values() for name, digest in stage.shards.items()}
         files = digest_of(shards | {CONFIG: checksum(folder / CONFIG)})
         write_card(folder, with_part(card, ACCURACY, accuracy(manifest, files)))
@@ -94,11 +94,9 @@ def card_to_publish(
     card = read_card(folder)
     if manifest and _lacks_card(folder, manifest):
         engines = checkpoint_verdicts(str(folder), target)
-        card = _with_serving(
-            _new_card(folder, manifest, engines[TRANSFORMERS].loads), folder, manifest, engines, target
-        )
+        card = with_part(_new_card(folder, manifest, bool(engines[TRANSFORMERS].loads)), SERVING, serving(engines))
     elif manifest and manifest.command == "quantize" and (target.tp or target.ep):
-        card = _with_serving(card, folder, manifest, checkpoint_verdicts(str(folder), target), target)
+        card = with_part(card, SERVING, serving(checkpoint_verdicts(str(folder), target)))
     card = with_part(card, ACCURACY, accuracy(manifest, files) if manifest else UNMEASURED)
     if base_model:
         if (metadata := metadata_of(card)) is None:
@@ -150,12 +148,6 @@ def _new_card(source: Path, manifest: Manifest, in_transformers: bool) -> str:
 
 def _scheme(manifest: Manifest) -> Scheme:
     return named_scheme(manifest.recipe["format"])
-
-
-def _with_serving(
-    card: str, folder: Path, manifest: Manifest, engines: Mapping[str, Verdict], target: TargetConfig
-) -> str:
-    return with_part(card, SERVING, serving(folder, engines, target, _scheme(manifest).format))
 
 
 def _named_source(manifest: Manifest, source: Path) -> Manifest:

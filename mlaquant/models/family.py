@@ -13,9 +13,11 @@ from mlaquant.models.architecture import Architecture
 from mlaquant.models.config import Config
 from mlaquant.models.linears import Linear, Role
 from mlaquant.models.names import EMBEDDING, Naming, layer_prefix
+from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import QuantizedModules, Quirks
 from mlaquant.models.rewrites import Rewrite
 from mlaquant.models.shapes import Shapes
+from mlaquant.utils.engine_names import SERVERS
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
 
@@ -104,8 +106,12 @@ class Family:
     # The engines
     ties_head: bool = False
     """Whether all engines' classes take the head from the embedding where the config ties them."""
-    movable_experts: bool = True
-    """Whether the engines' code for it can replicate experts and move them between ranks."""
+    moves_experts: tuple[str, ...] = SERVERS
+    """The engines whose code for it can replicate experts and move them between ranks."""
+    has_draft_class: bool = False
+    """Whether vLLM and SGLang both have a class for its MTP layer."""
+    tool_parsers: tuple[Parser, ...] = ()
+    reasoning_parsers: tuple[Parser, ...] = ()
     quirks: Quirks = field(default_factory=Quirks)
     rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
     """How `rename` makes it another model type, for each that is sound."""
@@ -241,6 +247,10 @@ class Family:
         return iter(())
 
     # The family's own engine rules
+
+    def speculates(self, model: Architecture) -> bool:
+        """Whether the servers would draft with the MTP layer, given its tensors."""
+        return self.has_draft_class and bool(model.mtp_layers)
 
     def config_faults(self, model: Architecture) -> Iterator[Fault]:
         """What the engines' classes for it demand of config.json."""

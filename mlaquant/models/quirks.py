@@ -1,4 +1,4 @@
-"""Where the engines' code for a family departs from the usual, as read in the versions that engines/rules.py names."""
+"""Where the engines' code for a family departs from the usual, as read in the versions that engines/named/ states."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ class Quirks:
     """The engines fuse its attention under so many names that an ignore list must name the whole module."""
     experts_beside_fp8: bool = False
     """They take NVFP4 experts, in the modelopt layout, only inside the release's FP8 config."""
+    needs_modelopt: bool = False
+    """An engine loads its NVFP4 in no other layout, so that is the default."""
     expert_dtype: str | None = None
     """What they take the experts of an FP8 config for, if they read `expert_dtype` and it is absent."""
     own_kv_cache: bool = False
@@ -23,6 +25,8 @@ class Quirks:
     """The engines that cannot read the config as transformers saves it."""
     vllm_quantizes_router: bool = False
     """vLLM builds the router as the quantization config says, like any other linear."""
+    vllm_reads_mla_scales: bool = False
+    """vLLM loads the scales of its MLA cache. For other families with MLA, it drops them."""
     vllm_moves: str | None = None
     """A prefix that vLLM changes in the plain entries of an ignore list, but in no regular expression."""
     sglang_naming: Naming | None = None
@@ -33,6 +37,10 @@ class Quirks:
     """SGLang tells the quantization config what gate_up_proj merges. Its DeepSeek class does not."""
     sglang_unnamed_shared: bool = False
     """SGLang builds the shared experts without any prefix."""
+    sglang_attention_dp: bool = True
+    """SGLang can run its attention in several replicas, as an --ep above --tp needs."""
+    in_sglang_kt: bool = True
+    """KTransformers' fork of SGLang has a class for it."""
     transformers_naming: Naming | None = None
     """The names by which transformers matches an ignore list, where they are not the disk's."""
     transformers_maps_experts: bool = True

@@ -99,6 +99,8 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
         sources.require_format(source.location.name, recipe, four_bits.format, four_bits.group_size)
     if recipe.calibration:
         architecture.family.require_runnable()
+    if architecture.family.quirks.needs_modelopt:
+        recipe = recipe.preferring_modelopt()
     tensors = {name: source.weights[name] for name in sorted(source.weights, key=natural_order)}
     matrices = {module_of(n): x for n, x in tensors.items() if n.endswith(".weight") and len(x.shape) == 2}
     roles = {module: architecture.role(module) for module in map(module_of, tensors)}
@@ -115,8 +117,8 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
         warnings += idle
     warnings += sources.source_warnings(source, rounded)
 
-    deployment = _deployment(source, assignment, matrices, [x for x in reasons if roles[x] is Role.EXPERT], recipe)
-    if recipe.engine or recipe.tp or recipe.ep or recipe.eplb:
+    deployment = _deployment(assignment, matrices, [x for x in reasons if roles[x] is Role.EXPERT], recipe)
+    if not recipe.allow_unloadable:
         require_target(deployment, tuple(recipe.engine))
     engines = deployment_verdicts(deployment)
     for engine in SERVERS:
@@ -174,9 +176,7 @@ def _cached_layers(source: Checkpoint, assignment: Assignment, recipe: Recipe) -
     return [*architecture.cached_layers, *(layer for layer in drafts if layer is not None)]
 
 
-def _deployment(
-    source: Checkpoint, assignment: Assignment, matrices: Matrices, plain_experts: Iterable[str], recipe: Recipe
-) -> Deployment:
+def _deployment(assignment: Assignment, matrices: Matrices, plain_experts: Iterable[str], recipe: Recipe) -> Deployment:
     """What the engines' rules need to know. Expert 0 stands for its layer."""
     architecture, four_bit, eight_bit = assignment.architecture, {}, {}
     for module, scheme in assignment.schemes.items():
@@ -185,18 +185,20 @@ def _deployment(
                 four_bit[module] = matrices[module].shape
         elif scheme.is_quantized and not (scheme.layout == DEEPSEEK_FP8 and architecture.mtp_prefix(module)):
             eight_bit[module] = matrices[module].shape
-    kv_heads = source.text_config.get("num_key_value_heads")
+    plain = tuple(dict.fromkeys(map(architecture.scheme_group, plain_experts)))
+    drafts = [module for module in matrices if architecture.mtp_prefix(module)]
+    if architecture.family.quirks.experts_beside_fp8:  # its draft is built with packed experts
+        drafts = [module for module in drafts if ".experts." in module and module in assignment.schemes]
     return Deployment(
-        architecture,
-        next(iter(assignment.groups)),
-        four_bit,
-        tuple(dict.fromkeys(map(architecture.scheme_group, plain_experts))),
-        recipe.tp or 1,
-        recipe.ep or 1,
-        recipe.eplb,
-        eight_bit,
-        assignment.kv_cache,
-        kv_heads if type(kv_heads) is int else None,
+        architecture=architecture,
+        scheme=next(iter(assignment.groups)),
+        quantized=four_bit,
+        in_fp8=eight_bit,
+        plain_experts=plain,
+        mixed_experts=bool(plain) and Role.EXPERT in map(architecture.role, four_bit),
+        kv_cache=assignment.kv_cache,
+        has_mtp=bool(drafts),
+        **recipe.parallelism,
     )
 
 

@@ -32,7 +32,7 @@ def require_sound_config(architecture: Architecture, source: str, target: Recipe
 def require_sound_plan(plan: Plan, sampled: bool = False) -> None:
     """Run `check`'s rules on the configs and the headers that will be written.
 
-    Settings that the plan says no server loads are written all the same, for the runtime, unless they are to be pushed.
+    What the plan says that no server loads was allowed by the user, and is written unless it is to be pushed.
     A `sampled` plan has only some of each layer's experts.
     """
     conversion, target = plan.conversion, plan.recipe
@@ -44,7 +44,8 @@ def require_sound_plan(plan: Plan, sampled: bool = False) -> None:
         shape = (architecture.experts, *spec.shape[1:]) if is_stack else spec.shape
         tensors[spec.name] = TensorRef(spec.name, spec.dtype, shape, Path(), 0)
     contents = Contents.sample(tensors, expert_places(tensors, replace(architecture, open_mtp=sampled)))
-    findings = fold(Inspection(configs.get, contents, target).faults(), target.engine)
+    faults = Inspection(configs.get, contents, target).faults()
+    findings = fold((x for x in faults if x.blocks or not target.allow_unloadable), target.engine)
     errors = dict.fromkeys(describe(finding) for finding in findings if finding.severity == "error")
     warned = [] if target.push else [problem for verdict in plan.engines.values() for problem in verdict.problems]
     _refuse(conversion.source.location.name, [error for error in errors if error not in warned])

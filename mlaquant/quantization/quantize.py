@@ -93,8 +93,7 @@ class _Job:
         else:  # the rewrite mends some faults
             check_rewrite(self._source_config, self._config.rename_to, location.name, moves_tensors=False)
         if self._split:
-            self._split.require_fit(location.folder, architecture, self._recipe)
-            self._recipe = self._recipe.override({"ep": self._config.ranks})
+            self._recipe = self._split.fitted(location.folder, architecture, self._recipe)
         streamed = self._config.stream_source
         self._on_rank_0(
             lambda: self._validate.require_source(location, architecture, streamed) if self._validate else None
@@ -133,10 +132,11 @@ class _Job:
         return result
 
     def finish(self, plan: Plan, result: QuantizeResult, progress: Progress) -> QuantizeResult:
-        """Write the model card, and check, validate, split and push the output. Rank 0 does this alone."""
+        """Check the output, write its card, and validate, split and push it. Rank 0 does this alone."""
         source, recipe = plan.conversion.source, plan.recipe
-        write_model_card(self._folder, source.location.folder, plan.engines, recipe)
-        result = replace(result, check=check(self._folder, **vars(recipe.part(TargetConfig)), sample=0))
+        checked = check(self._folder, **vars(recipe.part(TargetConfig)), sample=0)
+        write_model_card(self._folder, source.location.folder, checked.verdicts)
+        result = replace(result, check=checked, engines=checked.verdicts)
         if self._validate:
             expect(source, [], self._ranks)
             result = replace(result, validation=self._validate.run(progress))

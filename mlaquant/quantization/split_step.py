@@ -28,14 +28,16 @@ class SplitStep:
     def _folder(self) -> Path:
         return self.output.resolve().with_name(f"{self.output.resolve().name}-split")
 
-    def require_fit(self, source: Path, architecture: Architecture, recipe: Recipe) -> None:
-        """Refuse a split that the model, the engines or the folder rule out."""
-        SplitDeployment.of(self.layout, architecture, recipe)
+    def fitted(self, source: Path, architecture: Architecture, recipe: Recipe) -> Recipe:
+        """The recipe with the split's sizes. Refuse a split that the model, the engines or the folder rule out."""
+        deployment = SplitDeployment.of(self.layout, architecture, recipe)
         check_destination(self._folder, source)
         if self.layout.load is not None:
             read_loads(Path(self.layout.load).expanduser(), architecture.layers, architecture.experts)
         if self.needs_measured_load and not recipe.calibration:
             raise InputError("--placement balanced needs measured load. Give --calibration or --load.")
+        recipe = recipe.override({"tp": deployment.tp, "ep": deployment.ep})
+        return recipe.preferring_modelopt() if self.layout.redundant else recipe  # vLLM has replicas only under EPLB
 
     def run(self, recipe: Recipe, overwrite: bool, progress: Progress) -> SplitResult:
         options = vars(self.layout) | vars(recipe.part(TargetConfig))

@@ -1,6 +1,8 @@
 """The engines, as flags and results spell them."""
 
-VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS = ENGINES = ("vllm", "sglang", "ktransformers", "transformers")
+VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS = "vllm", "sglang", "ktransformers", "transformers"
+ENGINES = (VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS)
+"""Each has a file in engines/named/."""
 SERVERS = (VLLM, SGLANG)
 ON_SGLANG = (SGLANG, KTRANSFORMERS)
 """KTransformers loads all but the routed experts through SGLang."""

@@ -1,5 +1,6 @@
 """The one kind of finding: something that stops an engine, or that its user should know."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlaquant.utils.engine_names import ENGINES
@@ -20,8 +21,17 @@ class Fault:
     detail: str = ""
     flags: str = ""
     """What that advice adds to the engine's command line."""
+    variable: str = ""
+    """Or to its environment, as NAME=value."""
+    unknown: bool = False
+    """Whether it leaves open if the engines load the checkpoint."""
+
+    def stops(self, named: Sequence[str]) -> bool:
+        """An engine that the user names must be known to load it."""
+        return self.blocks or (self.unknown and bool(named))
 
 
-def launch_with(rule: str, subject: str, advice: str, engine: str, flags: str, fix: str = "add that flag") -> Fault:
-    """Advice to pass an engine some flags. `advice` has `{}` in their place."""
-    return Fault(rule, subject, advice.format(flags), fix, (engine,), blocks=False, flags=flags)
+def launch_with(rule: str, subject: str, advice: str, engine: str, flags: str = "", variable: str = "") -> Fault:
+    """Advice to pass an engine some flags, or a variable. `advice` has `{}` in their place."""
+    effect, fix = advice.replace("{}", flags or variable), "use the command that is printed for the engine"
+    return Fault(rule, subject, effect, fix, (engine,), blocks=False, flags=flags, variable=variable)

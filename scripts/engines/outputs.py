@@ -14,7 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 from mlaquant import InputError, quantize, split
 from mlaquant.config.target import TargetConfig
 from mlaquant.engines.check.checker import checkpoint_verdicts
-from mlaquant.engines.commands import MOUNT
+from mlaquant.engines.split_rules import MOUNT
 from mlaquant.utils.progress import log
 from tests.helpers import toys
 from tests.helpers.releases import ROUTING, make_release

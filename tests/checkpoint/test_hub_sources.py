@@ -73,7 +73,7 @@ def test_a_download_that_cannot_fit_or_is_quantized_does_not_start(hub, out):
 
 
 def test_check_reads_headers_and_scales_but_no_byte_of_a_weight(hub, source, out):
-    quantize(source, out, method="rtn")
+    quantize(source, out, method="rtn", layout="modelopt")
     tensors = {name: x for path in out.glob("*.safetensors") for name, x in read_header(path).items()}
     planted = {"model.layers.1.mlp.experts.2.up_proj.weight_scale_2": b"\0\0\0\x3f"}
     planted["model.layers.1.mlp.experts.3.down_proj.weight_scale"] = b"\x7f"

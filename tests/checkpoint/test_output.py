@@ -22,7 +22,7 @@ UP = "model.layers.1.mlp.experts.0.up_proj.weight"
 def test_the_same_command_again_finds_nothing_to_do(source, out, run):
     first = run("quantize", source, out, "--validate", "--eval-samples", 1).json
     times = {path: path.stat().st_mtime_ns for path in out.iterdir()}
-    again = run("quantize", source, out, "--validate", "--eval-samples", 1, "--layout", "modelopt", "--engine", "vllm")
+    again = run("quantize", source, out, "--validate", "--eval-samples", 1, "--scope", "experts", "--engine", "vllm")
     assert (first["resumed_layers"], first["experts_per_rank"]) == (0, [4])
     assert (again.json["resumed_layers"], again.json["experts_per_rank"]) == (2, [0])
     assert "Nothing to do" in again.err and "Validating" not in again.err

@@ -126,7 +126,7 @@ def test_another_recipe_changes_only_our_lines_of_the_card(inputs, out, tmp_path
     (out / "README.md").write_text((out / "README.md").read_text(), "utf-16", newline="\r\n")
     quantize(inputs / "source", out, method="rtn", overwrite=True)
     card = ModelCard.load(out / "README.md")
-    assert card.data.tags == ["mine", "mlaquant", "nvfp4", "modelopt"] and "int4" not in card.text.lower()
+    assert card.data.tags == ["mine", "mlaquant", "nvfp4", "compressed-tensors"] and "int4" not in card.text.lower()
     assert "# My model" in card.text and "# A checkpoint" not in card.text and "My introduction." in card.text
 
 
@@ -169,8 +169,8 @@ def test_a_split_knows_its_source_by_content(job):
     job.run()
     max(job.source.glob("*.safetensors")).touch()
     assert job.run().nothing_to_do
-    edit(job.source / "hf_quant_config.json", "0.49.0", "0.50.0")
-    with pytest.raises(InputError, match=r"hf_quant_config\.json has changed"):
+    edit(job.source / "tokenizer_config.json", "{", "{ ")
+    with pytest.raises(InputError, match=r"tokenizer_config\.json has changed"):
         job.run()
     flip_last_weight_bit(job.source)
     with pytest.raises(InputError, match="weights have changed"):

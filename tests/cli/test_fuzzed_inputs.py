@@ -71,7 +71,9 @@ TABLES = [
 def measured(toy, text, tmp_path_factory):
     """A folder whose manifest has every part: calibration, a validation and gates."""
     folder = tmp_path_factory.mktemp("fuzz") / "out"
-    mlaquant.quantize(toy(), folder, method="rtn", kv_cache="fp8", calibration=text, samples=1, seq_len=32)
+    mlaquant.quantize(
+        toy(), folder, method="rtn", kv_cache="fp8", calibration=text, samples=1, seq_len=32, layout="modelopt"
+    )
     result = mlaquant.validate(
         folder, toy(), text=text, samples=1, seq_len=8, max_kl=9, report=folder.parent / "r.html"
     )

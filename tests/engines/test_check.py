@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mlaquant import check, quantize
+from mlaquant import check, plan, quantize
 from mlaquant.config.recipe_file import recipe_names
 from mlaquant.engines.check import values
 from mlaquant.engines.findings import RULES
@@ -17,11 +17,13 @@ from tests.helpers.toys import FAMILIES, add_mtp_layer, editing, editing_json, j
 
 
 def assert_as_promised(source, out, **settings):
-    """It passes, and each engine is stopped exactly if the writer's summary said so."""
-    promised = quantize(source, out, method="rtn", **settings).engines
+    """It passes, and each engine is stopped exactly if the plan said so."""
+    promised = plan(source, method="rtn", **settings).engines
+    quantize(source, out, method="rtn", **settings)
     result = check(out, sample=0)
     assert result.passed and not result.not_checked, result.findings
     assert result.engines == {engine: verdict.loads for engine, verdict in promised.items()}, result.findings
+    assert [x.command for x in result.verdicts.values()] == [x.command for x in promised.values()]
     assert not {x.rule for x in result.findings} & {"tensor-unexpected", "kv-scale", "input-scale", "modelopt-configs"}
 
 
@@ -59,6 +61,12 @@ def test_calibrated_and_mixed_outputs_pass(drafted, out, data, layout, settings)
 @pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
 def test_the_kv_scales_of_grouped_attention_are_found(toy, out, data, layout):
     assert_as_promised(toy("qwen3_moe"), out, layout=layout, kv_cache="fp8", **data | {"samples": 1})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_default_output_has_no_warning(toy, out, family):
+    quantize(toy(family), out, method="rtn")
+    assert not check(out, sample=0).findings and not check(out, engine=["vllm", "sglang"], sample=0).findings
 
 
 def test_tp_must_fit_the_kv_heads(toy, tmp_path):

@@ -19,13 +19,13 @@ RELEASED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_fre
 ABSENT = object()
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 7847652\n"
 BASES = {
-    "modelopt": {"scope": "all"},
+    "modelopt": {"layout": "modelopt", "scope": "all"},
     "ct": {"layout": "compressed-tensors"},
     "int4": {"format": "int4"},
     "int4-128": {"format": "int4", "group_size": 128},
     "fp8-rest": {"format": "int4", "rest": "fp8"},
     "kv_b": {"include": ["*kv_b_proj"]},
-    "mtp": {"quantize_mtp": True},
+    "mtp": {"layout": "modelopt", "quantize_mtp": True},
     "shared": {"scope": "mlp", "exclude": ["*.experts"]},
 }
 
@@ -42,7 +42,7 @@ def base(toy, tmp_path_factory):
     def get(name):
         if not (folder := root / name).exists():
             if name == "split":
-                split(get("modelopt"), folder, ranks=2)
+                split(get("modelopt"), folder, ranks=2, ranks_per_node=1)
             elif name == "fp8":
                 to_deepseek_fp8(shutil.copytree(plain, folder))
             elif name == "w4a4":
@@ -188,7 +188,7 @@ def on(engine, *arguments, also=(), severity="error", **options):
     return Case(*arguments, options={"engine": engine} | options, also=also, severity=severity)
 
 
-KV = declare(kv_cache_quant_algo="FP8")
+KV, K_SCALE = declare(kv_cache_quant_algo="FP8"), f"{L0}self_attn.k_proj.k_scale"
 NO_INLINE = config(quantization_config=ABSENT)
 CASES = [
     Case("config-invalid", "config.json", "modelopt", file("config.json", lambda data: data[:-9])),
@@ -226,9 +226,9 @@ CASES = [
     ),
     Case("split-coverage", ".safetensors", "split", lose_an_expert_of_rank_1, also=("expert-missing",)),
     Case("split-coverage", "broken", "split", file("mlaquant-split.json", lambda _: b"{}")),
-    Case("split-placement", "--ep 3", "split", options={"ep": 3}),
+    Case("split-placement", "--ep 3", "split", options={"ep": 3}, also=("tensor-parallel",)),
     on("transformers", "split-placement", "placement", "split", also=("transformers",)),
-    warning("family-class", "model_type", "modelopt", config(mlaquant_family={"attention": "mla"})),
+    on("vllm", "family-class", "model_type", "modelopt", config(mlaquant_family={"attention": "mla"})),
     warning("family-unknown", "model_type", "modelopt", config(model_type="llama")),
     warning("format-unknown", "quantization_config", "int4", declare(quant_method="awq")),
     warning("format-unknown", "quantization_config", "int4", group(weights=lambda x: x | {"num_bits": 8})),
@@ -295,7 +295,7 @@ CASES = [
     Case("format-mismatch", "", "fp8", declare(weight_block_size=None)),
     Case("input-scale", f"{DOWN}.input_scale", "w4a4", drop(f"{DOWN}.input_scale")),
     warning("input-scale", f"{DOWN}.input_scale", "modelopt", tensor(f"{DOWN}.input_scale", torch.ones(()))),
-    warning("kv-scale", f"{L0}self_attn.k_proj.k_scale", "modelopt", KV, also=("kv-cache",)),
+    warning("kv-scale", K_SCALE, "modelopt", both(KV, tensor(K_SCALE, torch.tensor(0.03)))),
     Case("scale-finite", f"{UP}.weight_scale", "ct", last_byte(f"{UP}.weight_scale", 0xFF)),
     Case("scale-finite", f"{UP}.weight_scale", "int4", tensor(f"{UP}.weight_scale", lambda x: x / 0)),
     Case("scale-finite", f"{UP}.weight_scale_2", "modelopt", tensor(f"{UP}.weight_scale_2", lambda x: x * 0 / 0)),
@@ -312,15 +312,16 @@ CASES = [
     Case("weight-finite", UP, "fp8", last_byte(f"{UP}.weight", 0x7F)),
     Case("tensor-parallel", "num_attention_heads", "plain", options={"tp": 3}),
     Case("tensor-parallel", "down_proj", "int4-128", options={"tp": 2}),
-    on("sglang", "expert-parallel", "--ep", "int4", both(), severity="warning", ep=3),
+    on("sglang", "expert-parallel", "--ep", "int4", severity="warning", ep=8),
+    on("vllm", "expert-parallel", "--ep", "int4", tp=4, ep=2),
     on("vllm", "eplb", "--eplb", "ct", eplb=True),
     on("sglang", "moe-kernel", "moe_intermediate_size", "ct", tp=4),
-    warning("shared-experts", "shared_experts", "shared"),
+    on("sglang", "shared-experts", "shared_experts", "shared", severity="warning"),
     on("sglang", "absorbed-attention", "kv_b_proj", "kv_b"),
     Case("fp8-blocks", "_proj", "fp8", options={"tp": 2}),
     on("transformers", "kv-cache", "k_scale", "int4", declare(kv_cache_scheme={"type": "float", "num_bits": 8})),
     on("sglang", "mtp-quantized", L2, "mtp"),
-    on("ktransformers", "ktransformers", "quant_method", "ct"),
+    on("ktransformers", "ktransformers", "quantization_config", "ct"),
     on("transformers", "transformers", "quant_method", "modelopt"),
 ]
 
@@ -407,7 +408,7 @@ def test_a_split_passes_whole_and_by_rank_but_not_without_its_manifest(base, tmp
 
 
 def test_check_and_split_agree_on_which_engines_load_a_placement(base, tmp_path):
-    made = split(base("int4"), tmp_path / "parts", ranks=2, placement="round-robin")
+    made = split(base("int4"), tmp_path / "parts", ranks=2, ranks_per_node=1, placement="round-robin")
     loads = {engine: launch.loads for engine, launch in made.engines.items()}
     result = check(made.output, sample=0)
     assert result.passed and result.engines == loads and loads["sglang"] and not loads["vllm"]

@@ -2,31 +2,123 @@
 
 import pytest
 
-from mlaquant import quantize
+from mlaquant import InputError, plan, quantize
+from mlaquant.utils.engine_names import SERVERS
+from tests.helpers.toys import editing_json, json_of
 
 ALL = {"vllm", "sglang", "ktransformers", "transformers"}
+BOTH, INT4, W4A4 = set(SERVERS), {"format": "int4"}, {"format": "nvfp4"}
+ONE_PLAIN_LAYER = {"exclude": ["model.layers.0"]}
+
+
+def verdicts(source, **settings):
+    return plan(source, allow_unloadable=True, **settings).engines
+
+
+@pytest.fixture
+def sized(toy, tmp_path):
+    """A function that gives the config file of a toy in other sizes."""
+
+    def get(family="deepseek_v3", **sizes):
+        (path := tmp_path / "model.json").write_bytes((toy(family) / "config.json").read_bytes())
+        with editing_json(path) as config:
+            config |= sizes
+        return path
+
+    return get
 
 
 @pytest.mark.parametrize(
     "family, settings, loading",
     [
-        ("deepseek_v3", {}, ALL - {"transformers"}),
-        ("deepseek_v3", {"format": "int4"}, ALL),
-        ("deepseek_v3", {"format": "int4", "group_size": 64}, ALL - {"ktransformers"}),
-        ("deepseek_v3", {"layout": "compressed-tensors"}, {"vllm", "sglang"}),
+        ("deepseek_v3", {}, BOTH),
+        ("deepseek_v3", {"layout": "modelopt"}, BOTH),
+        ("deepseek_v3", W4A4, ALL - {"transformers"}),
+        ("deepseek_v3", W4A4 | {"layout": "modelopt", "rest": "fp8"}, BOTH),
+        ("deepseek_v3", INT4, ALL),
+        ("deepseek_v3", INT4 | {"rest": "fp8"}, ALL - {"ktransformers"}),
+        ("deepseek_v3", INT4 | {"group_size": 64}, ALL - {"ktransformers"}),
         ("deepseek_v3", {"include": ["*kv_b_proj"]}, {"vllm"}),
-        ("deepseek_v3", {"include": ["*kv_b_proj"], "format": "int4"}, ALL),
+        ("deepseek_v3", INT4 | {"include": ["*kv_b_proj"]}, ALL - {"ktransformers"}),
+        ("deepseek_v3", {"eplb": True, "ep": 2}, BOTH),
         ("deepseek_v3", {"layout": "compressed-tensors", "eplb": True}, {"sglang"}),
-        ("deepseek_v3", {"tp": 4}, {"vllm", "ktransformers"}),
-        ("deepseek_v3", {"tp": 4, "ep": 4}, ALL - {"transformers"}),
-        ("qwen3_moe", {"format": "int4", "exclude": ["model.layers.0"]}, {"vllm", "sglang"}),
-        ("granitemoe", {"format": "int4"}, {"vllm", "sglang"}),
+        ("deepseek_v3", {"tp": 4}, {"vllm"}),
+        ("deepseek_v3", {"tp": 4, "ep": 4}, BOTH),
+        ("deepseek_v3", {"tp": 4, "ep": 2}, {"sglang"}),
+        ("deepseek_v3", {"tp": 2, "ep": 3}, set()),
+        ("deepseek_v3", {"ep": 3}, {"vllm"}),  # SGLang divides the MLPs among all three
+        ("deepseek_v3", {"ep": 16, "scope": "mlp"}, {"vllm"}),
+        ("qwen3_moe", {"ep": 3}, BOTH),
+        ("qwen3_moe", INT4 | ONE_PLAIN_LAYER, BOTH),
+        ("qwen3_moe", ONE_PLAIN_LAYER | {"eplb": True, "ep": 2}, set()),
+        ("granitemoe", INT4, BOTH),
+        ("granitemoe", {"ep": 2}, {"vllm"}),
+        ("granitemoe", {"tp": 2, "eplb": True}, set()),
     ],
+    ids=str,
 )
-def test_verdicts(toy, out, family, settings, loading):
-    engines = quantize(toy(family), out, **settings).engines
-    assert {engine for engine, verdict in engines.items() if verdict.loads} == loading
-    assert all(engines[engine].problems for engine in ALL - loading)
+def test_verdicts(toy, family, settings, loading):
+    engines = verdicts(toy(family), **settings)
+    assert {engine for engine in ALL if engines[engine].loads} == loading
+    assert all(bool(x.command) == x.loads == (not x.problems) for x in engines.values())
+
+
+def test_sglang_divides_an_expert_by_tp_over_ep(sized):
+    source = sized(num_attention_heads=8, num_key_value_heads=8)
+    assert verdicts(source, tp=8, ep=4)["sglang"].loads
+    assert "not 32" in verdicts(source, tp=8, ep=2)["sglang"].problems[0]
+
+
+def test_repeated_kv_heads_stay_whole_under_block_fp8(sized):
+    qwen3_30b = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    assert all(verdicts(sized("qwen3_moe", **qwen3_30b), rest="fp8", tp=8, ep=8)[x].loads for x in SERVERS)
+    narrow = verdicts(sized("qwen3_moe", **qwen3_30b | {"head_dim": 64}), rest="fp8", tp=8, ep=8)
+    assert "k_proj has 64 outputs on each of 4 ranks" in narrow["vllm"].problems[0]
+
+
+def test_int4_falls_back_to_triton_where_marlin_does_not_fit(sized):
+    engines = verdicts(sized(hidden_size=96), **INT4)
+    assert engines["vllm"].loads and not engines["vllm"].flags
+    assert engines["sglang"].flags == ["--moe-runner-backend triton"]
+    assert not any(verdicts(sized(hidden_size=96))[engine].loads for engine in SERVERS)
+
+
+def test_sglangs_int4_linears_need_whole_tiles(sized):
+    engines = verdicts(sized("deepseek_v2", intermediate_size=10944), **INT4, scope="mlp", tp=2)
+    assert engines["vllm"].loads and "5472 inputs" in engines["sglang"].problems[0]
+
+
+@pytest.mark.parametrize(
+    "settings, layout",
+    [
+        ({}, "compressed-tensors"),
+        ({"eplb": True}, "modelopt"),
+        (W4A4, "modelopt"),
+        (W4A4 | {"rest": "fp8"}, "compressed-tensors"),
+    ],
+    ids=str,
+)
+def test_the_default_layout_needs_no_flag_unless_eplb_needs_the_other(toy, settings, layout):
+    planned = plan(toy(), **settings)
+    assert planned.recipe["layout"] == layout
+    assert planned.engines["sglang"].flags == ["--moe-runner-backend marlin"] * ("eplb" in settings)
+
+
+def test_what_no_engine_loads_is_written_only_on_demand(toy, refused, run, out):
+    flags = ["--scope", "all", "--method", "rtn"]
+    source = toy(hidden_size=96)
+    assert "--allow-unloadable" in refused(source, *flags)
+    with pytest.raises(InputError, match="would not load"):
+        plan(source)
+    result = run("quantize", source, out, *flags, "--allow-unloadable", code=1).json
+    assert not any(x["loads"] for x in result["engines"].values()) and json_of(out / "mlaquant.json")["complete"]
+
+
+def test_an_unknown_verdict_is_refused_only_for_a_named_engine(toy):
+    described = {"family": {"attention": "mla"}}
+    assert [plan(toy(), **described).engines[engine].loads for engine in SERVERS] == [None, None]
+    with pytest.raises(InputError, match=r"vllm: .* is not known"):
+        plan(toy(), **described, engine="vllm")
 
 
 def test_sglang_must_not_fold_packed_shared_experts_into_plain_ones(toy, out):
@@ -42,8 +134,8 @@ def test_a_choice_that_one_engine_cannot_load_works_and_warns(toy, run, out):
     "flags, cause, way_out",
     [
         ("--engine sglang --include *kv_b_proj", "kv_b_proj", "--format int4 --group-size 32"),
-        ("--engine vllm --engine TRANSFORMERS", "modelopt layout", "--format int4"),
-        ("--engine ktransformers --layout compressed-tensors", "modelopt layout only", "--layout modelopt"),
+        ("--engine vllm --engine TRANSFORMERS", "global scale", "--format int4"),
+        ("--engine ktransformers", "sglang-kt", "--format int4 --group-size 32"),
         ("--engine vllm --eplb --layout compressed-tensors", "EPLB", "--layout modelopt"),
         ("--engine sglang --tp 4", "not 32", "--ep"),
         ("--format int4 --group-size 128 --tp 2", "down_proj has 64 inputs", "--group-size 64"),

@@ -138,7 +138,7 @@ def test_our_own_output_is_read_from_its_config(toy, bare, out, first):
 
 
 def test_a_side_config_declares_the_format(toy, out, tmp_path):
-    quantize(toy(), out)
+    quantize(toy(), out, layout="modelopt")
     shutil.copy(toy() / "config.json", tmp_path / "named.json")
     assert plan(tmp_path / "named.json").carried_matrices == 0
     shutil.copy(out / "hf_quant_config.json", tmp_path / "named.hf_quant_config.json")

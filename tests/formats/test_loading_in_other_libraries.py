@@ -81,7 +81,7 @@ def test_we_decode_compressed_tensors(source, preset, packing):
 
 
 def test_modelopt_decodes_ours(toy, out):
-    quantize(toy(), out, scope="mlp")
+    quantize(toy(), out, scope="mlp", layout="modelopt")
     assert torch.equal(modelopt_values(parts_of(out)), our_values(out))
 
 

@@ -187,7 +187,7 @@ def test_every_command_writes_plain_utf8(toy, tmp_path, encoding):
         return plain
 
     plain = resave(source, names)
-    mlaquant.quantize(source, made := tmp_path / "made", method="rtn")
+    mlaquant.quantize(source, made := tmp_path / "made", method="rtn", layout="modelopt")
     assert plain.items() <= files_of(made).items()
     configs = resave(made, [*names, "config.json", "hf_quant_config.json"])
     mlaquant.dequantize(made, tmp_path / "bf16")

@@ -106,7 +106,7 @@ def test_a_folder_is_not_credited_to_its_own_base_model(carded, out):
 def test_only_engines_that_load_it_get_a_command_with_the_flags_that_they_need(source, out):
     with editing_json(source / "tokenizer_config.json") as settings:
         settings["auto_map"] = {"AutoTokenizer": ["own.Tokenizer", None]}
-    result = mlaquant.quantize(source, out, method="rtn", tp=2, ep=2)
+    result = mlaquant.quantize(source, out, method="rtn", tp=2, ep=2, layout="modelopt")
     commands = commands_of(out)
     assert {name.lower() for name in commands} == {name for name, x in result.engines.items() if x.loads}
     assert "transformers" not in commands and all(x[-1] == "--trust-remote-code" for x in commands.values())

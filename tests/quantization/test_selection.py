@@ -116,7 +116,7 @@ def test_the_draft_layer_is_ignored_without_hiding_the_others(source, tmp_path):
 
 
 def test_the_two_modelopt_configs_agree(toy, out):
-    quantize(toy(), out)
+    quantize(toy(), out, layout="modelopt")
     inline, side = json_of(out / "config.json")["quantization_config"], json_of(out / "hf_quant_config.json")
     assert inline["quant_method"] == side["producer"]["name"] == "modelopt"
     assert side["quantization"] == {

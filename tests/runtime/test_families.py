@@ -111,7 +111,7 @@ def test_activations_and_the_cache_are_rounded_as_when_teacher_forced(release, o
     assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).median() < 1e-4
     with editing_json(out / "config.json") as config:
         del config["quantization_config"]
-    (out / "hf_quant_config.json").unlink()
+    (out / "hf_quant_config.json").unlink(missing_ok=True)
     assert relative_error(followed(session_of(out, as_reference=True), *halves), expected) > 1e-3
 
 

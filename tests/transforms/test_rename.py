@@ -296,7 +296,7 @@ def test_tensors_that_contradict_the_config_are_refused(glm, toy, tmp_path, out)
 
 def test_any_format_passes_with_its_calibration_record(glm, tmp_path, out):
     ours = tmp_path / "ours"
-    quantize(glm, ours, method="rtn", device="cpu")
+    quantize(glm, ours, method="rtn", device="cpu", layout="modelopt")
     with editing(ours) as tensors:
         tensors["model.layers.0.mlp.up_proj.qweight"] = tensors.pop("model.layers.0.mlp.up_proj.weight").int()
     with editing_json(ours / "mlaquant.json") as manifest:

@@ -18,8 +18,10 @@ from mlaquant.checkpoint.headers import read_header
 from mlaquant.checkpoint.output import copying
 from mlaquant.checkpoint.split_reader import expert_places, open_model, open_rank
 from mlaquant.config.generation import RuntimeConfig
-from mlaquant.engines.check.checker import checkpoint_verdicts, verdicts_of
+from mlaquant.engines.check.checker import checkpoint_verdicts, split_verdicts
 from mlaquant.engines.check.coverage import coverage_faults
+from mlaquant.engines.placement import SplitLayout
+from mlaquant.engines.split_rules import SplitDeployment
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.models.names import natural_order
 from mlaquant.runtime.session import load_session
@@ -72,7 +74,7 @@ def test_each_folder_has_its_experts_and_all_scales_and_merge_restores_them(
     slots, ranks = json_of(out / "sglang-expert-location.json")["physical_to_logical_map"][1], settings["ranks"]
     by_rank = [x.tolist() for x in torch.tensor(slots).tensor_split(ranks)]
     for name in result.folders:
-        size = settings["ranks_per_node"] if name.startswith("node") else 1
+        size = settings.get("ranks_per_node", ranks) if name.startswith("node") else 1
         own = {e for rank in by_rank[int(name[5:]) * size :][:size] for e in rank}
         own = set(range(8)) if settings.get("all_experts") else own
         held = tensors_of(out / name)
@@ -183,7 +185,8 @@ def test_the_commands_run_a_split(made, out, run, text):
         ("--ranks 2 --placement round-robin --engine vllm --eplb", "falls back"),
         ("--ranks 2 --placement round-robin --redundant 2", "no redundant slots"),
         ("--ranks 2 --placement balanced", "needs measured load"),
-        ("--ranks 2 --engine ktransformers", "--all-experts"),
+        ("--ranks 2 --ranks-per-node 1 --engine ktransformers", "--all-experts"),
+        ("--ranks 2 --tp 1 --placement round-robin --engine vllm", "all-to-all backend falls back"),
         ("--ranks 4 --ranks-per-node 3", "does not divide"),
         ("--ranks 4 --ep 2", "the same number"),
         ("--ranks 1000000", "too much"),
@@ -210,7 +213,7 @@ def test_the_launch_commands_match_the_split(made, out):
 
     assert int(value(vllm, "--tensor-parallel-size")) * int(value(vllm, "--data-parallel-size")) == 8
     assert json.loads(value(vllm, "--eplb-config")) == {"num_redundant_experts": 8} and "--enable-eplb" in vllm
-    assert value(vllm, "--moe-backend") == "cutlass"
+    assert value(vllm, "--moe-backend") == "marlin" and "--headless" in engines["vllm"].command
     assert [value(sglang, x) for x in ("--ep-size", "--ep-num-redundant-experts", "--nnodes")] == ["8", "8", "2"]
     assert json_of(out / "node-01" / os.path.relpath(value(sglang, "--init-expert-location"), "/model")) == {
         "physical_to_logical_map": [[*range(8), *range(8)]] * 2
@@ -219,11 +222,27 @@ def test_the_launch_commands_match_the_split(made, out):
     assert counts.tolist() == [json_of(made / "w4a4" / "mlaquant-expert-load.json")["logical_count"]]
 
 
+@pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (8, 1), (16, 2)])
+def test_a_machine_has_up_to_eight_ranks_by_default(made, out, ranks, nodes):
+    result = split(made / "source", out, ranks=ranks, redundant=max(ranks - 8, 0))
+    assert result.folders[ranks:] == [f"node-0{node}" for node in range(nodes)]
+    for engine in ("vllm", "sglang"):
+        words = shlex.split(result.engines[engine].command)
+        assert ("--nnodes" in words) == (nodes > 1) and ("/model" if nodes > 1 else str(out / "node-00")) in words
+
+
+def test_kimi_linear_takes_only_the_linear_placement(out, tmp_path):
+    make_release(whole := tmp_path / "whole", "kimi_linear")
+    with pytest.raises(InputError, match="sglang: it neither moves nor replicates"):
+        split(whole, out, ranks=2, placement="round-robin", engine="sglang")
+    assert split(whole, out, ranks=2, engine="sglang").engines["sglang"].command
+
+
 def test_weight_only_nvfp4_has_marlin_in_sglangs_command(made, toy, out, tmp_path):
     quantize(toy(**SIZES), tmp_path / "whole", format="nvfp4a16", layout="modelopt")
     engines = split(tmp_path / "whole", out, ranks=2).engines
     assert engines["sglang"].command.endswith(" --moe-runner-backend marlin")
-    assert "marlin" not in str([engines["sglang"].notes, engines["vllm"].command])
+    assert "marlin" not in str([engines["sglang"].other_notes(), engines["vllm"].command])
     assert "marlin" not in split(made / "w4a4", tmp_path / "other", ranks=2).engines["sglang"].command
 
 
@@ -286,10 +305,10 @@ def test_a_finished_split_is_not_taken_for_an_unfinished_job(made, out, tmp_path
 
 def test_a_command_has_every_flag_that_the_format_needs_and_no_note_against_it(toy, out, tmp_path):
     quantize(toy(**SIZES), tmp_path / "whole", method="rtn", scope="mlp", exclude=["*.experts"])
-    sglang = split(tmp_path / "whole", out, ranks=3, redundant=4).engines["sglang"]
+    sglang = split(tmp_path / "whole", out, ranks=4, redundant=4).engines["sglang"]
     assert sglang.command.endswith(" --disable-shared-experts-fusion")
     assert sglang.command.count("--ep-num-redundant-experts") == 1 and "redundant-experts 4" in sglang.command
-    assert "launch with" not in str(sglang.notes)
+    assert "launch with" not in str(sglang.other_notes())
 
 
 @pytest.mark.parametrize("damage", [without_an_input_scale, with_a_long_input_scale, without_a_draft_expert])
@@ -298,8 +317,10 @@ def test_one_odd_expert_changes_the_verdicts_as_it_does_for_check(made, out, dam
     with editing(shutil.copytree(made / "w4a4", out)) as tensors:
         damage(tensors)
     tensors = (source := open_model(out)).tensors()
-    got = verdicts_of(source, tensors, expert_places(tensors, source.architecture), target)
-    assert got == checkpoint_verdicts(str(out), target) != checkpoint_verdicts(str(made / "w4a4"), target)
+    deployment = SplitDeployment.of(SplitLayout(ranks=2), source.architecture, target)
+    got = split_verdicts(source, tensors, expert_places(tensors, source.architecture), deployment)
+    damaged, sound = (checkpoint_verdicts(str(folder), target) for folder in (out, made / "w4a4"))
+    assert [x.problems for x in got.values()] == [x.problems for x in damaged.values()] and damaged != sound
 
 
 def test_every_file_is_on_the_disk_before_a_config_has_its_name(made, out, monkeypatch):

@@ -19,7 +19,8 @@ from mlaquant.engines.check.shards import Contents, read_contents
 from mlaquant.engines.check.side_files import encoding_faults, manifest_faults, tokenizer_faults
 from mlaquant.engines.check.values import Values
 from mlaquant.engines.findings import CheckResult, fold
-from mlaquant.engines.judge import Verdict, verdicts
+from mlaquant.engines.judge import Verdict
+from mlaquant.engines.split_rules import SplitDeployment
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.utils.engine_names import ENGINES
 from mlaquant.utils.errors import InputError, explained
@@ -52,9 +53,10 @@ def check(checkpoint: File, **options: Any) -> CheckResult:
             decoded = len(chosen)
         faults += tokenizer_faults(source) if contents.tensors else ()
         faults += manifest_faults(Path(name).expanduser()) if thorough else ()
+        verdicts = inspection.verdicts(faults, source)
     findings = fold(faults, target.engine)
     errors = sum(finding.severity == "error" for finding in findings)
-    stopped = {engine for fault in faults if fault.blocks for engine in fault.engines}
+    stopped = {engine for fault in faults if fault.stops(target.engine) for engine in fault.engines}
     return CheckResult(
         checkpoint=name,
         passed=not errors,
@@ -62,6 +64,7 @@ def check(checkpoint: File, **options: Any) -> CheckResult:
         warnings=len(findings) - errors,
         findings=findings,
         engines={engine: engine not in stopped for engine in target.engine or ENGINES},
+        verdicts=verdicts,
         tensors=len(contents.tensors),
         decoded=decoded,
         bytes_read=source.bytes_read,
@@ -72,18 +75,21 @@ def check(checkpoint: File, **options: Any) -> CheckResult:
 def checkpoint_verdicts(checkpoint: str, target: TargetConfig) -> dict[str, Verdict]:
     """Which engines would load it, from its configs and headers alone."""
     with explained(f"reading {checkpoint}"):
-        return verdicts(_inspection(*_open(checkpoint), target).faults())
+        source, contents = _open(checkpoint)
+        inspection = _inspection(source, contents, target)
+        return inspection.verdicts(inspection.faults(), source)
 
 
-def verdicts_of(
-    source: Checkpoint, tensors: Mapping[str, TensorRef], places: Places, target: TargetConfig
+def split_verdicts(
+    source: Checkpoint, tensors: Mapping[str, TensorRef], places: Places, split: SplitDeployment
 ) -> dict[str, Verdict]:
-    """The same for a checkpoint that is open, where the reader has found every expert. A split is verified again."""
-    folder = source.location.folder
-    if is_split(folder):
-        return checkpoint_verdicts(str(folder), target)
+    """The same for a split of an open checkpoint, where the reader has found every expert."""
+    location = Location(str(folder := source.location.folder), folder)
     with explained(f"reading {folder}"):
-        return verdicts(_inspection(Location(str(folder), folder), Contents.sample(tensors, places), target).faults())
+        opened = _open(str(folder)) if is_split(folder) else (location, Contents.sample(tensors, places))
+        inspection = _inspection(*opened, split.target)
+        inspection.split = split
+        return inspection.verdicts(inspection.faults(), opened[0])
 
 
 def _open(name: str) -> tuple[Location, Contents]:

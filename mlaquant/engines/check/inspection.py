@@ -1,19 +1,25 @@
 """The rules that need only a checkpoint's configs and tensor specs, so that a planned output can be judged too."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from mlaquant.checkpoint.files import CONFIG
+from mlaquant.checkpoint.location import Location
 from mlaquant.config.target import TargetConfig
 from mlaquant.engines.check.agreement import agreement_faults
 from mlaquant.engines.check.as_saved import as_read
 from mlaquant.engines.check.configs import Quantization, ReadConfig, read_quantization, side_file_faults
-from mlaquant.engines.check.launch import launch_faults
+from mlaquant.engines.check.deployments import deployments
 from mlaquant.engines.check.modules import Model, gather
-from mlaquant.engines.check.placing import placement_faults
+from mlaquant.engines.check.placing import as_written, placement_faults
 from mlaquant.engines.check.quirks import quirk_faults
 from mlaquant.engines.check.shards import Contents
 from mlaquant.engines.check.structure import structure_faults, type_faults
+from mlaquant.engines.deployment import Deployment
+from mlaquant.engines.judge import Verdict, deployment_faults, verdicts, with_commands
+from mlaquant.engines.launch import Launch
+from mlaquant.engines.split_rules import SplitDeployment
 from mlaquant.models import FAMILIES, FAMILY_KEY, Architecture, text_config
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
@@ -28,9 +34,22 @@ class Inspection:
         self.quantization: Quantization | None = None
         """None if the tensors could not be checked."""
         self.not_checked: list[str] = []
+        self.split: SplitDeployment | None = None
+        """That on disk, or one that is set here because it is about to be written."""
+        self._deployment: Deployment | None = None
 
     def faults(self) -> Iterator[Fault]:
         return self.in_disk_names(self._faults())
+
+    def verdicts(self, faults: Iterable[Fault], source: Location) -> dict[str, Verdict]:
+        """With a command for each engine, if the model is known. `faults` hold those of `faults()`."""
+        found = verdicts(faults)
+        if not self._deployment:
+            return found
+        launch = Launch.of(self._deployment, source)
+        if self.split:
+            launch = replace(launch, model=shlex.quote(self.split.folder), nodes=self.split.nodes)
+        return with_commands(found, launch)
 
     def in_disk_names(self, faults: Iterable[Fault]) -> Iterator[Fault]:
         """Rules use the common names, and users know the checkpoint's."""
@@ -62,13 +81,22 @@ class Inspection:
         if architecture:
             yield from structure_faults(model, architecture)
             yield from agreement_faults(model, architecture, quantization)
-            yield from launch_faults(model, architecture, quantization, self._target)
-            if contents.split:
-                yield from placement_faults(contents.split, architecture, self._target)
+            yield from self._limit_faults(architecture, quantization)
         else:
             self.not_checked.append("Experts, shapes, fused groups, ignore lists, MTP and the engines' limits")
         if quantization.unread:
             self.not_checked.append("Quantized matrices, their scales and the ignore lists: the format is unknown")
+
+    def _limit_faults(self, architecture: Architecture, quantization: Quantization) -> Iterator[Fault]:
+        found = deployments(self.model, architecture, quantization, self._target)
+        if not self.split and self._contents.split:
+            self.split = as_written(self._contents.split, architecture, self._target)
+        if self.split:
+            found = list(map(self.split.spread, found))
+            yield from placement_faults(self.split)
+        self._deployment = found[0]
+        for deployment in found:
+            yield from deployment_faults(deployment)
 
     def _config_faults(self, required: bool) -> Iterator[Fault]:
         model = self.model

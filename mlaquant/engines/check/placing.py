@@ -10,7 +10,7 @@ from mlaquant.models import Architecture
 from mlaquant.utils.faults import Fault
 
 
-def placement_faults(split: SplitManifest, architecture: Architecture, target: TargetConfig) -> Iterator[Fault]:
+def as_written(split: SplitManifest, architecture: Architecture, target: TargetConfig) -> SplitDeployment:
     # A rank's own folder is judged as that, though nodes have folders too.
     per_node = None if split.serves and len(split.serves) == 1 else split.ranks_per_node
     layout = SplitLayout(
@@ -20,11 +20,15 @@ def placement_faults(split: SplitManifest, architecture: Architecture, target: T
         ranks_per_node=per_node,
         all_experts=split.all_experts,
     )
-    deployment = SplitDeployment(layout, architecture, target)
-    if target.ep not in (None, split.ranks) and not _also_serves(deployment, target.ep):
-        effect = "ranks would look for experts that their folders lack, and leave them uninitialised"
-        yield Fault(RULE, f"--ep {target.ep}", effect, FIX, detail=f"the split is for {split.ranks} ranks")
-    yield from (fault for fault in deployment.faults() if fault.blocks)
+    return SplitDeployment(layout, architecture, target)
+
+
+def placement_faults(split: SplitDeployment) -> Iterator[Fault]:
+    asked, ranks = split.target.ep, split.layout.ranks
+    if asked and asked != ranks and not _also_serves(split, asked):
+        effect = f"the split is for {ranks} ranks: others would leave the experts that their folders lack uninitialised"
+        yield Fault(RULE, f"--ep {asked}", effect, FIX)
+    yield from split.faults()
 
 
 def _also_serves(deployment: SplitDeployment, ranks: int) -> bool:

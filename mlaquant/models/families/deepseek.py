@@ -1,5 +1,7 @@
 """DeepSeek V2, V3 and V3.2. The engines build every near relative with the same classes."""
 
+# ruff: noqa: RUF001 (its tokens are spelled with wide bars)
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -7,12 +9,28 @@ from mlaquant.models.architecture import Architecture
 from mlaquant.models.config import Config
 from mlaquant.models.family import Family
 from mlaquant.models.linears import MLA, MLPS
+from mlaquant.models.parsers import Parser
 from mlaquant.models.rewrites import Rewrite
 from mlaquant.utils.engine_names import ON_SGLANG, SERVING, VLLM
-from mlaquant.utils.faults import Fault
+from mlaquant.utils.faults import Fault, launch_with
 
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 EVERY_LAYER = {"moe_layer_freq": 1}
+
+DEEPSEEK_TOKENIZER = ("<｜begin▁of▁sentence｜>",)
+"""It marks the releases that have code in the place of a chat template."""
+KIMI_TOOLS = (Parser(("<|tool_calls_section_begin|>",), "kimi_k2", "kimi_k2"),)
+GLM_TOOLS = (Parser(("}<arg_key>",), "glm47", "glm47"), Parser(("<arg_key>",), "glm45", "glm"))
+GLM_REASONING = (Parser(("[gMASK]", "<think>"), "glm45", "glm45"),)
+_V31_TOOLS = Parser(("<｜tool▁sep｜>",), "deepseek_v31", "deepseekv31")
+# Kimi and GLM can be renamed to V3, and keep their templates.
+_TOOLS = (Parser(("<｜tool▁sep｜>", "```json"), "deepseek_v3", "deepseekv3"), _V31_TOOLS, *KIMI_TOOLS, *GLM_TOOLS)
+_REASONING = (
+    Parser(("<｜Assistant｜>", "thinking"), "deepseek_v3", "deepseek-v3"),
+    Parser(("<｜Assistant｜>", "</think>"), "deepseek_r1", "deepseek-r1"),
+    Parser(("<|im_middle|>", "<think>"), "kimi_k2", "kimi_k2"),
+    *GLM_REASONING,
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +40,8 @@ class Deepseek(Family):
 
     def assumed_keys(self, saved: Config) -> Config:
         routing = SIGMOID_ROUTING if self.routing["scoring_func"] == "sigmoid" else {}
-        return {key: value for key, value in (routing | EVERY_LAYER).items() if key not in saved}
+        assumed = routing | EVERY_LAYER | {"pad_token_id": None}
+        return {key: value for key, value in assumed.items() if key not in saved}
 
     def config_faults(self, model: Architecture) -> Iterator[Fault]:
         config, readers = model.config, (VLLM,) if self.own_sglang_class else SERVING
@@ -55,10 +74,20 @@ class Deepseek(Family):
         if config.get("index_topk", 0) is None:
             effect = "vLLM turns sparse attention on wherever the key exists, and then fails on its value"
             yield Fault("config-sparse-attention", "index_topk", effect, "remove the key", (VLLM,), detail="null")
+        if config.get("model_type") == "deepseek_v32" and config.get("architectures") == [self.classes[0]]:
+            advice = "launch with {}: under V3's class it does not pick V3.2's chat encoding"
+            yield launch_with("family-class", "architectures", advice, VLLM, "--tokenizer-mode deepseek_v32")
 
 
 _CLASSES = ("DeepseekV3", "DeepseekV2", "DeepseekV32", "Glm4MoeLite", "GlmMoeDsa")
-V3 = Deepseek("DeepSeek V3", MLA | MLPS, classes=tuple(f"{name}ForCausalLM" for name in _CLASSES))
+V3 = Deepseek(
+    "DeepSeek V3",
+    MLA | MLPS,
+    classes=tuple(f"{name}ForCausalLM" for name in _CLASSES),
+    has_draft_class=True,
+    tool_parsers=_TOOLS,
+    reasoning_parsers=_REASONING,
+)
 
 _V32_NOTES = (
     "model_type stays deepseek_v32 and the indexer stays. Under deepseek_v3, transformers would attend to every "
@@ -72,6 +101,7 @@ FAMILIES = {
         V3,
         title="DeepSeek V2",
         routing={"scoring_func": "softmax"},
+        has_draft_class=False,
         engine_count_keys=V3.expert_count_keys,
         why_no_rewrite="it routes by softmax, and transformers' V3 always routes by sigmoid and a bias",
     ),
@@ -79,6 +109,8 @@ FAMILIES = {
     "deepseek_v32": replace(
         V3,
         title="DeepSeek V3.2",
+        tool_parsers=(_V31_TOOLS, Parser(DEEPSEEK_TOKENIZER, "deepseek_v32", "deepseekv32")),
+        reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v3", "deepseek-v3"),),
         engine_count_keys=V3.expert_count_keys,
         rewrites={"deepseek_v3": Rewrite("deepseek_v32", sparse=True, notes=_V32_NOTES)},
     ),

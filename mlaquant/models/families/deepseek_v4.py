@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from mlaquant.models.architecture import Architecture
 from mlaquant.models.config import Config
+from mlaquant.models.families.deepseek import DEEPSEEK_TOKENIZER
 from mlaquant.models.family import Family, StaleKey, layer_kinds
 from mlaquant.models.linears import Linear, Role, mlp_linears
 from mlaquant.models.names import EMBEDDING, NUMBERED, Naming, layer_prefix, under
+from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import QuantizedModules, Quirks
 from mlaquant.models.shapes import Shapes, layer_tensors, prefixed, weights_of
 from mlaquant.utils.engine_names import ENGINES, ON_SGLANG, SERVERS, SGLANG, VLLM
@@ -97,6 +99,10 @@ class DeepseekV4(Family):
             yield "compress_ratios", ratios + of_mtp, () if listed[: len(ratios)] == ratios else ENGINES
             yield "num_hash_layers", sum(_HASH_TABLE in layer for layer in layers), ENGINES
 
+    def speculates(self, model: Architecture) -> bool:
+        """Later releases have a DSpark draft under the MTP layer's names."""
+        return bool(model.mtp_layers) and "dspark_block_size" not in model.config
+
     def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
         if not quantized.modelopt or set(quantized.four_bit) != {Role.EXPERT} or quantized.has_plain_experts:
             effect = (
@@ -109,8 +115,8 @@ class DeepseekV4(Family):
             advice = "launch with {}; for V4, other backends need the input scales of --format nvfp4"
             yield launch_with("family-class", "moe_quant_algo", advice, VLLM, "--moe-backend marlin")
         if not quantized.fp8:
-            advice = "set SGLANG_OPT_FP8_WO_A_GEMM=0, or quantize with --rest fp8: by default it needs wo_a in FP8"
-            yield Fault("family-class", "ignored_layers", advice, "set that variable", (SGLANG,), blocks=False)
+            advice = "set {}, or quantize with --rest fp8: by default it needs wo_a in FP8"
+            yield launch_with("family-class", "ignored_layers", advice, SGLANG, variable="SGLANG_OPT_FP8_WO_A_GEMM=0")
 
 
 def _compressor(prefix: str, rows: int, head_dim: int, hidden: int) -> Shapes:
@@ -174,6 +180,8 @@ FAMILIES = {
         counts_dense_layers=False,
         routing={"scoring_func": "sqrtsoftplus"},
         native_attention=False,
+        tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseekv4"),),
+        reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseek-v4"),),
         quirks=Quirks(
             fuses_attention=True,
             experts_beside_fp8=True,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlaquant.models.families.deepseek import EVERY_LAYER, SIGMOID_ROUTING, V3
+from mlaquant.models.families.deepseek import EVERY_LAYER, GLM_REASONING, GLM_TOOLS, SIGMOID_ROUTING, V3
 from mlaquant.models.family import Family
 from mlaquant.models.linears import GQA, MLPS
 from mlaquant.models.quirks import Quirks
@@ -27,7 +27,14 @@ _FLASH_DEFAULTS = EVERY_LAYER | {
 _FLASH_AS_V3 = Rewrite("deepseek_v3", removed=("auto_map",), assumed=SIGMOID_ROUTING, defaults=_FLASH_DEFAULTS)
 
 FAMILIES = {
-    "glm4_moe": Family("GLM-4.5 to 4.7", GQA | MLPS, classes=("Glm4MoeForCausalLM",)),
+    "glm4_moe": Family(
+        "GLM-4.5 to 4.7",
+        GQA | MLPS,
+        classes=("Glm4MoeForCausalLM",),
+        has_draft_class=True,
+        tool_parsers=GLM_TOOLS,
+        reasoning_parsers=GLM_REASONING,
+    ),
     "glm4_moe_lite": replace(
         V3,
         title="GLM-4.7-Flash",

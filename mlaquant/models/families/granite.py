@@ -2,6 +2,7 @@
 
 from mlaquant.models.family import Family
 from mlaquant.models.linears import GQA
+from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import Quirks
 
 FAMILIES = {
@@ -18,7 +19,8 @@ FAMILIES = {
         residual_key="residual_multiplier",
         routing={"scoring_func": "softmax", "norm_topk_prob": True},
         ties_head=True,
-        movable_experts=False,
-        quirks=Quirks(transformers_maps_experts=False),
+        moves_experts=(),
+        tool_parsers=(Parser(("<|tool_call|>",), "granite", ""),),
+        quirks=Quirks(sglang_attention_dp=False, transformers_maps_experts=False),
     ),
 }

@@ -20,12 +20,15 @@ _AS_V3 = Rewrite("deepseek_v3", removed=("auto_map",), assumed=SIGMOID_ROUTING, 
 _UNWRAPPED = replace(_AS_V3, wrapper=Wrapper("language_model", TOWERS, ("kimi_k2", "deepseek_v3")))
 
 FAMILIES = {
-    "kimi_k2": replace(V3, title="Kimi K2", build_as="deepseek_v3", rewrites={"deepseek_v3": _AS_V3}),
+    "kimi_k2": replace(
+        V3, title="Kimi K2", has_draft_class=False, build_as="deepseek_v3", rewrites={"deepseek_v3": _AS_V3}
+    ),
     "kimi_k25": replace(
         V3,
         title="Kimi K2.5",
         classes=("KimiK25ForConditionalGeneration",),
         towers=TOWERS,
+        has_draft_class=False,
         naming=Naming(WRAPPED),
         respellings={
             r"^language_model\.(model\.blocks|layers)\.": "language_model.model.layers.",
@@ -36,6 +39,7 @@ FAMILIES = {
         build_as="deepseek_v3",
         text_model="deepseek_v3",
         quirks=Quirks(
+            vllm_reads_mla_scales=True,
             sglang_naming=Naming(),  # it builds the decoder without its prefix
             transformers_naming=Naming(under("model.language_model.") | {x: f"model.{x}" for x in TOWERS}),
         ),

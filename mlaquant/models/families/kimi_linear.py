@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from mlaquant.models.architecture import Architecture
 from mlaquant.models.config import Config
+from mlaquant.models.families.deepseek import KIMI_TOOLS
 from mlaquant.models.families.kimi_k2 import TOWERS, WRAPPED
 from mlaquant.models.family import Family
 from mlaquant.models.linears import MLA, MLPS, Role
 from mlaquant.models.names import NUMBERED, Naming
+from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import QuantizedModules, Quirks
 from mlaquant.models.shapes import Shapes
 from mlaquant.utils.engine_names import SGLANG
@@ -64,6 +66,7 @@ class KimiK3(KimiLinear):
             yield Fault("family-class", "quant_method", effect, "quantize to NVFP4 in the modelopt layout", (SGLANG,))
 
 
+_K3_PARSERS = (Parser((), "kimi_k3", "kimi_k3"),)
 _LINEAR = KimiLinear(
     "Kimi Linear",
     MLA | MLPS,
@@ -79,7 +82,9 @@ _LINEAR = KimiLinear(
     joined={"self_attn.conv1d.weight": tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv")},
     engine_count_keys=("num_experts", "num_local_experts"),
     native_attention=False,
-    quirks=Quirks(fuses_attention=True, sglang_naming=Naming(), sglang_unnamed_shared=True),
+    moves_experts=(),
+    tool_parsers=KIMI_TOOLS,
+    quirks=Quirks(fuses_attention=True, sglang_naming=Naming(), sglang_unnamed_shared=True, sglang_attention_dp=False),
     why_no_rewrite="most of its layers use linear attention, which DeepSeek's code does not have",
 )
 
@@ -102,6 +107,9 @@ FAMILIES = {
         naming=replace(_LINEAR.naming, outer=WRAPPED),
         expert_input_key="routed_expert_hidden_size",
         runs=False,
-        quirks=Quirks(fuses_attention=True, sglang_naming=Naming(), sglang_maps_gate_up=True),
+        moves_experts=(SGLANG,),  # vLLM does only with its MegaMoE backend
+        tool_parsers=_K3_PARSERS,
+        reasoning_parsers=_K3_PARSERS,
+        quirks=Quirks(fuses_attention=True, sglang_naming=Naming(), sglang_maps_gate_up=True, needs_modelopt=True),
     ),
 }

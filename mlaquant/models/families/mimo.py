@@ -7,12 +7,17 @@ from mlaquant.models.attention import gqa
 from mlaquant.models.config import Config, LenientConfig
 from mlaquant.models.family import Family, layer_kinds
 from mlaquant.models.linears import GQA, Role, mlp_linears
+from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import Quirks
 from mlaquant.models.shapes import Shapes, layer_tensors, mtp_modules, prefixed, weights_of
 
 _SINK = "self_attn.attention_sink_bias"
 _MTP_LAYERS = 3
 """The release has these, and its config does not count them."""
+# vLLM's parser takes thinking to be on unless it is told, and the template takes it to be off.
+_REASONING = Parser(
+    ("enable_thinking",), """mimo --default-chat-template-kwargs '{"enable_thinking": false}'""", "mimo"
+)
 
 
 class Mimo(Family):
@@ -43,6 +48,9 @@ class Mimo(Family):
         for index in range(model.mtp_layers or _MTP_LAYERS):
             tensors |= prefixed(f"model.mtp.layers.{index}.", layer)
         return tensors
+
+    def speculates(self, model: Architecture) -> bool:
+        return True
 
     def _from_transformers(self, saved: Config) -> Config:
         full, sliding = (saved["rope_parameters"][f"{kind}_attention"] for kind in ("full", "sliding"))
@@ -97,6 +105,8 @@ FAMILIES = {
         renames={_SINK: "self_attn.sinks"},
         respellings={r"self_attn\.sinks$": _SINK},
         counts_dense_layers=False,
+        tool_parsers=(Parser(("<function=",), "mimo", "mimo"),),
+        reasoning_parsers=(_REASONING,),
         quirks=Quirks(sglang_maps_gate_up=True),
     ),
 }

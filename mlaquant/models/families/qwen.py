@@ -8,6 +8,7 @@ from mlaquant.models.attention import gqa
 from mlaquant.models.family import Family
 from mlaquant.models.linears import GQA, MLPS, Linear, Role, mlp_linears
 from mlaquant.models.names import Naming, under
+from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import Quirks
 from mlaquant.models.shapes import Shapes, layer_tensors, mlp, mtp_modules, prefixed, weights_of
 
@@ -42,6 +43,11 @@ class Qwen35(Family):
         return tensors
 
 
+_TOOLS = (Parser(("<function=",), "qwen3_coder", "qwen3_coder"), Parser(("<tool_call>",), "hermes", "qwen"))
+_REASONING = (
+    Parser(("enable_thinking",), "qwen3", "qwen3"),
+    Parser((r"assistant\n<think>",), "deepseek_r1", "qwen3-thinking"),  # the prompt always opens it
+)
 _QKVZ = Linear(Role.RECURRENT, "outputs", "input_layernorm", ("in_proj_qkvz",))
 _DELTA_NET = {
     "linear_attn.in_proj_qkv": _QKVZ,
@@ -62,7 +68,10 @@ _TEXT = Qwen35(
     routing={"scoring_func": "softmax", "norm_topk_prob": True},
     native_attention=False,
     ties_head=True,
-    quirks=Quirks(fuses_attention=True),
+    has_draft_class=True,
+    tool_parsers=_TOOLS,
+    reasoning_parsers=_REASONING,
+    quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, in_sglang_kt=False),
 )
 
 FAMILIES = {
@@ -72,6 +81,8 @@ FAMILIES = {
         classes=("Qwen3MoeForCausalLM",),
         qk_norm=True,
         routing={"scoring_func": "softmax"},
+        tool_parsers=_TOOLS,
+        reasoning_parsers=_REASONING,
         quirks=Quirks(vllm_quantizes_router=True, sglang_maps_gate_up=True),
     ),
     "qwen3_5_moe": replace(

@@ -16,15 +16,16 @@ from mlaquant.checkpoint.output.folder import check_destination
 from mlaquant.checkpoint.output.writer import write_output
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.side_files.card import copied_card
-from mlaquant.checkpoint.split_manifest import Shard, SplitManifest, rank_folder
+from mlaquant.checkpoint.split_manifest import Shard, SplitManifest, node_folder, rank_folder
 from mlaquant.checkpoint.split_reader import expert_places
 from mlaquant.config.options import File, keywords_from
 from mlaquant.config.split import SplitConfig
 from mlaquant.config.target import TargetConfig
-from mlaquant.engines.check.checker import verdicts_of
+from mlaquant.engines import Verdict
+from mlaquant.engines.check.checker import split_verdicts
 from mlaquant.engines.eplb import Loads, rank_loads
 from mlaquant.engines.placement import SplitLayout
-from mlaquant.engines.split_rules import Launch, SplitDeployment
+from mlaquant.engines.split_rules import SplitDeployment
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.models import layer_prefix
 from mlaquant.transforms.copy_job import CopyStep, identity_of, provenance_of
@@ -49,7 +50,7 @@ class SplitResult:
     """Of shards on the disk, with linked ones counted once."""
     imbalance: float | None
     """The busiest rank's load over the mean, averaged over layers; None where no load is known."""
-    engines: dict[str, Launch]
+    engines: dict[str, Verdict]
     nothing_to_do: bool
 
 
@@ -57,19 +58,19 @@ class SplitResult:
 def split(checkpoint: File, output: File, *, progress: Progress | None = None, **options: Any) -> SplitResult:
     """Write a folder for each rank: the shared tensors, its own experts' weights, and every expert's scales."""
     asked = SplitConfig.of(options)
-    layout = asked.part(SplitLayout)
     folder, location = Path(output).expanduser(), locate(checkpoint)
     check_destination(folder, location.folder)
     _, architecture = read_config(location)
-    deployment = SplitDeployment.of(layout, architecture, asked.part(TargetConfig))
+    deployment = SplitDeployment.of(asked.part(SplitLayout), architecture, asked.part(TargetConfig))
+    layout = deployment.layout
+    if layout.nodes == 1:
+        deployment = replace(deployment, folder=str(folder.absolute() / node_folder(0)))
     with nullcontext() if location.repo else _collector_paused():  # a download takes long, and leaves cycles
         source = open_checkpoint(location)
         loads = _find_loads(source, layout)
-        scaled = any(x.name.endswith(".input_scale") and ".experts." in x.name for x in source.activation_scales)
-        deployment = replace(deployment, scaled_inputs=scaled)
-        launched = TargetConfig(tp=deployment.tp, ep=layout.ranks, eplb=asked.eplb or bool(layout.redundant))
         places = expert_places(tensors := source.tensors(), architecture)
-        launches = deployment.launches(verdicts_of(source, tensors, places, launched), loads is not None)
+        launches = split_verdicts(source, tensors, places, replace(deployment, has_loads=loads is not None))
+        deployment.require_target(launches)
 
         first = f"{architecture.family.experts}.0.up_proj.weight"
         sparse = {layer for layer in range(architecture.layers) if layer_prefix(layer) + first in source.weights}

@@ -1,25 +1,23 @@
-"""The table of engine rules that `quantize` obeys, applied to the tensors on disk."""
+"""The tensors on disk, as what the engines' rules ask about."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from mlaquant.config.target import TargetConfig
 from mlaquant.engines import Deployment
 from mlaquant.engines.check.configs import Quantization
 from mlaquant.engines.check.modules import INPUT_SCALES, Model, Module
-from mlaquant.engines.rules import deployment_faults
 from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 from mlaquant.models import Architecture, Role
 from mlaquant.utils.engine_names import VLLM
-from mlaquant.utils.faults import Fault
 
 
-def launch_faults(
+def deployments(
     model: Model, architecture: Architecture, quantization: Quantization, target: TargetConfig
-) -> Iterator[Fault]:
+) -> list[Deployment]:
+    """One for each 4-bit scheme. That of the routed experts comes first."""
     declared = quantization.by_engine.get(VLLM)
     layout = MODELOPT if declared and declared.method == MODELOPT else COMPRESSED_TENSORS
     schemes: dict[Scheme, dict[str, tuple[int, ...]]] = defaultdict(dict)
@@ -39,20 +37,22 @@ def launch_faults(
                 in_fp8[module.name] = weight.shape
     if declared and declared.experts:  # V4's draft layer is built as released
         in_fp8 = {name: shape for name, shape in in_fp8.items() if not architecture.mtp_prefix(name)}
+    routed = {name: unit[0] for name, unit in model.units.items() if unit[0].role is Role.EXPERT}
+    drafts = [module for name, module in model.modules.items() if architecture.mtp_prefix(name) and module.weight]
+    if architecture.family.quirks.experts_beside_fp8:  # its draft is built with packed experts
+        drafts = [module for module in drafts if ".experts." in module.name and isinstance(module.weight, Packed)]
     common = Deployment(
-        architecture,
-        BF16.scheme(layout),
-        {},
-        tuple(dict.fromkeys(plain_experts)) if schemes else (),
-        target.tp or 1,
-        target.ep or 1,
-        target.eplb,
-        in_fp8,
-        bool(declared and declared.kv_cache),
-        architecture.config.number("num_key_value_heads"),
+        architecture=architecture,
+        scheme=BF16.scheme(layout),
+        in_fp8=in_fp8,
+        plain_experts=tuple(dict.fromkeys(plain_experts)) if schemes else (),
+        mixed_experts=len({x.storage for name, x in routed.items() if not architecture.mtp_prefix(name)}) > 1,
+        kv_cache=bool(declared and declared.kv_cache),
+        has_mtp=bool(drafts),
+        **target.parallelism,
     )
-    for deployment in [replace(common, scheme=x, quantized=shapes) for x, shapes in schemes.items()] or [common]:
-        yield from deployment_faults(deployment)
+    found = [replace(common, scheme=scheme, quantized=shapes) for scheme, shapes in schemes.items()]
+    return sorted(found, key=lambda deployment: not deployment.routed) or [common]
 
 
 def _scheme(module: Module, weight: Packed, per_row: bool) -> Scheme:

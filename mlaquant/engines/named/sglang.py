@@ -1,0 +1,108 @@
+"""SGLang 1.0.1. Its `--tp-size` counts all ranks, and divides the dense and shared MLPs whatever attention does."""
+
+from collections.abc import Iterator
+
+from mlaquant.engines.deployment import Deployment
+from mlaquant.engines.engine import Engine
+from mlaquant.engines.launch import Launch, flag
+from mlaquant.engines.rules import balancing_faults, parallel_faults
+from mlaquant.formats.scheme import MODELOPT
+from mlaquant.models import Role, split_layer
+from mlaquant.utils.engine_names import SGLANG
+from mlaquant.utils.errors import first_of
+from mlaquant.utils.faults import Fault, launch_with
+
+SERVER = "python -m sglang.launch_server --model-path"
+
+
+def _faults(d: Deployment) -> Iterator[Fault]:
+    yield from parallel_faults(d, mlp_ranks=d.ranks, expert_ranks=d.ranks // d.ep)
+    yield from _expert_parallel(d)
+    if d.eplb:
+        yield from balancing_faults(d, SGLANG)
+    if d.routed:
+        yield from _moe_kernels(d)
+    yield from linear_faults(d, d.ranks)
+    yield from _shared_experts(d)
+    if not d.support.absorbs:
+        yield from absorbing_faults(d)
+    if d.quantized and d.in_fp8 and d.scheme.layout != MODELOPT:
+        advice = "block FP8 needs a GPU of compute capability 8.9 or later"
+        yield Fault("fp8-blocks", next(iter(d.in_fp8)), advice, "on older GPUs, store these in BF16", blocks=False)
+    drafts = [module for module in d.quantized if d.architecture.mtp_prefix(module)]
+    if d.scheme.layout == MODELOPT and not d.in_fp8 and drafts:
+        problem = "under the modelopt layout it builds MTP layers unquantized, so speculation fails"
+        yield Fault("mtp-quantized", drafts[0], problem, "keep the MTP layer in BF16, or use compressed-tensors")
+
+
+def _expert_parallel(d: Deployment) -> Iterator[Fault]:
+    family, experts = d.architecture.family, d.architecture.experts
+    if d.ep > d.tp and not family.quirks.sglang_attention_dp:
+        problem = f"its class for {family.title} divides attention among all ranks, so --tp must equal --ep {d.ep}"
+        yield Fault("expert-parallel", "--tp", problem, f"use --tp {d.ep}")
+    spare = d.redundant or -experts % d.ep
+    if spare and SGLANG in family.moves_experts:
+        advice = f"launch with {{}}, which gives each of {d.ep} ranks as many experts"
+        yield launch_with("expert-parallel", "--ep", advice, SGLANG, f"--ep-num-redundant-experts {spare}")
+    elif spare and not d.redundant:
+        problem = f"--ep {d.ep} does not divide the {experts} experts, and it replicates none of {family.title}"
+        yield Fault("expert-parallel", "--ep", problem, "choose another --ep")
+
+
+def _moe_kernels(d: Deployment) -> Iterator[Fault]:
+    hidden, width = d.architecture.expert_inputs, d.architecture.expert_width / (d.ranks // d.ep)
+    if width % 64 or hidden % 128:  # unlike vLLM, it pads nothing for Marlin
+        needs = f"a hidden size divisible by 128, not {hidden}"
+        if width % 64:
+            needs = f"an expert width per rank divisible by 64, not {width:g}"
+            needs += " (an --ep as large as --tp leaves experts whole)" * (d.ranks > d.ep)
+        problem = f"its Marlin MoE kernel needs {needs}"
+        if d.scheme.group_size in d.support.triton_groups:
+            advice = f"launch with {{}}: {problem}"
+            yield launch_with("moe-kernel", "hidden_size", advice, SGLANG, "--moe-runner-backend triton")
+        else:
+            subject = d.architecture.family.expert_width_key if width % 64 else "hidden_size"
+            yield Fault("moe-kernel", subject, problem, "raise --ep, lower --tp, or quantize to INT4")
+    if d.scheme.layout == MODELOPT and not d.scheme.static_inputs:
+        advice = "launch with {}; otherwise it rounds the activations to FP4 too, on Blackwell"
+        yield launch_with("moe-kernel", "quant_algo", advice, SGLANG, "--moe-runner-backend marlin")
+
+
+def linear_faults(d: Deployment, mlp_ranks: int) -> Iterator[Fault]:
+    uneven, tile = {}, d.support.sglang_linear_tile
+    for module, (_, inputs) in d.quantized.items():
+        if (linear := d.architecture.linear(module)) and linear.role is not Role.EXPERT:
+            ranks = d.ranks_sharing(module, mlp_ranks, 1) if linear.split == "inputs" else 1
+            if inputs % (ranks * tile) and not inputs % (ranks * d.scheme.group_size):
+                uneven[module] = f"{module} has {inputs // ranks} inputs on a rank"
+    if uneven:
+        problem = f"{first_of(uneven.values())}, and its {d.scheme.format.title} kernel needs a multiple of {tile}"
+        yield Fault("tensor-parallel", next(iter(uneven)), problem, "choose another --tp, or use --exclude")
+
+
+def _shared_experts(d: Deployment) -> Iterator[Fault]:
+    plain_layers = {split_layer(module)[0] for module in d.plain_experts}
+    if modules := [module for module in d.having(Role.SHARED) if split_layer(module)[0] in plain_layers]:
+        advice = "launch with {}: a layer's shared and routed experts differ in format"
+        yield launch_with("shared-experts", modules[0], advice, SGLANG, "--disable-shared-experts-fusion")
+
+
+def absorbing_faults(d: Deployment) -> Iterator[Fault]:
+    if modules := d.having(Role.KV_B):
+        problem = f"MLA cannot absorb {first_of(modules)} in {d.scheme.format.title} (use --exclude '*kv_b_proj')"
+        yield Fault("absorbed-attention", modules[0], problem, "quantize again, leaving kv_b_proj out")
+
+
+def _command(launch: Launch) -> str:
+    d = launch.deployment
+    words = [flag("--tp-size", d.ranks), flag("--ep-size", d.ep), flag("--attn-dp-size", d.ranks // d.tp)]
+    words.append("--enable-eplb" * (d.eplb and d.ep > 1))
+    if launch.nodes > 1:
+        words.append(f'--nnodes {launch.nodes} --node-rank "$NODE" --dist-init-addr "$HEAD:20000"')
+    words.append(flag("--tool-call-parser", launch.tool_parser.sglang))
+    words.append(flag("--reasoning-parser", launch.reasoning_parser.sglang))
+    words.append("--speculative-algorithm NEXTN" * d.speculates)
+    return launch.line(SERVER, launch.model, *words)
+
+
+ENGINE = Engine("SGLang", _faults, _command)

@@ -1,0 +1,73 @@
+"""vLLM 0.36. Under expert parallelism it spreads whole experts over all its tensor- and data-parallel ranks."""
+
+import json
+import shlex
+from collections.abc import Iterator
+
+from mlaquant.engines.deployment import Deployment
+from mlaquant.engines.engine import Engine
+from mlaquant.engines.launch import Launch, flag
+from mlaquant.engines.rules import balancing_faults, parallel_faults
+from mlaquant.formats.scheme import MODELOPT
+from mlaquant.utils.engine_names import VLLM
+from mlaquant.utils.faults import Fault, launch_with
+
+
+def _faults(d: Deployment) -> Iterator[Fault]:
+    if 1 < d.ep < d.tp:
+        problem = f"it spreads the experts over all ranks, so --ep {d.ep} cannot be less than --tp {d.tp}"
+        yield Fault("expert-parallel", "--ep", problem, f"use --ep {d.tp}")
+    yield from parallel_faults(d, mlp_ranks=d.tp, expert_ranks=1 if d.ep > 1 else d.tp)
+    if _balances(d):
+        yield from balancing_faults(d, VLLM)
+        yield from _balancing_backend(d) if d.routed else ()
+    if d.routed and (hidden := d.architecture.expert_inputs) % (tile := d.support.marlin_tile):
+        problem = f"the Marlin MoE kernel needs a hidden size divisible by {tile}, not {hidden}"
+        yield Fault("moe-kernel", "hidden_size", problem, "use another format or engine")
+
+
+def _balances(d: Deployment) -> bool:
+    """It has replicas only under EPLB."""
+    return d.eplb or bool(d.redundant)
+
+
+def _balancing_backend(d: Deployment) -> Iterator[Fault]:
+    title, fix = d.scheme.format.title, "quantize to NVFP4 with --layout modelopt, or drop --eplb"
+    if d.scheme.layout == MODELOPT:
+        if d.scheme.static_inputs and (d.redundant or d.architecture.experts % d.ep):
+            # Its own CUTLASS kernel would keep W4A4, but needs Blackwell and fails on a BF16 layer, such as MTP's.
+            advice = "launch with {}, which keeps activations in 16 bits: FlashInfer's kernels lack replicas' scales"
+            yield launch_with("eplb", "--eplb", advice, VLLM, "--moe-backend marlin")
+    elif d.scheme.static_inputs:
+        advice = "launch with {}: EPLB on W4A4 in this layout needs it, and so a GPU of compute capability 10"
+        yield launch_with("eplb", "--eplb", advice, VLLM, "--moe-backend flashinfer_trtllm")
+    elif d.support.triton_groups:
+        yield launch_with("eplb", "--eplb", f"launch with {{}}: EPLB on {title} needs it", VLLM, "--moe-backend triton")
+    else:
+        problem = f"EPLB does not run on weight-only {title} in the compressed-tensors layout (use --layout modelopt)"
+        yield Fault("eplb", "--eplb", problem, fix)
+
+
+def _command(launch: Launch) -> str:
+    d = launch.deployment
+    words = [flag("--tensor-parallel-size", d.tp)]
+    if d.ep > 1:
+        words += [flag("--data-parallel-size", d.ep // d.tp), "--enable-expert-parallel"]
+        words.append("--enable-eplb" * _balances(d))
+    if d.redundant:
+        words.append(f"--eplb-config {_json(num_redundant_experts=d.redundant)}")
+    if launch.nodes > 1:
+        words.append(f'--nnodes {launch.nodes} --node-rank "$NODE" --master-addr "$HEAD"')
+        words.append('$([ "$NODE" -eq 0 ] || echo --headless)')
+    words.append(flag("--enable-auto-tool-choice --tool-call-parser", launch.tool_parser.vllm))
+    words.append(flag("--reasoning-parser", launch.reasoning_parser.vllm))
+    if d.speculates:
+        words.append(f"--speculative-config {_json(method='mtp', num_speculative_tokens=1)}")
+    return launch.line("vllm serve", launch.model, *words)
+
+
+def _json(**settings: object) -> str:
+    return shlex.quote(json.dumps(settings))
+
+
+ENGINE = Engine("vLLM", _faults, _command)
