@@ -95,14 +95,18 @@ class ActivationQuantizer:
         self._rules[place] = rule
 
     def _add_cache(self, checkpoint: Checkpoint, scales: Mapping[str, float]) -> None:
-        missing = []
+        family, missing = checkpoint.architecture.family, []
+        if family.is_mla and not family.quirks.vllm_reads_mla_scales:
+            if any(scale != 1 for place, scale in scales.items() if place.endswith((".k", ".v"))):
+                self.caveats.append("vLLM drops the scales of MLA's FP8 cache and uses 1, and so does this")
+            scales = {}
         for layer in checkpoint.architecture.cached_layers:
             for part in "kv":
                 place = f"model.layers.{layer}.self_attn.{part}"
                 if place not in scales:
                     missing.append(place)
                 self._rules[place] = Rule("fp8", scales.get(place, 1.0))
-        if missing:
+        if missing and not family.is_mla:
             self.caveats.append(
                 f"The FP8 KV cache has no scale for {first_of(missing)}; engines use 1, and so does this"
             )

@@ -28,12 +28,12 @@ def scale_steps(assignment: Assignment, cached: Iterable[int]) -> list[Scales]:
             add(f"{module}.input_scale", (), scale)
         else:
             add(f"{module}.input_global_scale", reciprocal_shape(module), scale)
-    for layer in cached:
+    # MLA gets none, so engines use 1. vLLM would drop them, and SGLang would apply them only on reading the cache.
+    for layer in () if architecture.family.is_mla else cached:
         attention = f"{layer_prefix(layer)}self_attn"
         for part in "kv":
-            scale = Scale(f"{attention}.{'k' if architecture.family.is_mla else part}", FP8)
-            # For MLA, SGLang maps only modelopt's names, whatever the layout. vLLM's DeepSeek class maps none.
-            if modelopt or architecture.family.is_mla:
+            scale = Scale(f"{attention}.{part}", FP8)
+            if modelopt:
                 add(f"{attention}.{part}_proj.{part}_scale", (), scale)
             else:
                 add(f"{attention}.{part}_scale", (1,), scale)

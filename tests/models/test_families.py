@@ -277,7 +277,7 @@ def test_patterns_take_the_names_on_disk(made, out):
 def test_only_layers_with_a_cache_get_its_scales(made, data, out, name):
     quantize(made(name)[0], out, format="nvfp4", kv_cache="fp8", method="rtn", device="cpu", **data, **TRUST)
     layers = {re.search(r"layers\.(\d)", key)[1] for key in tensors_of(out) if key.endswith("k_scale")}
-    assert layers == {"2" if name == "kimi_linear" else "1"}
+    assert layers == (set() if name == "kimi_linear" else {"1"})  # MLA gets none
     assert errors_of(out) == [] and not [x for x in check(out, sample=0).findings if x.rule == "kv-scale"]
 
 

@@ -131,20 +131,18 @@ def test_a_bad_input_scale_fails_validation(toy, out, data):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_mlas_cache_gets_one_calibrated_scale_under_the_engines_names(source, out, data, layout):
+def test_mlas_cache_is_measured_at_a_scale_of_1_as_vllm_runs_it(source, out, data, text, layout):
     with editing(source) as tensors:
-        tensors["model.layers.1.self_attn.kv_a_layernorm.weight"][7] = 400
-        tensors["model.layers.0.self_attn.kv_a_proj_with_mqa.weight"][-16:] *= 100
+        tensors["model.layers.1.self_attn.kv_a_layernorm.weight"][7] = 400  # so that 448 clips
     quantize(source, out, kv_cache="fp8", layout=layout, method="rtn", **data)
-    _, seen = watched(whole_model(source), sequences_of(source, data["calibration"], 6, 64))
-    tensors = tensors_of(out)
-    first, second = (tensors[f"model.layers.{i}.self_attn.k_proj.k_scale"] for i in (0, 1))
-    assert same_bits(second, tensors["model.layers.1.self_attn.v_proj.v_scale"])
-    latent = seen["model.layers.1.self_attn.kv_a_layernorm"][1].detach().abs().max()
-    assert latent > 448 and float(second) == pytest.approx(float(latent) / 448, rel=3 * NEAR)
-    rotary = seen["model.layers.0.self_attn.kv_a_proj_with_mqa"][1][..., -16:].detach().abs().max() / 448
-    assert rotary / 1.5 < first < rotary * 1.5  # a rotation moves it by √2 at most
-    assert config_of(out)["kv_cache_scheme"]["num_bits"] == 8
+    assert config_of(out)["kv_cache_scheme"]["num_bits"] == 8 and "k_scale" not in str(list(tensors_of(out)))
+    kls = [validate(out, source, text=text, samples=2, seq_len=64).kl]
+    for scale in (1.0, 8.0):
+        with editing(out) as tensors:
+            names = (f"model.layers.{i}.self_attn.{x}_proj.{x}_scale" for i in (0, 1) for x in "kv")
+            tensors |= {name: torch.tensor(scale) for name in names}
+        kls.append((result := validate(out, source, text=text, samples=2, seq_len=64)).kl)
+    assert len(set(kls)) == 1 and result.simulated == ["kv_cache"]
 
 
 @pytest.mark.parametrize("layout, name", [("modelopt", "{0}_proj.{0}_scale"), ("compressed-tensors", "{0}_scale")])

@@ -169,21 +169,18 @@ class Values:
         for layer in sorted(x for x in held if x is not None and x < architecture.layers):
             if layer in architecture.recurrent_layers:
                 continue
-            attention, found = f"{layer_prefix(layer)}self_attn", []
+            attention = f"{layer_prefix(layer)}self_attn"
             for part in _KV_SCALES:
-                homes = [f"{attention}.{part[0]}_proj"]
-                if not is_mla:
-                    homes.append(attention)
-                if names := [modules[x].parts[part].name for x in homes if x in modules and part in modules[x].parts]:
-                    found.append(self._scalars.get(names[0]))
-                else:
+                homes = [f"{attention}.{part[0]}_proj", *([] if is_mla else [attention])]
+                names = [modules[x].parts[part].name for x in homes if x in modules and part in modules[x].parts]
+                if not names and not is_mla:
                     effect = "an FP8 KV cache is declared, but no scale has this name: 1 is used, which clips at 448"
                     fix = "calibrate with --kv-cache fp8, or serve with an unquantized cache"
                     yield Fault("kv-scale", f"{homes[0]}.{part}", effect, fix, SERVERS, blocks=False)
-            if is_mla and len({x for x in found if x and x > 0}) > 1:
-                effect = "MLA caches one latent for keys and values, but their scales differ"
-                subject, detail = f"{attention}.k_proj.k_scale", f"{found[0]:.9g} and {found[1]:.9g}"
-                yield Fault("kv-scale", subject, effect, "store the larger in both", SERVERS, False, detail)
+                elif names and is_mla and (scale := self._scalars.get(names[0], 1)) != 1:
+                    effect = "SGLang stores MLA's cache unscaled, yet its FlashMLA and TRT-LLM kernels multiply by this"
+                    fix = "remove these tensors, or quantize again, which writes none"
+                    yield Fault("kv-scale", names[0], effect, fix, ON_SGLANG, False, f"{scale:.9g}, not 1")
 
 
 def _number(dtype: str, data: memoryview) -> float:
