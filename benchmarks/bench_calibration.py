@@ -12,10 +12,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from mlaquant import quantize
-from mlaquant.algorithms import calibrated, cholesky, hessian, solver
+from mlaquant.algorithms import calibrated, cholesky, hessian, products, solver
 from mlaquant.calibrate import passes, tokens
 from mlaquant.formats import int4, nvfp4
 
@@ -46,15 +45,6 @@ def one_percent(estimate: hessian.HessianEstimate) -> hessian.Hessian:
     return hessian.Hessian(estimate.matrix, torch.full_like(estimate.noise, 0.01))
 
 
-class Tf32(TorchFunctionMode):
-    """A GPU's tensor cores on a CPU. It cuts the operands' bits off, which is worse than rounding them."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in ("bmm", "matmul"):
-            args = [(x.view(torch.int32) & -(2**13)).view(torch.float32) for x in args]
-        return function(*args, **kwargs or {})
-
-
 # Each takes one step out of the method.
 WITHOUT = {
     "nothing": [],
@@ -65,11 +55,7 @@ WITHOUT = {
     "logit-probe": [(passes, "logit_probe", sampled_labels)],
     "router-probe": [(calibrated, "ROUTER_PROBE", 0)],
     "probes": [(passes, "logit_probe", sampled_labels), (calibrated, "ROUTER_PROBE", 0)],
-    "float32-feedback": [
-        (solver, "tensor_cores", lambda _: Tf32()),
-        (cholesky, "PANEL", 64),
-        (cholesky, "_factored", cholesky.by_panels),
-    ],
+    "float32-feedback": [(x, "OPERANDS", {"cpu": torch.float16}) for x in (products, cholesky)],
     "first_token_samples": [(tokens, "FIRST_TOKEN_SHARE", 0)],
 }
 

@@ -25,10 +25,9 @@ from shapes import VOCABULARY, save_number_tokenizer, write_random_text
 from transformers import AutoModelForCausalLM, DeepseekV3Config
 
 from mlaquant import quantize
-from mlaquant.algorithms import calibrated, cholesky, solver
+from mlaquant.algorithms import calibrated, solver
 from mlaquant.calibrate import experts, layer, passes
 from mlaquant.formats import fp8
-from mlaquant.layerwise.experts import StreamedExperts
 from mlaquant.quantization import pipeline
 from mlaquant.utils.devices import resolve_device
 
@@ -40,13 +39,12 @@ PHASES = [
     (passes.Calibration, "solve", "embeddings, head, other weights, saved rows"),
     (layer.LayerPass, "forward", "attention and shared expert"),
     (layer.LayerPass, "backward", "attention and shared expert"),
-    (experts.RoutedExperts, "run", "running the experts"),
-    (StreamedExperts, "stacks", "reading and decoding the experts"),
-    (experts.RoutedExperts, "_layer_hessians", "Gram matrices"),
-    (calibrated.ExpertStatistics, "add", "Gram matrices"),
+    (experts.RoutedExperts, "run", "waiting for the experts to be read"),
+    (experts.RoutedExperts, "_run_chunk", "running the experts"),
+    (experts.RoutedExperts, "_layer_hessians", "Hessians"),
+    (calibrated.ExpertStatistics, "add", "Hessians"),
     (calibrated.ExpertStatistics, "solve", "blending, ordering and packing"),
-    (solver, "factor", "arranging the factors"),
-    (cholesky, "_cholesky", "Cholesky"),
+    (solver, "factor", "Cholesky"),
     (solver, "_by_columns", "feedback between tiles"),
     (solver, "_by_diagonals", "feedback between tiles"),
     (solver, "gptq_block", "the gptq_block kernel"),
@@ -117,9 +115,9 @@ class Phases:
 
     def _timed(self, function, phase: str):
         def timed(*args, **kwargs):
-            now, reading = time.perf_counter(), function.__name__ == "stacks"
+            now, reading = time.perf_counter(), function.__name__ == "_run_chunk"
             if (len(self._stack) < 3 and function.__name__ != "feed") or (reading and now - self._printed > 5):
-                which = f"experts {args[1][0]} to {args[1][-1]}" if reading else function.__qualname__
+                which = f"experts {args[2][0]} to {args[2][-1]}" if reading else function.__qualname__
                 print(f"  {now - self._began:5.1f} s: {which}", flush=True)
                 self._printed = now
             self._stack.append(phase)

@@ -14,7 +14,7 @@ from mlaquant.algorithms.hessian import Hessian, HessianAccumulator, HessianEsti
 from mlaquant.algorithms.solver import solve
 from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import Scheme
-from mlaquant.utils.devices import summing_dtype
+from mlaquant.utils.devices import summing_dtype, tensor_cores
 from mlaquant.utils.distributed import Ranks
 
 ROUTER_PROBE = 3.0
@@ -124,6 +124,7 @@ def _gate_up_hessian(down: Tensor, outputs: Hessian, activation_grads: HessianEs
     """G of gate and up, from down_proj's G and the activation's derivatives. It is far less noisy than their own."""
     count, _, width = down.shape
     down = down / down.abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
-    inner = down.mT @ torch.addcmul(outputs.matrix @ down, outputs.damping.view(-1, 1, 1), down)
+    with tensor_cores(down.device):
+        inner = down.mT @ torch.addcmul(outputs.matrix @ down, outputs.damping.view(-1, 1, 1), down)
     activation_grads.matrix.view(count, 2, width, 2, width).mul_(inner[:, None, :, None])
     return HessianEstimate(activation_grads.matrix, activation_grads.noise).damped()

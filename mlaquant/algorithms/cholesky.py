@@ -1,15 +1,17 @@
 """Ordering, damping and factoring one side's Hessians, for the solver."""
 
 from collections import Counter
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mlaquant.algorithms.products import OPERANDS, SplitMatrices
+from mlaquant.kernels.quantize.dispatch import ldl_block
+
 TILE = 128
-PANEL = 512
-"""Columns that a GPU factors at once."""
 DAMPING_RAISED = "Gram matrices that factored only with more damping"
 NOT_FACTORED = "Gram matrices that did not factor, so that their matrices were rounded without feedback"
 _RETRY_DAMPING = (0.01, 0.1, 1.0)
@@ -47,69 +49,51 @@ def factor(hessian: Tensor, damping: Tensor, group: int, fallbacks: Counter[str]
     inner = diagonal.argsort(dim=2, descending=True, stable=True).take_along_dim(starts[..., None] // group, 1)
     order = (inner + starts[..., None]).flatten(1)
 
-    # A lower Cholesky factor of the matrix in reverse order is, read backwards, an upper one.
-    backwards = order.flip(1)
-    matrix = hessian[torch.arange(count, device=hessian.device)[:, None], backwards]
-    matrix = matrix.gather(2, backwards[:, None].expand_as(matrix))
-    matrix.diagonal(0, 1, 2).add_(damping.view(count, -1).expand(count, size).gather(1, backwards))
-    upper = _cholesky(matrix, fallbacks).flip(1, 2)
-    del matrix
+    padded, damping = order, damping.view(count, -1).expand(count, size).gather(1, order)
     if spare := -size % TILE:
-        upper = pad(upper, (0, spare, 0, spare))
-        upper.diagonal(0, 1, 2)[:, size:] = 1
-    pivots = upper.diagonal(0, 1, 2).clone()
-    upper /= pivots[:, None]
-
-    tiles = [slice(start, start + TILE) for start in range(0, size, TILE)]
-    within = torch.stack([upper[:, tile, tile] for tile in tiles])
-    identity = torch.eye(TILE, device=hessian.device).expand_as(within)
-    inverses = torch.linalg.solve_triangular(within, identity, upper=True, unitriangular=True)
-    between = upper.new_zeros(len(tiles), count, upper.shape[1], TILE)
-    for j, tile in enumerate(tiles[1:], 1):
-        between[-1 - j if from_right else j, :, : tile.start] = upper[:, : tile.start, tile] @ inverses[j]
-    return Factor(order, within, inverses, between, pivots.square().view(count, -1, TILE).transpose(0, 1).contiguous())
-
-
-def _cholesky(matrices: Tensor, fallbacks: Counter[str]) -> Tensor:
-    lower, sound = _attempt(matrices)
+        hessian, damping = pad(hessian, (0, spare, 0, spare)), pad(damping, (0, spare), value=1)
+        padded = torch.cat([order, torch.arange(size, size + spare, device=order.device).expand(count, -1)], 1)
+    parts, sound = _attempt(hessian, damping, padded, from_right, fallbacks)
     for index in (~sound).nonzero().flatten().tolist():
-        matrix = matrices[index : index + 1]
-        for damping in _RETRY_DAMPING:
-            matrix.diagonal(0, 1, 2).add_(damping)
-            retried, sound = _attempt(matrix)
+        one = slice(index, index + 1)
+        for more in accumulate(_RETRY_DAMPING):
+            retried, sound = _attempt(hessian[one], damping[one] + more, padded[one], from_right, fallbacks)
             if sound:
-                lower[index] = retried[0]
                 fallbacks[DAMPING_RAISED] += 1
                 break
         else:
-            lower[index].zero_().fill_diagonal_(1)
+            zeros, ones = torch.zeros_like(hessian[one]), torch.ones_like(damping[one])
+            retried, _ = _attempt(zeros, ones, padded[one], from_right, fallbacks)
             fallbacks[NOT_FACTORED] += 1
-    return lower
+        for whole, part in zip(parts, retried, strict=True):
+            whole[:, one] = part
+    return Factor(order, *parts)
 
 
-def _attempt(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    lower, info = _factored(matrices)
-    pivots = lower.diagonal(0, 1, 2).square()
-    return lower, (info == 0) & (pivots > _SMALLEST_PIVOT * matrices.diagonal(0, 1, 2)).all(1)
+def _attempt(
+    hessian: Tensor, damping: Tensor, order: Tensor, from_right: bool, fallbacks: Counter[str]
+) -> tuple[tuple[Tensor, ...], Tensor]:
+    """The fields of `Factor` after `order`, and for each matrix whether they are sound.
 
-
-def _factored(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.linalg.cholesky_ex(matrices) if matrices.is_cpu else by_panels(matrices)
-
-
-def by_panels(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """As `cholesky_ex`, with nearly all the work in batched products, which cuSOLVER's own batches are far from."""
-    lower, failures = torch.zeros_like(matrices), matrices.new_zeros(len(matrices), dtype=torch.int32)
-    for start in range(0, matrices.shape[1], PANEL):
-        block = slice(start, start + PANEL)
-        panel = matrices[:, start:, block]
-        if start:
-            panel = torch.baddbmm(panel, lower[:, start:, :start], lower[:, block, :start].mT, alpha=-1)
-        corner, info = torch.linalg.cholesky_ex(panel[:, :PANEL])
-        lower[:, block, block] = corner
-        failures |= info
-        if panel.shape[1] > PANEL:
-            identity = torch.eye(PANEL, device=panel.device).expand_as(corner)
-            inverse = torch.linalg.solve_triangular(corner, identity, upper=False)
-            lower[:, block.stop :, block] = panel[:, PANEL:] @ inverse.mT
-    return lower, failures
+    A blocked Cholesky factorization from the last tile to the first, with nearly all its work in batched products.
+    It reads each strip of rows from the Hessian when it gets there, so no ordered copy is made.
+    """
+    (count, size), device = order.shape, order.device
+    lower, matrices = SplitMatrices(hessian.shape, device), torch.arange(count, device=device)[:, None]
+    between = torch.zeros(size // TILE, count, size, TILE, dtype=OPERANDS[device.type], device=device)
+    corners = []
+    for j in reversed(range(size // TILE)):
+        tile = slice(j * TILE, (j + 1) * TILE)
+        strip = hessian[matrices, order[:, tile]].gather(2, order[:, None, : tile.stop].expand(-1, TILE, -1))
+        strip[:, :, tile].diagonal(0, 1, 2).add_(damping[:, tile])
+        lower.subtract_product(strip, tile)
+        corners.append(ldl_block(strip[:, :, tile], fallbacks))
+        if j:
+            _, inverse, pivots = corners[-1]
+            inverse = inverse * pivots.rsqrt()[:, :, None]
+            lower.put(tile, solved := inverse @ strip[:, :, : tile.start])
+            between[-1 - j if from_right else j, :, : tile.start] = solved.mT @ inverse
+    within, inverses, costs = (torch.stack(parts[::-1]) for parts in zip(*corners, strict=True))
+    diagonal = hessian.diagonal(0, 1, 2).gather(1, order) + damping
+    sound = (costs.transpose(0, 1).flatten(1) > _SMALLEST_PIVOT * diagonal.abs()).all(1)
+    return (within, inverses, between, costs), sound

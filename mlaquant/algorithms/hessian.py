@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlaquant.algorithms.products import multiply
 from mlaquant.utils.distributed import Ranks
 
 DAMPING = 0.2
-_CPU_BLOCK = 256
+_BLOCK = {"cpu": 256, "cuda": 2048}
 _NO_DATA = 1e3
 """The noise of a Hessian of no tokens."""
 
@@ -28,19 +29,17 @@ class HessianAccumulator:
     def __init__(self, count: int, width: int, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self._sums = torch.zeros(count, width, width, dtype=dtype, device=device)
         self._squares = torch.zeros(count, dtype=torch.float64, device=device)
+        self._block = _BLOCK[device.type]
 
     def add(self, index: int, vectors: Tensor, weights: Tensor | None = None) -> None:
         """Add [tokens, width], each token's product counting `weights` [tokens, 1] times."""
         z = vectors if weights is None else vectors * weights.sqrt().to(vectors.dtype)
         hessian = self._sums[index]
         self._squares[index] += norms(z).double().pow(4).sum()
-        if z.is_cpu:  # only the blocks on and above the diagonal
-            z = z.to(hessian.dtype)
-            for start in range(0, len(hessian), _CPU_BLOCK):
-                rows = slice(start, start + _CPU_BLOCK)
-                hessian[rows, start:].addmm_(z[:, rows].T, z[:, start:])
-        else:
-            hessian += torch.mm(z.T, z, out_dtype=torch.float32)
+        z = z.to(hessian.dtype) if z.is_cpu else z
+        for start in range(0, len(hessian), self._block):  # only the blocks on and above the diagonal
+            rows = slice(start, start + self._block)
+            multiply(z[None, :, rows].mT, z[None, :, start:], hessian[None, rows, start:], beta=1)
 
     def combine(self, ranks: Ranks) -> None:
         """Add what the other ranks have gathered."""
@@ -51,8 +50,8 @@ class HessianAccumulator:
         """End the sums. The estimate takes over their memory."""
         hessian, width = self._sums.float(), self._sums.shape[1]
         del self._sums
-        for start in range(_CPU_BLOCK, width, _CPU_BLOCK) if hessian.is_cpu else ():
-            rows = slice(start, start + _CPU_BLOCK)
+        for start in range(self._block, width, self._block):
+            rows = slice(start, start + self._block)
             hessian[:, rows, :start] = hessian[:, :start, rows].mT
         trace = hessian.diagonal(0, 1, 2).double().sum(1)
         noise = torch.where(trace > 0, (width * self._squares).sqrt() / trace, _NO_DATA)

@@ -12,11 +12,11 @@ from torch.nn.functional import pad
 
 from mlaquant.algorithms.cholesky import TILE, Factor, factor
 from mlaquant.algorithms.hessian import Hessian
+from mlaquant.algorithms.products import multiply
 from mlaquant.formats.packing import Quantized, pack_nibbles
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize.dispatch import gptq_block
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
-from mlaquant.utils.devices import tensor_cores
 
 HEADROOM = 1.75
 """A global scale leaves this much room above the largest weight, for feedback and for larger candidates."""
@@ -34,15 +34,15 @@ def solve(
     along = factor(*inputs, scheme.group_size, fallbacks, from_right=outputs is not None)
     down = factor(*outputs, 1, fallbacks) if outputs else None
 
-    ordered = _take(weight, down.order if down else None, along.order).float()
+    ordered = _take(weight, down.order if down else None, along.order)
     if any(padding := (0, -columns % TILE, 0, -rows % TILE if down else 0)):
         ordered = pad(ordered, padding)
-    with tensor_cores(weight.device):  # for the feedback alone: the factors would not bear the rounding
-        if down:
-            ordered = ordered.unflatten(1, (-1, TILE)).transpose(0, 1).contiguous()
-            codes, scales = _by_diagonals(ordered, along, down, global_scales, scheme, fallbacks)
-        else:
-            codes, scales = _by_columns(ordered, along, global_scales, scheme, fallbacks)
+    gains = _gains(amax, along.between.dtype)
+    if down:
+        ordered = ordered.unflatten(1, (-1, TILE)).transpose(0, 1)
+        codes, scales = _by_diagonals(ordered, gains, along, down, global_scales * gains, scheme, fallbacks)
+    else:
+        codes, scales = _by_columns(ordered, gains, along, global_scales * gains, scheme, fallbacks)
     del ordered
 
     row_places, places = down.order.argsort(1) if down else None, along.order.argsort(1)
@@ -57,15 +57,24 @@ def _take(batch: Tensor, rows: Tensor | None, columns: Tensor) -> Tensor:
     return batch.gather(2, columns[:, None].expand(-1, batch.shape[1], -1))
 
 
+def _gains(amax: Tensor, operands: torch.dtype) -> Tensor:
+    """Powers of two for the weights, which put their errors in the middle of float16's range."""
+    if operands is torch.float32:
+        return torch.ones_like(amax)
+    return torch.exp2(4.0 - amax.frexp().exponent.clamp_min(-100))
+
+
 def _by_columns(
-    errors: Tensor, along: Factor, global_scales: Tensor, scheme: Scheme, fallbacks: Counter[str]
+    weight: Tensor, gains: Tensor, along: Factor, global_scales: Tensor, scheme: Scheme, fallbacks: Counter[str]
 ) -> tuple[Tensor, Tensor]:
-    """`errors` starts as the weights. Each finished strip becomes the weights less their rounded values."""
+    """`errors` holds the weights of each finished strip, less their rounded values."""
     results, feedback = [], along.column_feedback()
-    for j, start in enumerate(range(0, errors.shape[2], TILE)):
+    errors, gains = torch.empty_like(weight, dtype=along.between.dtype), gains.view(-1, 1, 1)
+    incoming = gains.new_empty(*weight.shape[:2], TILE)
+    for j, start in enumerate(range(0, weight.shape[2], TILE)):
         strip = slice(start, start + TILE)
-        incoming = errors[:, :, :start] @ along.between[j, :, :start]
-        targets = incoming + errors[:, :, strip]
+        multiply(errors[:, :, :start], along.between[j, :, :start], incoming)
+        targets = torch.addcmul(incoming, weight[:, :, strip], gains)
         tiles = Tiles(targets, None, feedback[j], along.costs[j], global_scales)
         results.append(gptq_block(tiles, scheme, fallbacks))
         torch.sub(targets, incoming, out=errors[:, :, strip])
@@ -74,46 +83,51 @@ def _by_columns(
 
 
 def _by_diagonals(
-    errors: Tensor, along: Factor, down: Factor, global_scales: Tensor, scheme: Scheme, fallbacks: Counter[str]
+    weight: Tensor,
+    gains: Tensor,
+    along: Factor,
+    down: Factor,
+    global_scales: Tensor,
+    scheme: Scheme,
+    fallbacks: Counter[str],
 ) -> tuple[Tensor, Tensor]:
-    """As `_by_columns`, but `errors` is [strips of rows, B, TILE, K], and `passed_down` holds what each finished tile
+    """As `_by_columns`, but `weight` is [strips of rows, B, TILE, K], and `passed_down` holds what each finished tile
     passes on to the tiles below it. A diagonal runs down and to the left, so columns are listed from the right.
     """
-    (height, count, _, line), run = errors.shape, TILES_IN_PRODUCT[errors.device.type]
-    width = line // TILE
-    passed_down, codes = (
-        errors.new_zeros(width, count, height * TILE, TILE),
-        torch.empty_like(errors, dtype=torch.uint8),
-    )
-    scales = errors.new_empty(height, count, TILE, line // scheme.group_size)
+    (height, count, _, line), run = weight.shape, TILES_IN_PRODUCT[weight.device.type]
+    width, gains = line // TILE, gains.view(-1, 1, 1)
+    errors = along.between.new_zeros(weight.shape)
+    passed_down = errors.new_zeros(width, count, height * TILE, TILE)
+    codes = weight.new_empty(count, height, TILE, line, dtype=torch.uint8).transpose(0, 1)
+    scales = gains.new_empty(count, height, TILE, line // scheme.group_size).transpose(0, 1)
     column_feedback, costs = along.column_feedback().flip(0), along.costs.flip(0)
     row_feedback, global_scales = down.within.mT.contiguous(), global_scales.repeat(min(height, width))
 
     for wave in range(height + width - 1):
         first, last, shift = max(0, wave - width + 1), min(height, wave + 1), width - 1 - wave
-        from_left, from_above = errors.new_empty(2, last - first, count, TILE, TILE)
+        from_left, from_above = gains.new_empty(2, last - first, count, TILE, TILE)
         for i in range(first, last, run):
             stop = min(i + run, last)
             rows, columns, places = slice(i, stop), slice(i + shift, stop + shift), slice(i - first, stop - first)
             top, left = (stop - 1) * TILE, (wave - i) * TILE
             _product(errors[rows, ..., :left], along.between[columns, :, :left], from_left[places])
             _product(down.between[rows, :, :top].mT, passed_down[columns, :, :top], from_above[places])
-        error_tiles, code_tiles, scale_tiles = (
-            _diagonal(x[first:last], 3, width, wave - first, -1) for x in (errors, codes, scales)
+        weight_tiles, error_tiles, code_tiles, scale_tiles = (
+            _diagonal(x[first:last], 3, width, wave - first, -1) for x in (weight, errors, codes, scales)
         )
-        targets, across = (from_left + from_above).add_(error_tiles), slice(first + shift, last + shift)
+        targets, across = (from_left + from_above).addcmul_(weight_tiles, gains), slice(first + shift, last + shift)
         factors = (x.flatten(0, 1) for x in (row_feedback[first:last], column_feedback[across], costs[across]))
         tiles = Tiles._make([targets.flatten(0, 1), *factors, global_scales[: count * len(targets)]])
         new_codes, new_scales = gptq_block(tiles, scheme, fallbacks)
         code_tiles.copy_(new_codes.view_as(code_tiles))
         scale_tiles.copy_(new_scales.view_as(scale_tiles))
         _diagonal(passed_down[across], 2, height, first, 1).copy_(targets.sub_(from_above))
-        error_tiles.copy_(targets.sub_(from_left))
+        torch.sub(targets, from_left, out=error_tiles)
     return codes.transpose(0, 1).flatten(1, 2), scales.transpose(0, 1).flatten(1, 2)
 
 
 def _product(left: Tensor, right: Tensor, result: Tensor) -> None:
-    torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out=result.flatten(0, 1))
+    multiply(left.flatten(0, 1), right.flatten(0, 1), result.flatten(0, 1))
 
 
 def _diagonal(strips: Tensor, axis: int, tiles: int, first: int, step: int) -> Tensor:

@@ -16,6 +16,7 @@ from mlaquant.utils.progress import log
 
 PACK_FALLBACK = "matrices packed in plain PyTorch, because the Triton kernel did not run"
 GPTQ_FALLBACK = "tiles solved in plain PyTorch, because the Triton kernel did not run"
+LDL_FALLBACK = "blocks factored in plain PyTorch, because the Triton kernel did not run"
 _FAST_FORMATS = (NVFP4, INT4)
 """What the Numba and Triton kernels know. Any other format runs on the reference kernels."""
 _without_triton: set[tuple[str, torch.device]] = set()
@@ -26,27 +27,39 @@ def pack(
 ) -> Quantized:
     """As `pack_reference.pack`."""
     arguments = weight, scheme, global_scales, importance
-    return cast(Quantized, _run("pack", arguments, weight, scheme, fallbacks, PACK_FALLBACK))
+    return cast(Quantized, _run("pack", _variant(weight, scheme), arguments, weight, fallbacks, PACK_FALLBACK))
 
 
 def gptq_block(tiles: Tiles, scheme: Scheme, fallbacks: Counter[str]) -> tuple[Tensor, Tensor]:
     """As `gptq_block_reference.gptq_block`."""
-    codes, scales = _run("gptq_block", (tiles, scheme), tiles.targets, scheme, fallbacks, GPTQ_FALLBACK)
+    variant = _variant(tiles.targets, scheme)
+    codes, scales = _run("gptq_block", variant, (tiles, scheme), tiles.targets, fallbacks, GPTQ_FALLBACK)
     return codes, scales
 
 
+def ldl_block(blocks: Tensor, fallbacks: Counter[str]) -> tuple[Tensor, Tensor, Tensor]:
+    """As `ldl_block_reference.ldl_block`."""
+    variant = "reference" if blocks.is_cpu else "gpu"
+    factors, inverses, pivots = _run("ldl_block", variant, (blocks,), blocks, fallbacks, LDL_FALLBACK)
+    return factors, inverses, pivots
+
+
+def _variant(batch: Tensor, scheme: Scheme) -> str:
+    if scheme.format not in _FAST_FORMATS:
+        return "reference"
+    return "cpu" if batch.is_cpu else "gpu"
+
+
 def _run(
-    kernel: str, arguments: tuple[object, ...], batch: Tensor, scheme: Scheme, fallbacks: Counter[str], label: str
+    kernel: str, variant: str, arguments: tuple[object, ...], batch: Tensor, fallbacks: Counter[str], label: str
 ) -> Any:
     """Numba and Triton are slow to import, so only the one in use is."""
 
     def call(variant: str) -> Any:
         return getattr(import_module(f"mlaquant.kernels.quantize.{kernel}_{variant}"), kernel)(*arguments)
 
-    if scheme.format not in _FAST_FORMATS:
-        return call("reference")
-    if batch.is_cpu:
-        return call("cpu")
+    if variant != "gpu":
+        return call(variant)
     if (kernel, batch.device) not in _without_triton:
         try:
             return call("gpu")

@@ -118,7 +118,7 @@ def _gptq_block(
     steps, inverses = np.empty(tries, f32), np.empty(tries, f32)
     for m in range(count):
         errors, feedback, prices, global_scale = targets[m], along[m], costs[m], global_scales[m]
-        divisor = f32(nvfp4.LARGEST) * global_scale if fp4 else f32(int4.HALF_RANGE)
+        divisor = (f32(nvfp4.LARGEST) if fp4 else f32(int4.HALF_RANGE)) * global_scale
         for i in range(rows):
             for j in range(width):
                 row[j] = errors[i, j]

@@ -1,4 +1,7 @@
-"""The solver's column loop for GPUs, in Triton. One warp takes a tile, with every candidate scale in its registers."""
+"""The solver's column loop for GPUs, in Triton. One warp takes a tile, with every candidate scale in its registers.
+
+This is for large groups, of which a tile's row has too few for `gptq_wavefront_gpu`.
+"""
 
 import torch
 import triton
@@ -8,8 +11,9 @@ from torch import Tensor
 from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.base import TINY
 from mlaquant.formats.scheme import Scheme
+from mlaquant.kernels.quantize import gptq_wavefront_gpu
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
-from mlaquant.kernels.quantize.pack_gpu import candidate, e2m1_code, nearest, on_device
+from mlaquant.kernels.quantize.pack_gpu import candidate, e2m1_code, nearest_signed, on_device
 
 _LARGEST, _HALF_RANGE = tl.constexpr(nvfp4.LARGEST), tl.constexpr(int4.HALF_RANGE)
 _TINY = tl.constexpr(TINY)
@@ -77,10 +81,10 @@ def _gptq_block(
                             x += residual * tl.load(along + (start + before + p) * width + columns)
                 for j in tl.static_range(_BLOCK - 1):
                     column = tl.sum(tl.where(block[None, :] == j, x, 0), 1, keep_dims=True)
-                    residual = column - _signed(column * inverse, fp4) * step
+                    residual = column - nearest_signed(column * inverse, fp4) * step
                     x += residual * tl.load(along + (start + part + j) * width + columns)
                 # No column changes after its own turn, so all can be rounded again at once.
-                value = _signed(x * inverse, fp4)
+                value = nearest_signed(x * inverse, fp4)
                 x -= value * step
                 total += tl.sum((x * unit) * (x * unit) * tl.load(costs + columns), 1)
                 tl.store(residuals + trial[:, None] * size + part + block, x)
@@ -104,18 +108,10 @@ def _gptq_block(
         i += 1
 
 
-@triton.jit
-def _signed(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
-    if fp4:
-        magnitude = nearest(tl.abs(scaled), fp4)
-        value = tl.where(scaled < 0, -magnitude, magnitude)
-    else:
-        value = nearest(scaled, fp4)
-    return value
-
-
 def gptq_block(tiles: Tiles, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """As `gptq_block_reference.gptq_block`."""
+    if scheme.group_size <= gptq_wavefront_gpu.LARGEST_GROUP:
+        return gptq_wavefront_gpu.gptq_block(tiles, scheme)
     count, rows, width = tiles.targets.shape
     size, two_sided = scheme.group_size, tiles.down is not None
     codes = torch.empty_like(tiles.targets, dtype=torch.uint8)

@@ -54,6 +54,16 @@ def nearest(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def nearest_signed(scaled: tl.tensor, fp4: tl.constexpr) -> tl.tensor:
+    if fp4:
+        magnitude = nearest(tl.abs(scaled), fp4)
+        value = tl.where(scaled < 0, -magnitude, magnitude)
+    else:
+        value = nearest(scaled, fp4)
+    return value
+
+
+@triton.jit
 def e2m1_code(magnitude: tl.tensor, negative: tl.tensor) -> tl.tensor:
     code = tl.where(magnitude < 1, (magnitude * 2).to(tl.int32), (magnitude.to(tl.int32, bitcast=True) >> 22) - 252)
     return code | tl.where(negative, 8, 0)
