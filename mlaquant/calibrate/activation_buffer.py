@@ -47,7 +47,7 @@ class WorkFolder:
     ) -> None:
         self._root, self._folder, self.shape = folder, folder / job, shape
         self._io, self._spare_io = TensorIO(device), TensorIO(device)
-        self._on_device, self._resident, self._verified = on_device, "hidden" in on_device, set[Path]()
+        self._on_device, self._resident, self._verified = on_device, "spare" in on_device, set[Path]()
         self._mover, self._committer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._moving: Future[None] | None = None
         self._commits: list[Future[None]] = []

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 import torch
 
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.formats.tensors import DTYPES
 from mlaquant.layerwise.row_layout import RowLayout
 from mlaquant.models import EMBEDDING, Architecture, Role, split_layer
-from mlaquant.utils.devices import Memory, summing_dtype
+from mlaquant.utils.devices import Memory, release_device_memory, summing_dtype
 
 _CHUNK_BYTES = {"cpu": 2**29, "cuda": 2**35}
 """Past this, a larger chunk of experts is no faster."""
 _LIBRARY_BYTES = {"cpu": 2**28, "cuda": 2**29}
 """Compiled kernels and the libraries' workspaces."""
+
+SUMS_DTYPE = {"cpu": "F64", "cuda": "BF16"}
+"""Of the sum over a token's experts. In float64 their order leaves no mark. A GPU sums as transformers does."""
 
 _FEWEST_EXPERT_TOKENS = 256
 _IN_LAYER = frozenset({"routed", "grad_outputs", "sums"})
@@ -36,6 +40,19 @@ class Budget:
     """The experts that are run at once, without solving."""
     on_device: frozenset[str]
     """The buffers of `buffer_bytes` that stay on the device. The others go to the work folder."""
+    reads_early: bool = False
+    """Whether there is room to read a layer's first experts while its attention runs."""
+    cache_bytes: int = 0
+    """How much torch's cache may hold between the parts of a layer. To allocate it all again takes time."""
+
+    def trim_cache(self, device: torch.device) -> None:
+        if device.type == "cuda" and torch.cuda.memory_reserved(device) > self.cache_bytes:
+            release_device_memory()
+
+    def first_chunk(self, experts: range, solving: bool) -> range:
+        """The first of the fewest equal chunks."""
+        chunks = -(-len(experts) // (self.chunk_experts if solving else self.pass_experts))
+        return experts[: len(experts) // max(1, chunks)]
 
     def shrink(self, experts: int) -> bool:
         """Take less from now on, since so many experts did not fit. False if there is no less to take."""
@@ -75,16 +92,17 @@ def buffer_bytes(sizes: Sizes, tokens: int, guided: bool, ranks: int = 1, device
     """The size of each of a rank's activation buffers, in the order of their claim to the device.
 
     Every chunk of experts goes through their inputs, their gradient and a sum, for all ranks' tokens.
-    The hidden state, which comes with a spare copy, is read once a layer.
+    The hidden state is read once a layer. A spare copy lets it move to and from the disk in the background.
     """
     hidden = sizes.architecture.hidden
     whole, own = tokens * hidden, -(-tokens // ranks) * (sizes.width or hidden)
-    sums = summing_dtype(device).itemsize * whole
+    sums = DTYPES[SUMS_DTYPE[device]].itemsize * whole
+    states = {"hidden": 2 * own, "spare": 2 * own}
     if not guided:
-        return {"routed": 2 * whole, "sums": sums, "hidden": 4 * own}
+        return {"routed": 2 * whole, "sums": sums} | states
     if ranks == 1 and own == whole:  # the experts take the layer's own gradient
-        return {"routed": 2 * whole, "grad": 2 * own, "sums": sums, "hidden": 4 * own}
-    return {"routed": 2 * whole, "grad_outputs": 2 * whole, "sums": sums, "grad": 2 * own, "hidden": 4 * own}
+        return {"routed": 2 * whole, "grad": 2 * own, "sums": sums} | states
+    return {"routed": 2 * whole, "grad_outputs": 2 * whole, "sums": sums, "grad": 2 * own} | states
 
 
 def work_bytes(
@@ -93,7 +111,7 @@ def work_bytes(
     """The most that a rank has in the work folder: saved activations, and those that the device has no room for."""
     rows = buffer_bytes(sizes, tokens, guided, ranks, device)
     copies = 3 + (sizes.architecture.layers if guided else 0)
-    return copies * rows["hidden"] // 2 + sum(size for name, size in rows.items() if name not in on_device)
+    return copies * rows.pop("spare") + sum(size for name, size in rows.items() if name not in on_device)
 
 
 class Footprint:
@@ -120,14 +138,14 @@ class Footprint:
             scores = max(scores, 12 * 16 * hidden * 4 // itemsize)
         running = itemsize * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * (sizes.width or hidden))
         hessians = max((sum(_hessian_bytes(shape, guided) for shape in layer) for layer in sizes.solved), default=0)
-        solving = max((_solver_bytes(shape, guided) for layer in sizes.solved for shape in layer), default=0)
+        solving = max((_solver_bytes(shape, guided, itemsize) for layer in sizes.solved for shape in layer), default=0)
         self._outside = itemsize * sizes.held + hessians * summing_dtype(device).itemsize // 4 + max(running, solving)
         self._head = sizes.vocabulary * (hidden * (2 + itemsize) + 20 * logits if guided else 2 * hidden)
 
         shapes = ((2 * width, hidden), (hidden, width))
-        self._weights = 3 * hidden * width * (2 + itemsize)
+        self._weights = 3 * hidden * width * (4 if on_gpu else 8)  # as stored, the next chunk's, and a CPU's floats
         self._gathering = self._weights + sum(_hessian_bytes(shape, guided) for shape in shapes)
-        self._solving = self._gathering - 3 * hidden * width * itemsize + _solver_bytes(shapes[0], guided)
+        self._solving = self._gathering + _solver_bytes(shapes[0], guided, itemsize)
         self._layer = itemsize * sizes.held + 8 * hidden**2
         self._running = itemsize * per_expert * (4 * hidden + 12 * width) + (8 if on_gpu else 12) * token_chunk * hidden
         self._fixed = _LIBRARY_BYTES[device] + 64 * tokens * 4
@@ -146,7 +164,9 @@ class Footprint:
         most = _CHUNK_BYTES[self._device]
         chunk = min(min(spare, most) // self._solving, (spare - self._running) // self._gathering)
         passing = min(spare - self._running, most // 8 if "sums" in kept else most) // self._weights
-        return Budget(*self._batches, max(1, chunk), max(1, passing), kept)
+        chunk, passing = max(1, chunk), max(1, passing)
+        early = min(max(chunk, passing), self._experts) * self._weights + self._outside - self._layer
+        return Budget(*self._batches, chunk, passing, kept, self._device == "cuda" and early <= spare, room // 3)
 
     def taken(self, budget: Budget) -> int:
         chunks = -(-self._experts // budget.chunk_experts)
@@ -179,7 +199,7 @@ def _hessian_bytes(shape: Shape, guided: bool) -> int:
     return 4 * (shape[1] ** 2 + (shape[0] ** 2 if guided else 0))
 
 
-def _solver_bytes(shape: Shape, guided: bool) -> int:
-    """What the solver adds to the Hessians: two copies of one while it is factored, then the factors and errors."""
-    hessians, largest = _hessian_bytes(shape, guided), 4 * max(shape if guided else shape[1:]) ** 2
-    return hessians + max(2 * largest, (16 if guided else 8) * math.prod(shape))
+def _solver_bytes(shape: Shape, guided: bool, itemsize: int) -> int:
+    """What the solver adds to the Hessians: their factors, and either a copy of one or the errors."""
+    factors, largest = _hessian_bytes(shape, guided) * itemsize // 4, 4 * max(shape if guided else shape[1:]) ** 2
+    return factors + max(largest, (5 + (2 if guided else 1) * itemsize) * math.prod(shape))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.linalg import vector_norm
+from torch.nn.functional import linear, pad
 
 from mlaquant.algorithms.calibrated import ExpertGradients, ExpertStatistics, LinearStatistics, Pooled
 from mlaquant.calibrate.activation_buffer import ActivationBuffer, FileBuffer
@@ -24,6 +25,8 @@ from mlaquant.utils.progress import log
 
 COLD_EXPERTS = "experts that no calibration token chose; they are solved on the tokens of their whole layer"
 RARE_EXPERTS = "experts with fewer calibration tokens than inputs; they lean on the tokens of their whole layer"
+_TOKEN_STEP = {"cpu": 1, "cuda": 256}
+"""An expert's tokens are padded to a multiple of this. cuBLAS takes longer to plan for a new shape than to run it."""
 
 
 class RoutedTokens(NamedTuple):
@@ -77,13 +80,16 @@ class RoutedExperts:
         on_gpu = all(
             x is None or (isinstance(x, Tensor) and x.is_cuda) for x in (self._routed.inputs, state.grad, state.sums)
         )
-        spans = self._tokens.spans(len(self._tokens) if on_gpu else budget.chunk_tokens, whole_sequences=False)
-        token_chunks = [(span, self._by_expert(self._routed.routes[span.rows])) for span in spans]
+        spans = self._tokens.spans(budget.chunk_tokens, whole_sequences=False)
+        token_chunks = [
+            (span, self._by_expert(self._routed.routes[span.rows]))
+            for span in ([Span(slice(0, len(self._tokens)), 1, True)] if on_gpu else spans)
+        ]
         while remaining:
-            chunks = -(-len(remaining) // (budget.chunk_experts if state.pooled else budget.pass_experts))
-            chunk = remaining[: len(remaining) // chunks]
+            chunk = budget.first_chunk(remaining, solving := state.pooled is not None)
+            later = remaining[len(chunk) :]
             try:
-                solved = self._run_chunk(state, chunk, token_chunks)
+                solved = self._run_chunk(state, chunk, budget.first_chunk(later, solving), token_chunks)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error) or not budget.shrink(len(chunk)):
                     raise
@@ -92,20 +98,26 @@ class RoutedExperts:
                 log.info(
                     "Out of memory with %d experts at once in layer %d; taking less", len(chunk), self._layer.index
                 )
+                self._experts.prefetch()
                 gc.collect()
                 release_device_memory()
                 continue
             while solved and self._stats:
                 projection, result = solved.popitem()
                 self._stats.deliver([f"{self._experts.name}.{e}.{projection}" for e in chunk], result)
-            remaining = remaining[len(chunk) :]
+            remaining = later
             release_host_memory()
 
     def _run_chunk(
-        self, state: "_PassState", chunk: range, token_chunks: Sequence[tuple[Span, Sequence[Tensor]]]
+        self,
+        state: "_PassState",
+        chunk: range,
+        following: range,
+        token_chunks: Sequence[tuple[Span, Sequence[Tensor]]],
     ) -> dict[str, Quantized]:
         stored, hessians = self._experts.stacks(chunk), None
-        gate_up, down = (x.to(self._layer.dtype, copy=x.is_cpu) for x in stored)
+        self._experts.prefetch(following)
+        gate_up, down = (x.to(self._layer.dtype) for x in stored)
         if state.pooled:
             _, hidden, width = down.shape
             hessians = ExpertStatistics(len(chunk), hidden, width, state.grad is not None, down.device)
@@ -142,13 +154,15 @@ class RoutedExperts:
         index: int,
     ) -> None:
         """Run one expert on the tokens behind some of a chunk's routing slots."""
+        routing = self._routed.weights[tokens.span.rows].flatten()[slots, None]
+        if spare := -len(slots) % _TOKEN_STEP[slots.device.type]:  # the last slot again, at a weight of zero
+            slots, routing = torch.cat([slots, slots[-1:].expand(spare)]), pad(routing, (0, 0, 0, spare))
         rows, dtype, grads, added = slots // self._routed.routes.shape[1], gate_up.dtype, None, None
         inputs = tokens.inputs.index_select(0, rows).to(dtype)
-        routing = self._routed.weights[tokens.span.rows].flatten()[slots, None]
         if tokens.grad is None:
             inner = self._experts.gate(linear(inputs, gate_up))
             if tokens.sums is not None:
-                added = linear(inner, down) * routing
+                added = linear(inner * routing.to(dtype), down)
         else:
             with torch.enable_grad():
                 raw = linear(inputs, gate_up).requires_grad_()
@@ -163,8 +177,9 @@ class RoutedExperts:
                 added = grad_gate_up @ gate_up
         if hessians:
             hessians.add(index, inputs, inner, routing, grads)
-        if self._stats and tokens.span.real:
-            self._stats.update_amax(f"{self._experts.name}.down_proj", inner)
+        if self._stats:
+            real = rows < self._tokens.real - tokens.span.rows.start
+            self._stats.update_amax(f"{self._experts.name}.down_proj", vector_norm(inner, torch.inf, 1) * real)
         if tokens.sums is not None and added is not None:  # last, so that a failed allocation leaves the sums alone
             tokens.sums.index_add_(0, rows, added.to(tokens.sums.dtype))
 

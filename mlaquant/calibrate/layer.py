@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 from mlaquant.algorithms.calibrated import LinearStatistics, router_probe
 from mlaquant.calibrate.activation_buffer import ActivationBuffer, WorkFolder
-from mlaquant.calibrate.budget import Budget
+from mlaquant.calibrate.budget import SUMS_DTYPE, Budget
 from mlaquant.calibrate.expert_parallel import ExpertParallelGroup
 from mlaquant.calibrate.experts import RoutedExperts, RoutedTokens
 from mlaquant.calibrate.statistics import LayerStatistics
 from mlaquant.calibrate.tokens import Span
 from mlaquant.layerwise.attention import watching_cache
 from mlaquant.layerwise.model import HeldLayer
-from mlaquant.utils.devices import release_device_memory, summing_dtype
 from mlaquant.utils.errors import InputError
 
 
@@ -46,7 +45,10 @@ class LayerPass:
         self._captured: dict[str, tuple[Tensor, Tensor]] = {}
         self._routing: list[tuple[Tensor, Tensor]] = []
         self._mixings: list[Tensor | None] = []
-        self._sums_dtype = f"F{8 * summing_dtype(layer.device.type).itemsize}"
+        self._sums_dtype = SUMS_DTYPE[layer.device.type]
+        if layer.experts and budget.reads_early:
+            solving = bool(stats and f"{layer.experts.name}.0.gate_proj" in stats.groups)
+            layer.experts.prefetch(budget.first_chunk(ep.ranks.share(layer.architecture.experts), solving))
         self._is_plain = layer.row_layout.width == layer.architecture.hidden
         """Whether a row is just the hidden state."""
 
@@ -150,7 +152,7 @@ class LayerPass:
         self, inputs: ActivationBuffer, sums: ActivationBuffer, grad: ActivationBuffer | None = None
     ) -> Tensor:
         """Call `RoutedExperts.run` on every rank, and sum all ranks' experts into this rank's rows of `sums`."""
-        release_device_memory()
+        self._budget.trim_cache(self._layer.device)
         routes, weights = (self._ep.all_gather(torch.cat(parts)) for parts in zip(*self._routing, strict=True))
         self._ep.all_gather_rows(inputs)
         if grad is not None:

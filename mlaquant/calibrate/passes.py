@@ -18,7 +18,6 @@ from mlaquant.calibrate.layer import LayerPass
 from mlaquant.calibrate.statistics import LayerStatistics
 from mlaquant.layerwise.model import StreamedModel
 from mlaquant.models import HEAD
-from mlaquant.utils.devices import release_device_memory
 from mlaquant.utils.errors import explained
 
 SAVE_SECONDS = 30.0
@@ -46,7 +45,8 @@ class Calibration:
         self._hidden_at: int | None = None
         self._grad_at: int | None = None
         """The layers whose inputs these two belong to."""
-        self._saved = time.monotonic()
+        self.saved_at = time.monotonic()
+        """When the passes last saved their place, or began."""
 
     @_autograd_off()
     def approach(self, layer: int | None) -> None:
@@ -87,7 +87,7 @@ class Calibration:
 
     def _prefetch(self, layer: int | None) -> None:
         self._model.checkpoint.location.prefetch(layer)
-        release_device_memory()
+        self._budget.trim_cache(self._model.device)
 
     def _has(self, name: str) -> bool:
         """Whether every rank has saved this buffer. The ranks must all take the same path."""
@@ -143,9 +143,9 @@ class Calibration:
 
     def _save_if_due(self, kind: str, index: int, rows: ActivationBuffer, keep: int | None) -> None:
         """Save every `SAVE_SECONDS`. Keep two, since the layer before the newest may not have its shards on disk."""
-        if self._ep.ranks.broadcast(time.monotonic() - self._saved >= SAVE_SECONDS):
+        if self._ep.ranks.broadcast(time.monotonic() - self.saved_at >= SAVE_SECONDS):
             self._work.save(f"{kind}-{index}", rows, keep)
-            self._saved = time.monotonic()
+            self.saved_at = time.monotonic()
 
     def _probe_logits(self, hidden: ActivationBuffer, grad: ActivationBuffer) -> None:
         """Start the backward pass. Every rank draws all tokens' probes, so that the ranks' number changes nothing."""

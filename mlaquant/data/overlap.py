@@ -24,8 +24,8 @@ _SPREAD = 2048
 
 def sketch(ids: Tensor) -> str:
     """At most 46 KB of ASCII that stands for the sequences `ids`."""
-    hashes = _hashes(ids.flatten())
-    sample = np.unique(hashes)[:_SAMPLED]
+    hashes = np.sort(_hashes(ids.flatten()))
+    sample = np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))[:_SAMPLED]  # far faster than np.unique
     ceiling = int(sample[-1]) if len(sample) == _SAMPLED else 2**64 - 1
     sample = np.union1d(sample, _first_runs(ids))
     gaps = np.diff(np.sort(_shortened(sample, len(sample))), prepend=0)

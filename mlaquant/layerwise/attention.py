@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
@@ -47,8 +48,11 @@ def _attend(
         attention_mask = attention_mask & allowed.scatter_(-1, picked[:, None].long(), True)
     if key.shape[2] == 1:  # a first token attends to itself; GPU kernels are not made for thousands of such sequences
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2), None
+    size = value.shape[-1]
+    if attention_mask is None and value.itemsize == 2 and size < key.shape[-1]:
+        value = pad(value, (0, key.shape[-1] - size))  # for FlashAttention, whose gradient is three times as fast
     with sdpa_kernel(_BACKENDS):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)[0][..., :size], None
 
 
 AttentionInterface.register(ATTENTION, _attend)

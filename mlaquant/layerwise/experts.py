@@ -1,6 +1,7 @@
 """Routed experts that stay on disk, and come into memory as they are needed."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +24,25 @@ class StreamedExperts(nn.Module):
         self.override: ExpertsFunction | None = None
         self.routes: Tensor | None = None
         """[tokens, top k]: the experts that the router chose in the last call."""
+        self._reading: tuple[Sequence[int], Future[tuple[Tensor, Tensor]]] | None = None
+
+    def prefetch(self, experts: Sequence[int] = ()) -> None:
+        """Start to read what `stacks` will soon be asked for, and drop any earlier such reading."""
+        if self._reading:
+            wait([self._reading[1]])
+        self._reading = None
+        if experts:
+            reader = ThreadPoolExecutor(1)
+            self._reading = experts, reader.submit(self._read, experts)
+            reader.shutdown(wait=False)
 
     def stacks(self, experts: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The gate/up and the down matrices of some experts."""
+        reading = self._reading[1] if self._reading and self._reading[0] == experts else None
+        self.prefetch()
+        return reading.result() if reading else self._read(experts)
+
+    def _read(self, experts: Sequence[int]) -> tuple[Tensor, Tensor]:
         gate_up, down = (self._loader.stack([[f"{self.name}.{e}.{x}" for x in xs] for e in experts]) for xs in STACKS)
         return gate_up, down
 

@@ -1,8 +1,9 @@
 """A checkpoint's weights on a device, under the names that transformers' modules have."""
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.formats.floats import all_finite
+from mlaquant.formats.tensors import DTYPES, TensorRef
 from mlaquant.models import EMBEDDING, HEAD, layer_prefix, split_layer
+from mlaquant.utils.devices import wait_for_stream
 from mlaquant.utils.errors import not_finite
 
 _GPU_READERS = 8
@@ -20,7 +23,7 @@ class Loader:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, tied: bool, checked: bool):
         """With `checked`, a weight that holds NaN is an error."""
         self._checkpoint, self._dtype, self._checked = checkpoint, dtype, checked
-        self._ios = [TensorIO(device) for _ in range(_GPU_READERS if checked and device.type == "cuda" else 1)]
+        self._io, self._stacking = TensorIO(device), threading.Lock()
         self._on_disk = checkpoint.architecture.family.naming.on_disk
         self._names = {self._module_name(name): [name] for name in checkpoint.weights}
         if tied:
@@ -41,7 +44,7 @@ class Loader:
 
     def stored(self, name: str) -> Tensor:
         """In its type on disk, or in float32 if it is packed."""
-        pieces = [self._ios[0].values(self._checkpoint.weights[piece]) for piece in self._names[name]]
+        pieces = [self._io.values(self._checkpoint.weights[piece]) for piece in self._names[name]]
         for piece, values in zip(self._names[name], pieces, strict=True):
             if self._checked and values.is_floating_point() and not all_finite(values):
                 raise not_finite(self._on_disk(piece))
@@ -59,18 +62,36 @@ class Loader:
         module.load_state_dict(state, assign=True)
 
     def stack(self, groups: Sequence[Sequence[str]]) -> Tensor:
-        """[B, N, K] from B fused groups of modules: in their type on disk or, if decoded, in the working one."""
+        """[B, N, K] from B fused groups of modules: in their type on disk or, if decoded, in the working one.
+
+        It may run in the background. Its copies to a GPU have their own streams, and wait for no computing.
+        """
         names = [f"{module}.weight" for group in groups for module in group]
         matrices = [self._checkpoint.weights[name] for name in names]
-        step = -(-len(matrices) // len(self._ios))
-        parts = [matrices[start : start + step] for start in range(0, len(matrices), step)]
-        with ThreadPoolExecutor(len(parts)) as readers:
-            flats = list(readers.map(partial(TensorIO.values_flat, decoded=self._dtype), self._ios, parts))
-        batch = (torch.cat(flats) if len(flats) > 1 else flats[0]).view(len(groups), -1, matrices[0].shape[1])
-        if not all_finite(batch):
-            damaged = next(x for x in names if not all_finite(self._ios[0].values(self._checkpoint.weights[x])))
-            raise not_finite(self._on_disk(damaged))
-        return batch
+        types = {DTYPES[x.dtype] if isinstance(x, TensorRef) else None for x in matrices}
+        dtype = self._dtype if None in types else types.pop() if len(types) == 1 else torch.float32
+        sizes, device = [matrix.numel for matrix in matrices], self._io.device
+        batch = torch.empty(sum(sizes), dtype=dtype, device=device)
+        jobs = list(zip(matrices, batch.split(sizes), strict=True))
+
+        def read(reader: int, io: TensorIO) -> None:
+            with io.stream():
+                for matrix, place in jobs[reader :: len(self._readers)]:
+                    place.copy_(io.values(matrix).flatten())
+                wait_for_stream(device)
+
+        wait_for_stream(device)  # for the work that last used the batch's memory
+        with self._stacking, ThreadPoolExecutor(len(self._readers)) as threads:
+            list(threads.map(read, range(len(jobs)), self._readers))
+        with self._io.stream():
+            if not all_finite(batch):
+                damaged = next(name for name, (_, place) in zip(names, jobs, strict=True) if not all_finite(place))
+                raise not_finite(self._on_disk(damaged))
+        return batch.view(len(groups), -1, matrices[0].shape[1])
+
+    @cached_property
+    def _readers(self) -> list[TensorIO]:
+        return [TensorIO(self._io.device) for _ in range(_GPU_READERS if self._io.device.type == "cuda" else 1)]
 
     def _module_name(self, name: str) -> str:
         layer, local = split_layer(name)

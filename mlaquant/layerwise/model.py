@@ -164,9 +164,12 @@ class StreamedModel:
         layer = self._layers[index]
         self.loader.fill(layer, layer_prefix(index))
         restore_rope(layer, self.config, self.device)
+        held = HeldLayer(self, index, layer)
         try:
-            yield HeldLayer(self, index, layer)
+            yield held
         finally:
+            if held.experts:
+                held.experts.prefetch()
             layer.to("meta")
             release_host_memory()
 

@@ -21,6 +21,7 @@ from mlaquant.calibrate.tokens import Tokens
 from mlaquant.checkpoint.files import digest_of, require_room
 from mlaquant.checkpoint.manifest import DataRecord, DataSource, FinishedStage, Manifest
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.streaming import StreamedLocation
 from mlaquant.config.data import SELF
 from mlaquant.config.quantization import CALIBRATION_SAMPLES, SOLVERS
 from mlaquant.config.recipe import Recipe
@@ -31,7 +32,7 @@ from mlaquant.layerwise.config import build_config
 from mlaquant.layerwise.model import StreamedModel
 from mlaquant.layerwise.patches import STATE_TOKENS
 from mlaquant.models import EMBEDDING, HEAD, Role
-from mlaquant.quantization.pipeline import Pipeline, StageWriter
+from mlaquant.quantization.pipeline import OpenStage, Pipeline, StageWriter
 from mlaquant.quantization.scratch import Route, expect, require_room_to_stream
 from mlaquant.quantization.stages import Stage
 from mlaquant.quantization.steps import Quantize, Scales
@@ -41,6 +42,8 @@ from mlaquant.utils.errors import InputError, explained
 from mlaquant.utils.progress import Progress
 
 _FEWEST_TOKENS = 256
+_OVERLAPPING = ("cuda",)
+"""The devices that compute a layer while the last is flushed and hashed. On a CPU that time does not count."""
 _BACKWARD_COST = 3.5
 """A layer's backward pass and solving, in forward passes. It weighs the first estimates of the time left."""
 _OUTER_COST = 0.25
@@ -250,16 +253,32 @@ class Calibrated:
         calibration.on_forward = lambda layer: progress.advance(forward_cost, f"layer {layer} forward pass")
         total = forward_cost * len(forward) + _BACKWARD_COST * len(inner) + _OUTER_COST * len(outer)
         progress.start(f"Calibrating and writing {folder}", total)
-        for stage in order:
-            calibrates = stage.layer in inner or _needs_calibration(stage)
+
+        def finish(
+            stage: Stage, wait: Callable[[], FinishedStage], stats: LayerStatistics
+        ) -> Iterator[tuple[Stage, FinishedStage]]:
             with explained(f"writing {stage.name}"):
-                finished = self._write_stage(calibration if calibrates else None, stage, pipeline, folder)
-            yield stage, finished
+                finished = wait()
+            fallbacks = Counter(finished.fallbacks) + stats.fallbacks
+            yield stage, replace(finished, fallbacks=dict(fallbacks), expert_tokens=stats.expert_tokens)
             progress.advance(_BACKWARD_COST if stage.layer in inner else _OUTER_COST, stage.name)
 
-    def _write_stage(
+        overlaps = self.memory.device.type in _OVERLAPPING and not isinstance(self.source.location, StreamedLocation)
+        sealing: list[tuple[Stage, Callable[[], FinishedStage], LayerStatistics]] = []
+        for stage in order:
+            calibrates, saved_at = stage.layer in inner or _needs_calibration(stage), calibration.saved_at
+            with explained(f"writing {stage.name}"):
+                opened, stats = self._compute_stage(calibration if calibrates else None, stage, pipeline, folder)
+            if sealing:
+                yield from finish(*sealing.pop())
+            sealing.append((stage, opened.seal(), stats))
+            # Saved activations may be only one layer ahead of the finished shards, or a kill would lose more.
+            if not overlaps or stage is order[-1] or calibration.saved_at != saved_at:
+                yield from finish(*sealing.pop())
+
+    def _compute_stage(
         self, calibration: Calibration | None, stage: Stage, pipeline: Pipeline, folder: Path
-    ) -> FinishedStage:
+    ) -> tuple[OpenStage, LayerStatistics]:
         places = {
             next(iter(group)): (step, index)
             for step in stage.steps
@@ -289,9 +308,7 @@ class Calibrated:
         for step in stage.steps:
             if isinstance(step, Scales) and self.ranks.rank == 0:
                 opened.feed(step.writes, step.values(stats.amax))
-        finished = opened.seal()()
-        fallbacks = Counter(finished.fallbacks) + stats.fallbacks
-        return replace(finished, fallbacks=dict(fallbacks), expert_tokens=stats.expert_tokens)
+        return opened, stats
 
 
 def _route(order: Sequence[Stage], outer: Sequence[Stage], forward: range, backward: range) -> Route:

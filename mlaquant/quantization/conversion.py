@@ -178,14 +178,18 @@ class _ConversionJob(Job):
         with _stage_writer(job, stages, output, needed_bytes, self.ranks) as self._write_stages:
             if todo:
                 manifest.libraries = {name: version(name) for name in ("torch", "transformers")}
-            if job.calibrated and not manifest.stages and not job.source.location.commit:
-                manifest.source_digests = {stage.name: self.pipeline.source_digest(stage) for stage in job.stages}
             yield
 
     def write(self, todo: list[str], output: OutputFolder, progress: Progress) -> None:
         stages, was_empty = [self.stages[name] for name in todo], not output.manifest.stages
+        # A calibrated stage depends on all weights, so the first one is recorded with the digests of all.
+        job = self.conversion
+        digested = job.stages if job.calibrated and was_empty and not job.source.location.commit else []
+        self.pipeline.start_digests(digested)
         try:
             for stage, finished in self._write_stages(stages, self.pipeline, output.folder, progress):
+                if digested and not output.manifest.stages:
+                    output.manifest.source_digests = {x.name: self.pipeline.source_digest(x) for x in digested}
                 output.commit(stage.name, finished)
         except InputError:
             if was_empty:  # the source needs mending, and a mended source would not resume this folder

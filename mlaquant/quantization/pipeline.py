@@ -56,8 +56,12 @@ class Pipeline:
         self._local = threading.local()
         self._workers = ThreadPoolExecutor(count)
         self._sealers = ThreadPoolExecutor(STAGES_IN_FLIGHT * PARALLEL_SHARDS)
+        self._digesters = ThreadPoolExecutor(max(1, count // 2))
+        self._digests: dict[int, Future[Outcome]] = {}
+        """By the `id` of their step."""
 
     def close(self) -> None:
+        self._digesters.shutdown(cancel_futures=True)
         self._workers.shutdown(cancel_futures=True)
         self._sealers.shutdown(cancel_futures=True)
 
@@ -76,12 +80,22 @@ class Pipeline:
     def open(self, stage: Stage, folder: Path) -> "OpenStage":
         parts, experts = own_parts(stage, self._architecture, self._ranks)
         self.experts += experts
-        return OpenStage(stage, parts, folder, self._submit, self._sealers, self._ranks)
+        return OpenStage(stage, parts, folder, self._start, self._submit, self._sealers, self._ranks)
+
+    def start_digests(self, stages: Sequence[Stage]) -> None:
+        """Read these stages for their digests in the background, beside the work on any of them."""
+        for step in (step for stage in stages for step in stage.steps):
+            self._digests[id(step)] = self._digesters.submit(self._on_thread, partial(_read_through, step))
 
     def source_digest(self, stage: Stage) -> str:
         """The digest that writing a stage would record, from reading alone."""
-        reading = [self._submit(partial(_read_through, step)) for step in stage.steps]
+        reading = [self._digests.get(id(step)) or self._submit(partial(_read_through, step)) for step in stage.steps]
         return _digest([future.result() for future in reading])
+
+    def _start(self, part: Part, shard: ShardWriter) -> Future[Outcome]:
+        if part.step.needs_calibration and id(part.step) in self._digests:
+            return self._digests[id(part.step)]
+        return self._submit(partial(_run, part, shard))
 
     def _submit(self, work: Work) -> Future[Outcome]:
         return self._workers.submit(self._on_thread, work)
@@ -107,6 +121,7 @@ class OpenStage:
         stage: Stage,
         parts: Mapping[str, Sequence[Part]],
         folder: Path,
+        start: Callable[[Part, ShardWriter], Future[Outcome]],
         submit: Callable[[Work], Future[Outcome]],
         sealers: Executor,
         ranks: Ranks,
@@ -114,7 +129,7 @@ class OpenStage:
         self._submit, self._sealers, self._ranks = submit, sealers, ranks
         self._running: dict[ShardWriter, list[Future[Outcome]]] = {}
         self._awaited: dict[TensorSpec, ShardWriter] = {}
-        self._unflushed = Counter[ShardWriter]()
+        self._unflushed, self._flushes = Counter[ShardWriter](), list[Future[None]]()
         self._fed: deque[tuple[Future[Outcome], int]] = deque()
         self._backlog = 2 * _FLUSH_BYTES
         """The most bytes that may wait on the device for a slow disk: about what a chunk of experts gives."""
@@ -128,7 +143,7 @@ class OpenStage:
         for turn in zip_longest(*(parts[name] for name in stage.shards)):
             for (shard, running), part in zip(self._running.items(), turn, strict=True):
                 if part:
-                    running.append(submit(partial(_run, part, shard)))
+                    running.append(start(part, shard))
 
     def feed(self, specs: Sequence[TensorSpec], tensor: Tensor) -> None:
         """Write calibration's result for these tensors, in the background."""
@@ -142,7 +157,7 @@ class OpenStage:
         self._unflushed[shard] += tensor.nbytes
         if self._unflushed[shard] >= _FLUSH_BYTES:
             del self._unflushed[shard]
-            self._running[shard].append(self._sealers.submit(_flush, shard.path, self._running[shard][-1]))
+            self._flushes.append(self._sealers.submit(_flush, shard.path, self._running[shard][-1]))
 
     def seal(self) -> Callable[[], FinishedStage]:
         """Start to flush and hash the shards. The function that it gives waits for that."""
@@ -151,6 +166,8 @@ class OpenStage:
         return lambda: self._finished([future.result() for future in sealing])
 
     def _finished(self, sealed: list[tuple[str, list[Outcome]]]) -> FinishedStage:
+        for flush in self._flushes:  # the system reports a failed write to one flush only
+            flush.result()
         release_host_memory()
         checksums, paths = [checksum for checksum, _ in sealed], [shard.path for shard in self._running]
         reports = self._ranks.all_gather(
@@ -179,13 +196,15 @@ def _read_through(step: Step, io: TensorIO) -> None:
     deque(io.chunks(step.reads), maxlen=0)
 
 
-def _flush(path: Path, written: Future[Outcome]) -> Outcome:
+def _flush(path: Path, written: Future[Outcome]) -> None:
     written.result()
     files.flush(files.partial_of(path))
-    return 0, Counter()
 
 
 def _seal(path: Path, steps: list[Future[Outcome]], hashed: bool) -> tuple[str, list[Outcome]]:
     outcomes = [step.result() for step in steps]
-    files.flush(files.partial_of(path))
-    return files.checksum(files.partial_of(path)) if hashed else "", outcomes
+    with ThreadPoolExecutor(1) as flusher:
+        flushing = flusher.submit(files.flush, files.partial_of(path))
+        checksum = files.checksum(files.partial_of(path)) if hashed else ""
+        flushing.result()
+    return checksum, outcomes

@@ -74,6 +74,19 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(
     assert quantize(output=out, method=method, **job).nothing_to_do and not layers_run
 
 
+@pytest.mark.parametrize("save_seconds, before, after", [(0, "f0 f1 f2 f3", "f4 f5"), (1e9, "f0 f1 f2 f3 f4", None)])
+def test_a_layer_is_flushed_during_the_next_unless_the_passes_saved_their_place(
+    job, clean, out, monkeypatch, layers_run, save_seconds, before, after
+):
+    monkeypatch.setattr(calibrated, "_OVERLAPPING", ("cpu",))
+    monkeypatch.setattr(passes, "SAVE_SECONDS", save_seconds)
+    interrupt(step="layer 3", output=out, method="gptq", **job)
+    assert " ".join(layers_run) == before
+    layers_run.clear()
+    assert quantize(output=out, method="gptq", **job).resumed_layers == 4
+    assert " ".join(layers_run) == (after or "f0 f1 f2 f3 f4 f5") and files_of(out) == files_of(clean["gptq"])
+
+
 @pytest.mark.parametrize("line", ["layer 1 forward pass done", "layer 4 done"])
 @pytest.mark.usefixtures("preloaded")
 def test_a_killed_process_resumes(job, clean, out, line):
