@@ -13,7 +13,7 @@ class Support:
     """The defaults demand nothing."""
 
     marlin_tile: int = 1
-    """It must divide the hidden size, where vLLM has no other MoE kernel than Marlin for the format."""
+    """vLLM picks its Marlin MoE kernel for the format even where this does not divide the hidden size, and fails."""
     triton_groups: tuple[int, ...] = ()
     """The group sizes of SGLang's Triton MoE kernel, which takes any shape. vLLM has one too, and EPLB needs it."""
     sglang_linear_tile: int = 1

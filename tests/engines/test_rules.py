@@ -76,11 +76,12 @@ def test_repeated_kv_heads_stay_whole_under_block_fp8(sized):
     assert "k_proj has 64 outputs on each of 4 ranks" in narrow["vllm"].problems[0]
 
 
-def test_int4_falls_back_to_triton_where_marlin_does_not_fit(sized):
+def test_other_kernels_step_in_where_marlin_does_not_fit(sized):
     engines = verdicts(sized(hidden_size=96), **INT4)
     assert engines["vllm"].loads and not engines["vllm"].flags
     assert engines["sglang"].flags == ["--moe-runner-backend triton"]
-    assert not any(verdicts(sized(hidden_size=96))[engine].loads for engine in SERVERS)
+    engines = verdicts(sized(hidden_size=96))
+    assert engines["vllm"].flags == ["--moe-backend humming"] and not engines["sglang"].loads
 
 
 def test_sglangs_int4_linears_need_whole_tiles(sized):
@@ -104,12 +105,11 @@ def test_the_default_layout_needs_no_flag_unless_eplb_needs_the_other(toy, setti
     assert planned.engines["sglang"].flags == ["--moe-runner-backend marlin"] * ("eplb" in settings)
 
 
-def test_what_no_engine_loads_is_written_only_on_demand(toy, refused, run, out):
-    flags = ["--scope", "all", "--method", "rtn"]
-    source = toy(hidden_size=96)
+def test_what_no_engine_loads_is_written_only_on_demand(release, refused, run, out):
+    source, flags = release("deepseek_v4"), ["--format", "int4", "--method", "rtn"]
     assert "--allow-unloadable" in refused(source, *flags)
     with pytest.raises(InputError, match="would not load"):
-        plan(source)
+        plan(source, format="int4")
     result = run("quantize", source, out, *flags, "--allow-unloadable", code=1).json
     assert not any(x["loads"] for x in result["engines"].values()) and json_of(out / "mlaquant.json")["complete"]
 

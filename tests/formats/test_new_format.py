@@ -44,7 +44,7 @@ def registered():
 
 
 def test_it_is_written_read_and_run(registered, toy, out, tmp_path, text):
-    result = quantize(toy(), out, format="square4", method="rtn")
+    result = quantize(toy(), out, format="square4", allow_unloadable=True, method="rtn")
     assert not any(verdict.loads for verdict in result.engines.values())
 
     dequantize(out, plain := tmp_path / "plain")
@@ -59,11 +59,14 @@ def test_it_is_written_read_and_run(registered, toy, out, tmp_path, text):
     answers = [generate(x, prompt="river", max_tokens=2, trust_remote_code=True) for x in (out, plain)]
     assert answers[0].token_ids == answers[1].token_ids
 
-    assert quantize(out, tmp_path / "again", format="square4").carried_matrices == result.quantized_matrices
+    assert (
+        quantize(out, tmp_path / "again", format="square4", allow_unloadable=True).carried_matrices
+        == result.quantized_matrices
+    )
 
 
 def test_the_calibrated_methods_take_it(registered, toy, out, tmp_path, data):
-    quantize(toy(), out, format="square4", method="gptq", **data)
+    quantize(toy(), out, format="square4", allow_unloadable=True, method="gptq", **data)
     dequantize(out, tmp_path / "plain")
     before, after = (tensors_of(x)[f"{EXPERT}.weight"] for x in (toy(), tmp_path / "plain"))
     assert 0 < relative_error(after, before) < 0.2

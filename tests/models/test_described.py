@@ -57,7 +57,8 @@ def test_the_output_needs_no_recipe(mixtral, recipe, out, tmp_path, text, data, 
     dequantize(out, tmp_path / "plain")
     assert tensors_of(tmp_path / "plain").keys() == tensors_of(mixtral).keys()
     with editing(out) as tensors:
-        del tensors[lost := "model.layers.0.block_sparse_moe.experts.1.w2.weight"]
+        lost = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+        del tensors[f"{lost}_packed"]
     assert [x.subject for x in check(out, sample=0).findings if x.severity == "error"] == [lost]
 
 

@@ -22,8 +22,8 @@ def _faults(d: Deployment) -> Iterator[Fault]:
         yield from balancing_faults(d, VLLM)
         yield from _balancing_backend(d) if d.routed else ()
     if d.routed and (hidden := d.architecture.expert_inputs) % (tile := d.support.marlin_tile):
-        problem = f"the Marlin MoE kernel needs a hidden size divisible by {tile}, not {hidden}"
-        yield Fault("moe-kernel", "hidden_size", problem, "use another format or engine")
+        advice = f"launch with {{}}, which pads: Marlin needs a hidden size divisible by {tile}, not {hidden}"
+        yield launch_with("moe-kernel", "hidden_size", advice, VLLM, "--moe-backend humming")
 
 
 def _balances(d: Deployment) -> bool:
