@@ -134,6 +134,23 @@ def test_peers(load, printed, toy, text):
     assert all(float(x) > 0 for x in column(table, "The other program"))
 
 
+def test_peer_accuracy(load, printed, toy, text, tmp_path):
+    """Our own outputs stand in for a peer's: one of the same tensors, and one of the experts alone."""
+    shutil.copytree(toy(), source := tmp_path / "models/tiny-mla")
+    (tmp_path / "data").mkdir()
+    shutil.copy(text, tmp_path / "data/python-eval.txt")
+    settings = {"gptq": {"scope": "all", "include": ["*kv_b_proj"]}, "qad-defaults": {}}
+    for name, scope in settings.items():
+        quantize(source, tmp_path / "work" / name, method="rtn", **scope)
+    module = load("bench_peer_accuracy", SEQ_LEN=16, run_peer=lambda name, *_: name)
+    table = printed(module, tmp_path, "--rows", *settings, "--work", tmp_path / "work")
+    ours, same, fewer = map({row["Row"]: row for row in rows_of(table)}.get, ["search", *settings])
+    assert same["KL"] == f"{validate(tmp_path / 'work/gptq', source, text=text, samples=16, seq_len=16).kl:.5f}"
+    assert same["With the rest"] == ours["With the rest"] and not same["Differs in"]
+    assert fewer["Quantized bytes"] == f"{4 * 3 * (128 * 128 * 9 // 16 + 4):,}"
+    assert "self_attn.kv_b_proj" in fewer["Differs in"] and ".experts." not in fewer["Differs in"]
+
+
 def test_plan(load, printed, toy, tmp_path, monkeypatch):
     module, name = load("bench_plan", misses=[]), "plain_qwen3_moe"
     shutil.copy(toy() / "config.json", tmp_path)
