@@ -98,6 +98,8 @@ def validation_summary(result: Validation) -> Iterator[str]:
         routers = "dense" if layer.router_agreement is None else f"{layer.router_agreement:.2%}"
         yield f"{layer.layer:5}  {layer.relative_error:14.2%}  {routers:>16}"
     tokens = f"{result.samples} x {result.seq_len} tokens"
+    if result.replies:
+        tokens += f" of the reference's own replies ({result.replies.sampled_tokens:,} without the prompts)"
     if result.smoke_test:
         yield f"Smoke test on {tokens}. For a figure to quote, give the source and enough text of your own."
     else:
@@ -110,6 +112,9 @@ def validation_summary(result: Validation) -> Iterator[str]:
     )
     yield f"  Top-1       {result.top1_agreement:.2%} agreement"
     yield f"  Perplexity  {result.reference_perplexity:.3f} -> {result.perplexity:.3f}"
+    if result.replies:
+        x = result.replies.built_in
+        yield f"  Built-in    KL {x.kl:.5f} on that text, perplexity {x.reference_perplexity:.3f} -> {x.perplexity:.3f}"
     if result.simulated:
         yield f"  Simulated   rounding of {' and '.join(result.simulated).replace('kv_cache', 'the KV cache')}"
     if result.lost_sinks is not None:

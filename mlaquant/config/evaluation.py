@@ -13,6 +13,7 @@ from mlaquant.utils.errors import InputError
 
 DATA_HELP = "a text, JSON Lines, JSON, CSV or Parquet file, or a Hub data set org/name[:subset][#split]"
 EVAL_SAMPLES, SEQ_LEN = 32, 2048
+REPLY_SEQ_LEN = 256
 DECODE_SAMPLES, DECODE_TOKENS = 16, 32
 TASK_SAMPLES = 200
 _BUILT_IN_TASKS = "arithmetic,json"
@@ -27,6 +28,12 @@ class MetricsConfig(Config):
     """What is measured, judged and reported. A recipe has these under the same names."""
 
     gates: Gates = option(None, default=Gates(), parse=lambda _, value: Gates.from_mapping(value))
+    smoke_test: bool = option(
+        Section.VALIDATION,
+        "Measure only on a short built-in text, which is quick but allows no push.",
+        default=False,
+        negatable=True,
+    )
     report: str | None = _report("html", "Write a report that needs no network. It quotes the text.")
     junit: str | None = _report("xml", "Write the gates as JUnit XML.")
     summary: str | None = _report("md", 'Write a Markdown summary, such as "$GITHUB_STEP_SUMMARY".')
@@ -60,7 +67,7 @@ class MetricsConfig(Config):
 class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
     text: Sequence[Data] | None = option(
         Section.VALIDATION,
-        f"What to measure on: {DATA_HELP}. [default: a short built-in text, as a smoke test]",
+        f"What to measure on: {DATA_HELP}. [default: the reference's own replies, and a short built-in text]",
         metavar="DATA",
         parse=parse_data,
     )
@@ -71,7 +78,7 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
         Section.VALIDATION, f"Sequences of the text to use. [default: up to {EVAL_SAMPLES}]", ge=1
     )
     seq_len: int | None = option(Section.VALIDATION, f"Tokens in a sequence. [default: {SEQ_LEN}]", ge=2)
-    seed: int = option(Section.VALIDATION, "Shuffles the records, and chooses the tasks' problems.", default=0, ge=0)
+    seed: int = option(Section.VALIDATION, "Shuffles the records, and seeds the replies and tasks.", default=0, ge=0)
     save_logits: str | None = option(
         Section.SERVER, "Store both models' answers, for --load-logits. Implies --decode.", metavar="FILE"
     )
@@ -124,6 +131,8 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
         of_decode, of_runtime = ("decode_samples", "decode_tokens"), RuntimeConfig.options()
         if self.gates.max_regression is not None and self.gates.baseline is None:
             raise InputError("--max-regression needs --baseline.")
+        if self.smoke_test and self.text is not None:
+            raise InputError("--smoke-test measures only on the built-in text. Drop it, or the text that is given.")
         if not self.decode:
             refuse(of_decode, "needs --decode")
         if not self.tasks:
@@ -134,5 +143,5 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
             refuse(("load_logits", "endpoint_model", "max_distance"), "needs --endpoint")
         if self.load_logits is not None:
             unused = ["text", "column", "samples", "seq_len", "save_logits", *of_decode, *of_runtime]
-            unused += [name for name in ("tasks", "seed") if getattr(self, name)]
+            unused += [name for name in ("tasks", "seed", "smoke_test") if getattr(self, name)]
             refuse(unused, "has no effect with --load-logits, which loads no model")

@@ -13,7 +13,7 @@ from mlaquant.config.quantization import SOLVERS, QuantizationConfig
 from mlaquant.config.target import TargetConfig
 from mlaquant.utils.errors import InputError
 
-_TURN_ON_VALIDATION = ("gates", "eval_text", "decode", "tasks", "draft", "report", "junit", "summary")
+_TURN_ON_VALIDATION = ("gates", "eval_text", "smoke_test", "decode", "tasks", "draft", "report", "junit", "summary")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class _PushKeys(RepositoryConfig):
 
     push: str | None = option(
         Section.PUSH,
-        "Publish as org/name[@branch], if check and the gates pass on --eval-text.",
+        "Publish as org/name[@branch], if check and the gates pass.",
         metavar="REPO",
         blank=False,
     )
@@ -101,14 +101,16 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
 
     def require_steps(self, flags: Mapping[str, Any]) -> None:
         """Refuse a push that has no gate to pass, and flags without effect. A recipe's keys may wait for a flag."""
-        if self.push and not (self.validates and self.gates and self.eval_text):
+        if self.push:
             lacking = {
                 "drop --no-validate": self.validate is False,
                 "set a gate, such as --max-kl 0.05": not self.gates,
-                "give --eval-text, since the built-in text is only a smoke test": not self.eval_text,
+                "drop --smoke-test": self.smoke_test,
+                "give --eval-text, without which --max-perplexity is only a smoke test": not self.eval_text
+                and self.gates.max_perplexity is not None,
             }
-            way_out = ", and ".join(words for words, lacks in lacking.items() if lacks)
-            raise InputError(f"--push publishes only what passed its gates on real text: {way_out}.")
+            if way_out := ", and ".join(words for words, lacks in lacking.items() if lacks):
+                raise InputError(f"--push publishes only what passed its gates on real text: {way_out}.")
         given = {key for key, value in flags.items() if value or (value == 0 and value is not False)}
         if not self.validates and (idle := sorted(given & {*_EvalKeys.options(), *Gates.options()})):
             names = ", ".join("gates" if key == "gates" else flag_of(key) for key in idle)

@@ -35,6 +35,19 @@ class Sequences:
     warnings: tuple[str, ...] = ()
     """What the data holds and the sequences leave out. They name local files."""
     sources: tuple[DataSource, ...] = ()
+    sampled: Tensor | None = None
+    """Of a model's replies: which tokens it drew. The others are prompts, and count towards no figure."""
+
+    @property
+    def counted(self) -> Tensor:
+        """The tokens without any prompts."""
+        return self.ids if self.sampled is None else self.ids[self.sampled][None]
+
+    @property
+    def scored(self) -> Tensor:
+        """bool [samples, seq_len]: the positions whose prediction counts, since no prompt goes on after them."""
+        sampled = torch.ones_like(self.ids, dtype=torch.bool) if self.sampled is None else self.sampled
+        return torch.cat([sampled[:, 1:], sampled[:, -1:]], 1)
 
     @property
     def may_be_quoted(self) -> bool:

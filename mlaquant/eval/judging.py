@@ -48,7 +48,10 @@ def _figures(result: Validation) -> Iterator[_Figure]:
     yield _Figure("max_kl", "KL", result.kl, no_signal=either)
     yield _Figure("max_window_kl", "KL of the worst window", result.kl_worst_window, no_signal=either)
     yield _Figure("min_top1", "Top-1 agreement", result.top1_agreement, share=True, no_signal=either)
-    yield _Figure("max_perplexity", "Perplexity", result.perplexity, no_signal=text)
+    if result.replies:  # on those it says how sure the reference is, and not how good
+        yield _Figure("max_perplexity", "Perplexity on the built-in text", result.replies.built_in.perplexity)
+    else:
+        yield _Figure("max_perplexity", "Perplexity", result.perplexity, no_signal=text)
     yield _Figure("max_perplexity_increase", "Increase in perplexity", increase, True, relative=True, no_signal=either)
     for x in result.tasks:
         too_hard = None if x.beats_chance(x.reference_score) else _TOO_HARD
@@ -78,7 +81,7 @@ def unfit_text(distinct_tokens: int | None, calibration_overlap: float) -> str |
 
 def _faults(result: Validation, gates: Gates) -> Iterator[GateResult]:
     faults: list[tuple[str, str]] = list(result.faults.items())
-    kl = result.kl_median_window
+    kl = max(result.kl_median_window, result.replies.built_in.kl_median_window if result.replies else 0)
     if kl > _BROKEN_KL and gates.max_kl is None and not unfit_text(result.distinct_tokens, 0):
         errors = [0, *(layer.relative_error for layer in result.layers)]
         layer = max(range(len(result.layers)), key=lambda i: errors[i + 1] - errors[i], default=0)
@@ -137,7 +140,7 @@ def _check(result: Validation, figure: _Figure, gate: str, limit: float) -> Gate
         at_most=figure.at_most,
         share=figure.share,
         passed=value is not None and (value - limit if figure.at_most else limit - value) <= slack,
-        smoke_test=result.smoke_test and figure.task is None,
+        smoke_test=(result.smoke_test and figure.task is None) or (gate == "max_perplexity" and bool(result.replies)),
         note=note,
     )
 

@@ -226,6 +226,30 @@ class LayerReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BuiltInFigures:
+    """On the built-in text, as those of `Validation` of the same names."""
+
+    kl: float
+    kl_median_window: float
+    top1_agreement: float
+    perplexity: float
+    reference_perplexity: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replies:
+    """The replies of the reference that a result was measured on, and what was measured beside them."""
+
+    reference: str
+    """Its fingerprint."""
+    seed: int
+    sampled_tokens: int
+    tokens: str
+    """Packed, so that a later run with this one as its baseline measures on the same."""
+    built_in: BuiltInFigures
+
+
+@dataclass(frozen=True, kw_only=True)
 class Validation:
     """KL is KL(reference ‖ checkpoint) in nats per token, over the full vocabulary."""
 
@@ -268,6 +292,8 @@ class Validation:
     """The share of the text that the checkpoint was calibrated on."""
     own_reference: bool = False
     """Whether the reference is the checkpoint, or a copy of it."""
+    replies: Replies | None = None
+    """None if the text was given, or is the built-in one."""
     details: Details | None = None
     """Measured only for a report."""
 

@@ -20,6 +20,7 @@ from mlaquant.eval.results import Validation
 from mlaquant.eval.server import Server
 from mlaquant.eval.store.baseline import Baselines
 from mlaquant.eval.store.logits_file import SavedLogits, check_destination
+from mlaquant.eval.teacher_forced.compare import require_same_model
 from mlaquant.eval.validator import Validator
 from mlaquant.models import FAMILY_KEY
 from mlaquant.utils.devices import resolve_device
@@ -78,7 +79,9 @@ def _compare(
         from mlaquant.runtime.worker import join_torchrun  # it brings in the runtime's kernels
 
         launched = join_torchrun(device)
-    inputs = EvalInputs(config, original, launched)
+    for checkpoint in checkpoints:  # before the reference spends minutes on its replies
+        require_same_model(checkpoint, original)
+    inputs = EvalInputs(config, original, baselines, progress, launched)
     validators = [
         Validator(inputs, name, checkpoint, baselines, server)
         for name, checkpoint in zip(names_of(checkpoints), checkpoints, strict=True)

@@ -1,5 +1,6 @@
 """The job's validation. Each of its parts is checked as soon as what it needs is at hand."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -15,14 +16,16 @@ from mlaquant.eval.comparison import Comparison
 from mlaquant.eval.inputs import EvalInputs
 from mlaquant.eval.judging import unfit_text
 from mlaquant.eval.reference_cache import CacheFolder
+from mlaquant.eval.replies import NoReplies, require_room
 from mlaquant.eval.report.files import ReportFiles
 from mlaquant.eval.results import Validation
 from mlaquant.eval.store.baseline import Baselines
 from mlaquant.eval.tasks.scoring import find_tasks
-from mlaquant.eval.teacher_forced.compare import ENOUGH_TOKENS, is_smoke_test
+from mlaquant.eval.teacher_forced.compare import ENOUGH_SAMPLED, ENOUGH_TOKENS, is_smoke_test
 from mlaquant.eval.validator import Validator
 from mlaquant.models import Architecture
-from mlaquant.utils.errors import InputError
+from mlaquant.utils.devices import Memory
+from mlaquant.utils.errors import InputError, ResourceError
 from mlaquant.utils.progress import Progress
 
 
@@ -31,6 +34,7 @@ class ValidateStep:
 
     def __init__(self, recipe: Recipe, output: Path, device: torch.device, trust_remote_code: bool) -> None:
         machine = {"device": str(device), "trust_remote_code": trust_remote_code}
+        self._memory = Memory(device)
         self._config = config = EvalConfig.of(recipe.eval_options() | machine)
         self._output, self._name, self._pushes = output, output.resolve().name, bool(recipe.push)
         for text in recipe.eval_text:
@@ -52,21 +56,31 @@ class ValidateStep:
                 raise InputError(f"--{flag} {path} lies in the source, and would change it. Choose another place.")
         if streamed and location.repo and (self._config.decode or self._config.tasks):
             raise InputError("Decoding and tasks load the whole source. Drop them, or --stream-source.")
+        if self._pushes and location.repo and self._config.text is None and not self._baselines:
+            try:
+                with suppress(InputError, ResourceError):  # offline, the cache's copy is judged later
+                    sizes = location.listing()
+                    require_room(sum(x for name, x in sizes.items() if name.endswith(".safetensors")), self._memory)
+            except NoReplies as reason:
+                raise _needs_text(str(reason)) from None
 
     def prepare(self, source: Checkpoint) -> None:
-        """Tokenize the text and the tasks, and match the baseline. The source stands in for the output."""
-        self._inputs = EvalInputs(self._config, source)
+        """Tokenize or write the text, read the tasks, and match the baseline. The source stands in for the output."""
+        self._inputs = EvalInputs(self._config, source, self._baselines, Progress(), max_memory=self._memory.limit)
         Validator(self._inputs, self._name, source, self._baselines)
+        if self._pushes and self._inputs.no_replies:
+            raise _needs_text(self._inputs.no_replies)
         if self._pushes and is_smoke_test(self._inputs.sequences):
+            enough = ENOUGH_SAMPLED if self._inputs.built_in else ENOUGH_TOKENS
             raise InputError(
-                f"--push publishes only what passed its gates on at least {ENOUGH_TOKENS} distinct tokens. "
+                f"--push publishes only what passed its gates on at least {enough} distinct tokens. "
                 "Give a longer --eval-text, or raise --eval-samples or --eval-seq-len."
             )
         self.require_fit_text()
 
     def require_fit_text(self, calibration: Sequences | None = None) -> None:
         """Refuse a text on which the gates could not pass."""
-        ids = self._inputs.sequences.ids
+        ids = self._inputs.sequences.counted
         overlap = shared_share(sketch(calibration.ids), ids) if calibration else 0
         if self._config.gates.needs_text and (reason := unfit_text(distinct_tokens(ids), overlap)):
             raise InputError(f"No gate can pass on this --eval-text: {reason}.")
@@ -78,3 +92,7 @@ class ValidateStep:
         candidate = validator.run(progress, reuse=True)
         reports.write(Comparison.of(self._inputs.reference, [candidate]))
         return candidate.require_validation()
+
+
+def _needs_text(reason: str) -> InputError:
+    return InputError(f"--push needs --eval-text here, since the built-in text is only a smoke test, and {reason}.")

@@ -197,8 +197,8 @@ def test_a_bad_token_is_refused_before_the_source_is_fetched(hub, refused, recip
 
 def test_a_push_needs_gates_and_real_text(hub, refused, toy, text):
     assert "set a gate" in refused(toy(), "--push", REPO, "--eval-text", text)
-    assert "smoke test" in refused(toy(), "--push", REPO, "--max-kl", 1)
     assert "need --push: --private" in refused(toy(), "--private") and not hub.requests
+    assert "smoke test" in refused(toy(), "--push", REPO, "--max-kl", 1)
 
 
 def test_overwrite_alone_does_not_replace_a_published_model(hub, job, out):
@@ -227,18 +227,20 @@ def test_a_fault_of_the_source_is_not_copied(source, refused, change, flags, wor
 def test_an_output_that_fails_check_exits_1_and_is_not_pushed(hub, job, monkeypatch):
     """No source is known to get past the earlier tests, so the fault is put in after the writing."""
 
-    def damage(folder, *_, **__):
+    def damaged_check(folder, **options):
         with editing(folder) as tensors:
-            tensors["model.layers.1.mlp.experts.0.gate_proj.weight_scale_2"] *= 2
+            tensors["model.layers.1.mlp.experts.0.gate_proj.weight_global_scale"] *= 2
+        return mlaquant.check(folder, **options)
 
-    monkeypatch.setattr("mlaquant.quantization.quantize.write_model_card", damage)
+    monkeypatch.setattr("mlaquant.quantization.quantize.check", damaged_check)
     done = job(code=1)
     assert done["check"]["findings"][0]["rule"] == "fused-scale" and not hub.writes
 
 
-def test_settings_that_no_server_loads_are_written_but_never_pass(hub, run, refused, release, recipe, out):
-    assert "V4 class" in refused(release("deepseek_v4"), "--recipe", recipe, "--format", "int4")
-    done = run("quantize", release("deepseek_v4"), out, "--format", "int4", "--method", "rtn", code=1)
+def test_settings_that_no_server_loads_are_written_on_demand_but_never_pass(hub, run, refused, release, recipe, out):
+    flags = ["--format", "int4", "--method", "rtn", "--allow-unloadable"]
+    assert "V4 class" in refused(release("deepseek_v4"), "--recipe", recipe, *flags)
+    done = run("quantize", release("deepseek_v4"), out, *flags, code=1)
     assert "fails 'mlaquant check'" in done.err and (out / "config.json").exists()
 
 

@@ -7,6 +7,7 @@ from mlaquant.checkpoint.files import digest_of
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.side_files.card import ACCURACY, UNMEASURED, read_card, with_part, write_card
 from mlaquant.eval.report.markdown import task_table
+from mlaquant.eval.report.wording import measured_on
 from mlaquant.eval.results import Validation
 from mlaquant.eval.store.entries import Entries, Measurement
 from mlaquant.utils.quoting import code, table
@@ -33,10 +34,8 @@ def accuracy(manifest: Manifest, files: str) -> str:
         key, result = entry.measured_on, entry.result
         if not result.smoke_test:
             reference = "the source" if key.reference == source else "a reference not known to be the source itself"
-            parts.append(
-                f"Against {reference}, on {result.samples:,} windows of {result.seq_len:,} tokens "
-                f"(hash {code(key.tokens)}).{''.join(_cautions(result))}"
-            )
+            text = f"{measured_on(result)} (hash {code(key.tokens)})"
+            parts.append(f"Against {reference}, on {text}.{''.join(_cautions(result))}")
             parts.append(table(("Measure", "Value"), *_figures(result)))
     tasks = {task.digest: task for x in entries for task in x.result.tasks}  # no task runs on the smoke-test text
     if tasks:
@@ -61,7 +60,8 @@ def _figures(result: Validation) -> Iterator[tuple[str, str]]:
     yield "KL(reference ‖ these files), nats per token", _with_error(result.kl, result.kl_standard_error)
     yield "KL of the worst window", f"{result.kl_worst_window:.4g}"
     yield "Same likeliest token", f"{result.top1_agreement:.1%}"
-    yield "Perplexity", f"{result.perplexity:.3f}, from {result.reference_perplexity:.3f}"
+    if not result.replies:  # a reader would compare it with perplexities on people's text
+        yield "Perplexity", f"{result.perplexity:.3f}, from {result.reference_perplexity:.3f}"
     if decode := result.decode:
         yield "KL while decoding", _with_error(decode.kl, decode.kl_standard_error)
         if decode.draft_acceptance is not None:

@@ -6,7 +6,7 @@ from rich.filesize import decimal
 
 from mlaquant.checkpoint.files import REPORT_MARK
 from mlaquant.eval.comparison import Candidate, Comparison
-from mlaquant.eval.report.wording import SMOKE_TEST, figure, verdict
+from mlaquant.eval.report.wording import SMOKE_TEST, built_in_figures, figure, measured_on, verdict
 from mlaquant.eval.results import TaskReport
 from mlaquant.utils.quoting import code, table
 
@@ -16,7 +16,7 @@ _SIGNS = {"passed": "✅", "failed": "❌", "open": "⚪"}
 def markdown(comparison: Comparison) -> str:
     overall = verdict(comparison.checkpoints)
     results = [x.validation for x in comparison.checkpoints if x.validation]
-    tokens = f", on {results[0].samples:,} windows of {results[0].seq_len:,} tokens" if results else ""
+    tokens = f", on {measured_on(results[0])}" if results else ""
     parts = [
         REPORT_MARK,
         f"## {_SIGNS[overall.tone]} mlaquant: {overall.title}",
@@ -62,6 +62,8 @@ def _details(candidate: Candidate) -> Iterator[str]:
         yield table(("Verdict", "Gate", "Measured", "Limit", "Note"), *rows)
     if not (result := candidate.validation):
         return
+    if result.replies:
+        yield built_in_figures(result)
     if result.tasks:
         yield task_table(result.tasks, "Checkpoint")
     if steps := result.decode:

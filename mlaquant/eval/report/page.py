@@ -35,6 +35,8 @@ def page(comparison: Comparison) -> str:
     environment.filters |= {
         "figure": wording.figure,
         "counted": wording.counted,
+        "measured_on": wording.measured_on,
+        "built_in_figures": wording.built_in_figures,
         "share": lambda value: f"{value:.1%}",
         "size": lambda count: decimal(count, precision=2),
         "token": lambda text: text.replace(" ", "·").replace("\n", "↵").replace("\t", "→") or "\ufffd",

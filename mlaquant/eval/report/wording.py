@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlaquant.eval.comparison import Candidate
+from mlaquant.eval.results import Validation
 
 SMOKE_TEST = (
     "A smoke test. For figures to quote, and gates that count towards a push, give the source and enough --text."
@@ -34,6 +35,22 @@ def verdict(candidates: list[Candidate]) -> Verdict:
     if any(gate.smoke_test for gate in gates):
         return Verdict("open", "Smoke test passed", f"{held}, but only in a smoke test.")
     return Verdict("passed", "Passed", f"{held}.")
+
+
+def measured_on(result: Validation) -> str:
+    size = f"{counted(result.samples, 'window')} of {counted(result.seq_len, 'token')}"
+    return f"{size} of the reference's own held-out replies" if result.replies else size
+
+
+def built_in_figures(result: Validation) -> str:
+    """A sentence on what was measured beside the replies, or nothing."""
+    if not result.replies:
+        return ""
+    x = result.replies.built_in
+    return (
+        f"On a short built-in text, the KL is {figure(x.kl)}, and the perplexity goes from "
+        f"{figure(x.reference_perplexity, 4)} to {figure(x.perplexity, 4)}."
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,6 +1,6 @@
 """The teacher-forced comparison of a checkpoint with its reference, and the warnings that go with it."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Literal
 
 from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
@@ -11,8 +11,10 @@ from mlaquant.eval.equivalence.configs import config_fault
 from mlaquant.eval.equivalence.tokenizer import tokenizer_fault
 from mlaquant.eval.equivalence.weights import WeightComparison, unequal_global_scales
 from mlaquant.eval.inputs import EvalInputs
-from mlaquant.eval.results import Fault, Validation
+from mlaquant.eval.replies import pack
+from mlaquant.eval.results import BuiltInFigures, Fault, Replies, Validation
 from mlaquant.eval.teacher_forced import sinks
+from mlaquant.eval.teacher_forced.accumulator import MetricsAccumulator
 from mlaquant.eval.teacher_forced.details import DetailsCollector
 from mlaquant.eval.teacher_forced.layers import SideBySide
 from mlaquant.formats.layouts import Packed
@@ -20,8 +22,8 @@ from mlaquant.layerwise.model import StreamedModel
 from mlaquant.utils.errors import InputError, explained
 from mlaquant.utils.progress import Progress, log
 
-ENOUGH_TOKENS = 100
-"""A text with fewer distinct tokens is only a smoke test."""
+ENOUGH_TOKENS, ENOUGH_SAMPLED = 100, 1000
+"""A text with fewer distinct tokens is only a smoke test. Nobody has read the replies, so they need more."""
 
 
 def teacher_forced(inputs: EvalInputs, checkpoint: Checkpoint, progress: Progress) -> Validation:
@@ -32,19 +34,20 @@ def teacher_forced(inputs: EvalInputs, checkpoint: Checkpoint, progress: Progres
     original = StreamedModel(reference, device, as_reference=reference.location.folder != checkpoint.location.folder)
     model = StreamedModel(checkpoint, device)
     manifest = Manifest.load(checkpoint.location.folder)
-    overlap = shared_share(manifest.calibration["sketch"], sequences.ids) if manifest and manifest.calibration else 0.0
-    warnings = _warned(model.activation_quantizer.caveats + _caveats(reference, overlap))
+    calibration = manifest.calibration if manifest else None
+    overlap = shared_share(calibration["sketch"], sequences.counted) if calibration else 0.0
+    warnings = inputs.warnings + _warned(model.activation_quantizer.caveats + _caveats(reference, overlap))
     details = None if tokenizer is None else DetailsCollector(original, model, sequences.ids, tokenizer)
     with explained("comparing the embeddings"):
         weights = WeightComparison(checkpoint, reference, device)
-    both = SideBySide(original, model, weights, details, progress)
+    metrics = MetricsAccumulator(sequences.scored)
+    both = SideBySide(original, model, weights, details, progress, metrics)
     both.run(sequences, inputs.cache_folder)
-    metrics = both.metrics
     warnings += _warned(weights.warnings)
     if metrics.sink_layer is not None and metrics.lost_sinks:
         warnings += _warned([sinks.advice(metrics.lost_sinks, metrics.sink_layer)])
     relation = _relation(checkpoint, manifest, reference) if weights.is_copy else "source"
-    result = metrics.result(sequences.ids.shape[1], is_smoke_test(sequences) or relation == "rewritten", warnings)
+    result = metrics.result(is_smoke_test(sequences) or relation == "rewritten", warnings)
     faults: dict[Fault, str | None] = {
         "weights": weights.fault or unequal_global_scales(checkpoint),
         "config": in_config,
@@ -55,15 +58,33 @@ def teacher_forced(inputs: EvalInputs, checkpoint: Checkpoint, progress: Progres
         simulated=model.activation_quantizer.simulated,
         text_digest=sequences.digest,
         faults={name: fault for name, fault in faults.items() if fault},
-        distinct_tokens=distinct_tokens(sequences.ids),
+        distinct_tokens=distinct_tokens(sequences.counted),
+        replies=_replies(inputs, both),
         calibration_overlap=overlap,
         own_reference=relation == "copy",
-        details=details.result(metrics.token_kl(result.seq_len), sequences.may_be_quoted) if details else None,
+        details=details.result(metrics.token_kl(), sequences.scored, sequences.may_be_quoted) if details else None,
     )
 
 
 def is_smoke_test(sequences: Sequences) -> bool:
-    return sequences.smoke_test or distinct_tokens(sequences.ids) < ENOUGH_TOKENS
+    enough = ENOUGH_TOKENS if sequences.sampled is None else ENOUGH_SAMPLED
+    return sequences.smoke_test or distinct_tokens(sequences.counted) < enough
+
+
+def _replies(inputs: EvalInputs, both: SideBySide) -> Replies | None:
+    """Describe the replies, and measure the built-in text as well: a model's own text is the easiest for it."""
+    if not inputs.built_in:
+        return None
+    metrics = MetricsAccumulator(inputs.built_in.scored)
+    replace(both, details=None, metrics=metrics).run(inputs.built_in, inputs.cache_folder)
+    result = metrics.result(smoke_test=True, warnings=[])
+    return Replies(
+        reference=SourceIdentity.of(inputs.reference).fingerprint,
+        seed=inputs.config.seed,
+        sampled_tokens=inputs.sequences.counted.numel(),
+        tokens=pack(inputs.sequences),
+        built_in=BuiltInFigures(**{x.name: getattr(result, x.name) for x in fields(BuiltInFigures)}),
+    )
 
 
 def require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:

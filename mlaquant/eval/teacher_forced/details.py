@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlaquant.eval.metrics import kl_divergence
 from mlaquant.eval.results import Details, ExpertsReport
+from mlaquant.eval.teacher_forced.accumulator import window_means
 from mlaquant.eval.teacher_forced.excerpts import worst_excerpts
 from mlaquant.eval.teacher_forced.reference import LayerTrace
 from mlaquant.layerwise.model import StreamedModel
@@ -83,13 +84,13 @@ class DetailsCollector:
                 expected, got = expected_head(states[:1])[0].log_softmax(-1), head(states[1:])[0].log_softmax(-1)
                 self._layer_kl[index].append(kl_divergence(expected, got))
 
-    def result(self, kl: Tensor, quotes: bool) -> Details:
-        """The details, given each token's KL [sequences, length]."""
+    def result(self, kl: Tensor, scored: Tensor, quotes: bool) -> Details:
+        """The details, given each token's KL [sequences, length] and whether it counts."""
         guesses, chances = (torch.cat(x).view(*kl.shape, 2, GUESSES) for x in (self._guesses, self._probabilities))
         layers = [torch.cat(parts) for parts in self._layer_kl.values()]
         return Details(
             kl_by_position=kl.mean(0).tolist(),
-            kl_by_window=kl.mean(1).tolist(),
+            kl_by_window=window_means(kl, scored).tolist(),
             kl_by_layer=[float(x.mean().nan_to_num(0, 0)) for x in layers],
             layer_tokens=len(layers[0]),
             experts=[
@@ -100,5 +101,5 @@ class DetailsCollector:
                 )
                 for index, load in self._load.items()
             ],
-            excerpts=worst_excerpts(self._sequences, kl, guesses, chances, self._tokenizer) if quotes else [],
+            excerpts=worst_excerpts(self._sequences, kl * scored, guesses, chances, self._tokenizer) if quotes else [],
         )

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class SideBySide:
     weights: WeightComparison
     details: DetailsCollector | None
     progress: Progress
-    metrics: MetricsAccumulator = field(default_factory=MetricsAccumulator)
+    metrics: MetricsAccumulator
 
     @torch.no_grad()
     def run(self, sequences: Sequences, cache_folder: CacheFolder) -> None:
