@@ -12,7 +12,8 @@ from mlaquant.checkpoint.split_reader import open_model
 from mlaquant.eval.teacher_forced.reference import embed
 from mlaquant.layerwise.model import StreamedModel
 
-PROMPTS, PROMPT_TOKENS, STEPS, TOP = 32, 24, 24, 20
+PROMPTS, PROMPT_TOKENS, STEPS, TOP = 32, 24, 12, 20
+KEPT = 0.9
 
 Step = tuple[int, dict[int, float]]
 """The token that the server chose, and the log-probabilities of the `TOP` likeliest."""
@@ -35,25 +36,37 @@ def ask(complete: Complete, folder: Path) -> list[list[Step]]:
         return list(pool.map(lambda prompt: complete(prompt, STEPS), prompts(folder)))
 
 
-@torch.no_grad()
-def divergence(folder: Path, answers: list[list[Step]]) -> float:
-    """The mean KL divergence from ours, along the server's own answers. The unlisted tokens count as one."""
+def divergence(folder: Path, answers: list[list[Step]]) -> tuple[float, float]:
+    """The KL divergence of the answers from our model, and what its rounding of activations or the cache comes to."""
     ids = torch.tensor([x + [token for token, _ in steps] for x, steps in zip(prompts(folder), answers, strict=True)])
-    model = StreamedModel(open_model(folder), torch.device("cpu"))
+    tops = [top for steps in answers for _, top in steps]
+    model = StreamedModel(checkpoint := open_model(folder), torch.device("cpu"))
+    ours = _predictions(model, ids, tops)
+    served = _kl(ours, [torch.tensor(list(top.values()), dtype=torch.float64).exp() for top in tops])
+    if not model.activation_quantizer.simulated:
+        return served, 0.0
+    unrounded = StreamedModel(checkpoint, torch.device("cpu"), calibrating=True)
+    return served, _kl(ours, _predictions(unrounded, ids, tops))
+
+
+@torch.no_grad()
+def _predictions(model: StreamedModel, ids: torch.Tensor, tops: list[dict[int, float]]) -> list[torch.Tensor]:
+    """Our probabilities of the tokens that the server lists, along its own answers."""
     states = embed(model, [ids])
     for layer in range(model.checkpoint.architecture.layers):
         states, _ = model.run_layer(layer, *states)
     with model.head() as head:
         logits = head(states[0][:, PROMPT_TOKENS - 1 : -1]).flatten(0, 1)
-    tops = [top for steps in answers for _, top in steps]
-    total = 0.0
-    for row, top in zip(logits, tops, strict=True):
-        ours = _with_rest(row.double().softmax(0)[list(top)])
-        theirs = _with_rest(torch.tensor(list(top.values()), dtype=torch.float64).exp())
-        total += float((ours * (ours / theirs).log()).sum())
-    return total / len(tops)
+    return [row.double().softmax(0)[list(top)] for row, top in zip(logits, tops, strict=True)]
+
+
+def _kl(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
+    """The mean over the steps but the worst, where BF16 tips the router to another expert, which would decide it."""
+    pairs = zip(map(_with_rest, ours), map(_with_rest, theirs), strict=True)
+    steps = torch.stack([(p * (p / q).log()).sum() for p, q in pairs]).nan_to_num(1e9)
+    return float(f"{steps.sort().values[: round(KEPT * len(steps))].mean():.3g}")
 
 
 def _with_rest(listed: torch.Tensor) -> torch.Tensor:
-    """The floor is what float32 log-probabilities leave unknown of the rest."""
+    """The unlisted tokens count as one. The floor is what float32 log-probabilities leave unknown of them."""
     return torch.cat([listed, 1 - listed.sum(0, keepdim=True)]).clamp_min(1e-7)

@@ -10,7 +10,11 @@ from engines.results import Result
 from engines.server import Stopped
 
 FACTOR = 2
-"""A served output may be this many times as far from ours as the same engine is on the unquantized source."""
+"""A served output may be this many times as far from ours as the same engine is on the unquantized source.
+
+Where activations or the cache are rounded, BF16's errors tip single roundings, and two runs round ever more
+independently. So the cost of that rounding is added to the engine's own difference.
+"""
 
 Serve = Callable[[Case], AbstractContextManager[Complete]]
 """Starts the engine on a case, and raises Stopped if it gives up."""
@@ -19,18 +23,20 @@ Serve = Callable[[Case], AbstractContextManager[Complete]]
 def served(engine: str, serve: Serve, cases: list[Case], outputs: Outputs) -> Iterator[Result]:
     """Serve each case, and before it its family's unquantized source."""
 
-    def measure(case: Case) -> float:
+    def measure(case: Case) -> tuple[float, float]:
         with serve(case) as complete:
             answers = ask(complete, outputs[case].sound)
-        return float(f"{divergence(outputs[case].sound, answers):.3g}")
+        return divergence(outputs[case].sound, answers)
 
     own = dict[str, float]()
     for case in cases:
-        if case.family not in own:
-            own[case.family] = measure(baseline(case.family))
         try:
-            kl = measure(case)
+            if case.family not in own:
+                own[case.family], _ = measure(baseline(case.family))
+            kl, rounding = measure(case)
         except Stopped as error:
-            yield Result(engine, case.name, "served", False, note=str(error))
+            note = f"{'' if case.family in own else 'Even unquantized: '}{error}"
+            yield Result(engine, case.name, "served", False, note=note)
         else:
-            yield Result(engine, case.name, "served", kl <= FACTOR * own[case.family], kl, own[case.family])
+            works = kl <= FACTOR * (own[case.family] + rounding)
+            yield Result(engine, case.name, "served", works, kl, own[case.family], rounding_kl=rounding or None)

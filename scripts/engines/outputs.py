@@ -1,9 +1,9 @@
 """The checkpoints of the cases, each made when it is first asked for, and the commands that mlaquant prints."""
 
 import logging
-import re
-import shlex
+import os
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,6 @@ from engines.cases import Case
 from transformers.utils.logging import disable_progress_bar
 
 from mlaquant import InputError, quantize, split
-from mlaquant.config.target import TargetConfig
-from mlaquant.engines.check.checker import checkpoint_verdicts
-from mlaquant.engines.split_rules import MOUNT
 from mlaquant.utils.progress import log
 from tests.helpers import toys
 from tests.helpers.releases import ROUTING, make_release
@@ -50,10 +47,11 @@ class Output:
     """As printed, for every engine."""
 
     def command(self, start: str) -> list[str] | None:
-        """The words of the printed command that contains `start`, with the folder put in."""
-        found = next((command for command in self.commands if start in command), None)
-        words = shlex.split(found.replace("\\\n", " ")) if found else []
-        return [word.replace("$MODEL", str(self.folder)) for word in words] or None
+        """The words of the printed command that contains `start`, as a shell expands them."""
+        if not (found := next((command for command in self.commands if start in command), None)):
+            return None
+        expand = ["bash", "-c", f"printf '%s\\0' {found}"]
+        return subprocess.check_output(expand, env=os.environ | {"MODEL": str(self.folder)}, text=True).split("\0")[:-1]
 
 
 class Outputs:
@@ -89,20 +87,16 @@ class Outputs:
             return Output(source, source, {}, [])
         calibrated = case.options.get("format") == "nvfp4" or "kv_cache" in case.options
         data = {"calibration": str(TEXT), "samples": 4, "seq_len": 128} if calibrated else {}
-        quantize(source, folder, method="rtn", device="cpu", **case.options, **data)
+        made = quantize(source, folder, method="rtn", device="cpu", allow_unloadable=True, **case.options, **data)
+        served, verdicts = folder, made.engines
         if case.split:
-            launches = split(folder, root := self.work / f"{case.name}-split", **case.split).engines
-            node = root / "node-00"
-            commands = [x.command.replace(f" {MOUNT}", f" {node}") for x in launches.values() if x.command]
-            return Output(node, folder, {engine: bool(x.command) for engine, x in launches.items()}, commands)
-        target = TargetConfig(tp=case.options.get("tp"), ep=case.options.get("ep"))
-        loads = {engine: x.loads for engine, x in checkpoint_verdicts(str(folder), target).items()}
-        commands = re.findall(r"```sh\n(.*?)\n```", (folder / "README.md").read_text(), re.DOTALL)
-        served = folder
+            verdicts = split(folder, root := self.work / f"{case.name}-split", **case.split).engines
+            served = root / "node-00"
         if case.damage:
             served = shutil.copytree(folder, self.work / f"{case.name}-damaged", dirs_exist_ok=True)
             getattr(damage, case.damage)(served)
-        return Output(served, folder, loads, commands)
+        commands = {engine: verdict.command for engine, verdict in verdicts.items()}
+        return Output(served, folder, {x: bool(y) for x, y in commands.items()}, list(filter(None, commands.values())))
 
     def says(self, case: Case, engine: str) -> bool:
         """Whether mlaquant says that the engine loads it."""

@@ -22,6 +22,8 @@ class Result:
     bf16_kl: float | None = None
     """The same for the unquantized source."""
     note: str = ""
+    rounding_kl: float | None = None
+    """Between our model with and without its rounding of activations or the cache."""
 
 
 def stored(name: str = "*") -> list[Result]:

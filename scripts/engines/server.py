@@ -54,6 +54,6 @@ def wait_for(port: int, is_alive: Callable[[], bool], log: Path) -> str:
 
 
 def first_error(log: Path) -> str:
-    lines = log.read_text(errors="replace").splitlines() or ["no output"]
+    lines = [x for x in log.read_text(errors="replace").splitlines() if "WARNING" not in x] or ["no output"]
     errors = (found[0] for line in lines if (found := re.search(r"\b\w*(Error|Exception)(: .*|$)", line)))
     return next(errors, lines[-1])[:200]

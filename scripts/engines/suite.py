@@ -17,7 +17,9 @@ from engines.cases import CASES, Case
 from engines.results import Result
 from engines.table import COLUMNS, table
 
-ENGINES: list[str] = []
+ENGINES = [
+    "vllm",
+]
 """Each has a file on_NAME.py, whose `run(cases, outputs)` yields a `Result` for each case that it can try."""
 
 
@@ -44,7 +46,8 @@ def run(name: str, cases: list[Case], outputs, record: bool) -> bool:
     for result in import_module(f"engines.on_{name}").run(cases, outputs):
         case = CASES[result.case]
         good = not result.works if case.damage else result.works or not outputs.says(case, result.engine)
-        figures = "" if result.kl is None else f", KL {result.kl:.2g} (BF16: {result.bf16_kl:.2g})"
+        named = {"KL": result.kl, "BF16": result.bf16_kl, "rounding": result.rounding_kl}
+        figures = "".join(f", {label} {value:.2g}" for label, value in named.items() if value is not None)
         outcome = f"{result.evidence}, {'works' if result.works else 'does not work'}{figures}"
         print(f"{'ok' if good else 'FAILED':6} {result.engine} {case.name}: {outcome} {result.note}", flush=True)
         passed &= good

@@ -1,0 +1,46 @@
+"""Whether an engine's loader took a checkpoint whole, where the engine cannot run it here.
+
+The engines rename and fuse each family's tensors in their own ways, so this goes by content: every stored tensor must
+turn up in some parameter, and no parameter may keep the bits that `parameters.poison` gave it.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from mlaquant.checkpoint.split_reader import open_model
+from tests.helpers.toys import tensors_of
+
+TOWER = re.compile(r"vision_tower|mm_projector|visual")
+# The engines have defaults for the first ones. V4 keeps input scales that Marlin does not read. SGLang reorders `ape`.
+UNREAD = re.compile(r"\.([qkv]_scale|prob_scale|[qkv]_zero_point|w(13|2)_input_scale|ape)$|g_idx|weight_shape")
+BORROWED = re.compile(r"embed_tokens|head\.weight")
+"""What a draft takes from the model."""
+
+
+def differences(folder: Path, parameters: dict[str, torch.Tensor], draft: bool = False) -> Iterator[str]:
+    """The toys' vision towers are no whole ones, so of a tower only this is asked: that it is built unquantized."""
+
+    def counts(name: str) -> bool:
+        return not (TOWER.search(name) or UNREAD.search(name) or (draft and BORROWED.search(name)))
+
+    yield from (f"{name} is built quantized" for name in parameters if TOWER.search(name) and "weight_" in name)
+    yield from (f"{name} was not loaded" for name, x in parameters.items() if counts(name) and set(_raw(x)) == {0xFF})
+    dtypes = {x.dtype for x in parameters.values()}
+    held = {dtype: b"".join(_raw(x) for x in parameters.values() if x.dtype == dtype) for dtype in dtypes}
+    of_draft = re.compile(rf"(^|\.)(mtp|layers\.{open_model(folder).architecture.layers})\.")
+    for name, tensor in tensors_of(folder).items():
+        if counts(name) and bool(of_draft.search(name)) == draft:
+            # Loaders widen some small tensors. Codes must arrive in their own type, or they would be taken for weights.
+            wider = [torch.float32, torch.bfloat16, torch.int32] * (tensor.itemsize > 1 or "scale" in name)
+            kinds = [
+                x for x in (tensor.dtype, *wider) if x in held and x.is_floating_point == tensor.is_floating_point()
+            ]
+            if not any(_raw(tensor.to(kind)) in held[kind] for kind in kinds):
+                yield f"{name} was dropped"
+
+
+def _raw(tensor: torch.Tensor) -> bytes:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()

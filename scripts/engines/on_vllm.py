@@ -1,0 +1,91 @@
+"""vLLM's own server on a CPU, started with the command that mlaquant prints."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import httpx
+import torch
+from engines.agreement import TOP, Complete, Step
+from engines.bench import served
+from engines.cases import Case
+from engines.contents import differences
+from engines.environment import environment
+from engines.forks import forked_server, forks
+from engines.outputs import Outputs
+from engines.results import Result
+from engines.server import HOST, Stopped
+
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",  # so that it keeps Triton without a GPU
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank runs in the engine's process
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+CPU_FLAGS = [
+    "--enforce-eager",
+    '-cc.custom_ops=["none"]',
+    "--kv-cache-memory-bytes=64M",
+    "--max-model-len=512",
+]
+
+LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe", "mimo_v2_flash")
+"""Their sparse or linear attention, or their vision tower, needs kernels that are not built."""
+
+
+def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
+    with forks(environment("vllm"), "engines.vllm_cpu", ENVIRONMENT, outputs.work / "vllm.log") as parent:
+        yield from served("vllm", partial(serve, parent, outputs), list(filter(runs, cases)), outputs)
+        yield from (loaded(parent, outputs, case) for case in cases if case.draft or not runs(case))
+
+
+def runs(case: Case) -> bool:
+    """On a CPU, vLLM refuses an FP8 cache for MLA."""
+    return case.family not in LOADED and not (case.family == "deepseek_v3" and "kv_cache" in case.options)
+
+
+def command(outputs: Outputs, case: Case) -> list[str]:
+    """Speculation is slow here, so it is left to the cases that are about it."""
+    words = outputs[case].command("vllm serve") or ["vllm", "serve", str(outputs[case].folder)]
+    if "--speculative-config" in words and not case.draft:
+        del words[(start := words.index("--speculative-config")) : start + 2]
+    return [*words, *CPU_FLAGS]
+
+
+@contextmanager
+def serve(parent: subprocess.Popen, outputs: Outputs, case: Case) -> Iterator[Complete]:
+    with forked_server(parent, command(outputs, case), outputs.work / f"vllm-{case.name}.log") as client:
+        yield partial(complete, client)
+
+
+def loaded(parent: subprocess.Popen, outputs: Outputs, case: Case) -> Result:
+    """A draft is judged so too, since the answers do not show a wrong one."""
+    file, log = (outputs.work / f"vllm-{case.name}-loaded.{x}" for x in ("pt", "log"))
+    file.unlink(missing_ok=True)
+    words = [f"SAVE_{'DRAFT' if case.draft else 'MODEL'}={file}", *command(outputs, case)]
+    try:
+        with forked_server(parent, words, log):
+            fault = "It starts without loading a draft"
+    except Stopped as error:
+        found = differences(outputs[case].sound, torch.load(file), case.draft) if file.exists() else iter([str(error)])
+        fault = next(found, "")
+    return Result("vllm", case.name, "loaded", not fault, note=fault)
+
+
+def complete(client: httpx.Client, prompt: list[int], steps: int) -> list[Step]:
+    settings = {"temperature": 0, "ignore_eos": True, "logprobs": TOP, "return_tokens_as_token_ids": True}
+    reply = client.post("/v1/completions", json={"prompt": prompt, "max_tokens": steps} | settings)
+    logprobs = reply.raise_for_status().json()["choices"][0]["logprobs"]
+
+    def token(name: str) -> int:
+        return int(name.removeprefix("token_id:"))
+
+    pairs = zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
+    return [(token(chosen), {token(name): value for name, value in top.items()}) for chosen, top in pairs]
