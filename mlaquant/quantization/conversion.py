@@ -86,6 +86,7 @@ def _require_one_job(job: Conversion, memory: Memory, ranks: Ranks) -> None:
         "recipe": digest_of(job.recipe),
         "source": SourceIdentity.of(job.source).fingerprint,
         "calibration data": job.calibrated and job.calibrated.sequences.digest,
+        "--self-text or --seed": job.calibrated and (job.calibrated.recipe.self_text, job.calibrated.recipe.seed or 0),
         "kind of device": memory.device.type,
     }
     first, *others = ranks.all_gather(own)

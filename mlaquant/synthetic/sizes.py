@@ -8,7 +8,7 @@ from mlaquant.formats.layouts import Packed
 from mlaquant.formats.nvfp4 import BLOCK
 from mlaquant.models import Architecture, Role
 
-_ROWS, _SHORTEST_ROW = 256, 256
+_ROWS, _SHORTEST_ROW = 512, 256
 """A step reads every expert, however few rows it has. So rows are as short as it takes to have this many."""
 _CPU_ROWS, _CPU_TOKENS = 128, 2**15
 """A CPU's batch does not follow its memory, since the batch decides the order of sums, and so the text."""
