@@ -46,17 +46,22 @@ def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
         batches, expected = toy.make_batches(folder)
         torch.save(batches, inputs := folder.with_suffix(".pt"))
         checks[name] = folder, expected, (controls := dict(toy.make_controls(folder)))
-        for group in workers.values():
+        for group in (workers[key] for key in workers if _takes(key[1], name)):
             with suppress(BrokenPipeError):  # it has said why, and its cases fail
                 jobs = [f"{json.dumps([str(x), str(inputs)])}\n" for x in (folder, *controls)]
                 group[number % len(group)].stdin.write("".join(jobs).encode())
     for (engine, backend), group in workers.items():
         for worker in group:
             worker.communicate()
-        for name in names:
+        for name in (x for x in names if _takes(backend, x)):
             works, note = judge(f"{engine}-{backend}.pt", *checks[name])
             for case in sorted(asked.intersection(toy.OUTPUTS[name])):
                 yield Result(engine, case, "kernel", works, note=f"{backend}: {note}")
+
+
+def _takes(backend: str, name: str) -> bool:
+    """vLLM gives FP8 to Humming only if told to, and Humming refuses the half block that MLA has."""
+    return backend != "humming" or "fp8" not in name
 
 
 def _start(engine: str, backend: str) -> subprocess.Popen:

@@ -1,5 +1,5 @@
-# The sources of vLLM and SGLang, without binaries, and the wheels that they import beside torch and transformers: 20 MB
-# in all. GPU_PYTHON is the version of Python on the GPU machine, if that is another.
+# The sources of vLLM and SGLang, without binaries, and the wheels that they import beside mlaquant's dependencies:
+# 23 MB in all. GPU_PYTHON is the version of Python on the GPU machine, if that is another.
 vllm=0.36.0 sglang=1.0.1
 download() { python -m pip download --quiet --no-deps "$@"; }
 wheels() {
@@ -9,8 +9,7 @@ wheels() {
 rm -rf bundle sources
 wheels vllm compressed-tensors==0.20.1 humming-kernels==0.1.20
 wheels sglang compressed-tensors==0.18.0 apache-tvm-ffi==0.1.11
-wheels common pydantic==2.14.4 pydantic-core==2.50.5 annotated-types typing-inspection typing-extensions \
-    cachetools loguru msgspec orjson pybase64
+wheels common cachetools loguru msgspec orjson pybase64
 
 # pip runs a source package's setup.py even to download it.
 python -m pip install --quiet --no-deps setuptools-scm==9.* setuptools-rust==1.* semantic-version==2.*
@@ -20,7 +19,7 @@ mkdir -p sources/vllm
 tar -xf vllm-$vllm.tar.gz -C sources/vllm --strip-components 1 vllm-$vllm/{vllm,vllm.egg-info,csrc}
 python -m zipfile -e sglang-$sglang-*.whl sources/sglang
 (cd sources && find vllm/vllm* vllm/csrc/{core,torch_*,moe/{torch_*,marlin*},quantization/marlin} sglang/sglang -type f) |
-    grep -E '\.(py|cu|cuh|h|hpp|cpp)$|PKG-INFO' |
+    grep -E '\.(py|cu|cuh|h|hpp|cpp)$|PKG-INFO|srt/[^=]*\.json$' |
     grep -Pv '/(test|benchmark|multimodal_gen|flash_attn)/|vllm/models/.*/(amd|nvidia)/' |
     grep -Pv 'srt/models/(?!deepseek_v2|glm4_moe|registry|utils)\w+\.py' |
     XZ_OPT=-2 tar -cJf bundle/sources.tar.xz -C sources -T -

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 from engines.environment import ROOT
@@ -20,7 +21,8 @@ def unpack() -> None:
     subprocess.run(["tar", "-xf", FOLDER / "bundle/sources.tar.xz", "-C", UNPACKED], check=True)
     for wheel in FOLDER.glob("bundle/*/*.whl"):
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(UNPACKED / wheel.parent.name)
+            for member in archive.infolist():  # Humming brings a program
+                Path(archive.extract(member, UNPACKED / wheel.parent.name)).chmod(0o755)
 
 
 def import_engine(name: str) -> ModuleType:
