@@ -44,7 +44,7 @@ class EvalInputs:
     def _replies(self, writer: ReplyWriter, baselines: Baselines | None) -> Sequences | None:
         built_in = load_sequences(self.reference, None, None, None, self.config.trust_remote_code)
         try:
-            replies = writer.from_baselines(baselines, built_in) if baselines else writer.write(built_in)
+            replies = writer.from_baselines(baselines) if baselines else writer.write(built_in)
         except NoReplies as reason:
             self.no_replies = str(reason)
             log.warning("%s", *self.warnings)

@@ -77,8 +77,11 @@ class ReplyWriter:
             raise NoReplies("the runtime failed to run the reference") from error
         return _require_varied(unpack(tokens, shape))
 
-    def from_baselines(self, baselines: Baselines, built_in: Sequences) -> Sequences:
-        """The replies that a baseline was measured on. Another machine's rounding would draw other tokens."""
+    def from_baselines(self, baselines: Baselines) -> Sequences:
+        """The replies that a baseline was measured on. Another machine's rounding would draw other tokens.
+
+        The reference needs no test here: a ruined one fails against the baseline's perplexity on the built-in text.
+        """
         wanted = (SourceIdentity.of(self.reference).fingerprint, self.config.seed, self._shape)
         for _, result in reversed(baselines.results):
             if (was := result.replies) and (was.reference, was.seed, (result.samples, result.seq_len)) == wanted:
@@ -88,7 +91,6 @@ class ReplyWriter:
                     or replies.ids.max() >= self.reference.text_config["vocab_size"]
                 ):
                     raise InputError("The replies in the baseline are damaged. Measure the baseline again.")
-                self._require_language_model(built_in)
                 return _require_varied(replies)
         raise NoReplies("the baseline holds no replies of this reference, seed and size")
 

@@ -1,13 +1,15 @@
 """The model card's account of the calibration data, and the command that makes the checkpoint again."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mlaquant.checkpoint.manifest import DataRecord, DataSource, Manifest
 from mlaquant.config.data import KEYWORDS
 from mlaquant.config.options import flag_of
+from mlaquant.engines import Verdict
 from mlaquant.formats.registry import named_scheme
+from mlaquant.utils.engine_names import SERVERS
 from mlaquant.utils.quoting import code, fenced, printable_lines
 
 _WORDS = {
@@ -27,7 +29,7 @@ def calibration_data(manifest: Manifest) -> str:
     return f"{size}: {shares}" if shares else size
 
 
-def command_section(manifest: Manifest) -> list[str]:
+def command_section(manifest: Manifest, engines: Mapping[str, Verdict]) -> list[str]:
     """Its paragraphs. There are none for data whose names were not recorded."""
     source, data = manifest.source, DataRecord.of(manifest)
     if manifest.calibration and not data.sources:
@@ -45,6 +47,8 @@ def command_section(manifest: Manifest) -> list[str]:
     if manifest.calibration:
         settings |= {"calibration": names} | {key: manifest.calibration[key] for key in ("samples", "seq_len")}
         settings |= data.options
+        settings["trust_remote_code"] = any("--trust-remote-code" in (x.command or "") for x in engines.values())
+    settings["allow_unloadable"] = any(x.loads is False for name, x in engines.items() if name in SERVERS)
     for name, x in zip(names, data.sources, strict=True):
         if x.kind == "memory":
             notes.append(f"{code(name)} holds the records that were given in Python, as JSON Lines.")

@@ -66,7 +66,7 @@ def write_model_card(folder: Path, source: Path, engines: Mapping[str, Verdict])
         if CARD not in manifest.files:
             manifest.files.append(CARD)
             manifest.save(folder)
-        new = _new_card(source, manifest, bool(engines[TRANSFORMERS].loads))
+        new = _new_card(source, manifest, bool(engines[TRANSFORMERS].loads), engines)
         OutputFolder(folder, manifest).update_card(with_part(new, SERVING, serving(engines)))
         card = with_part(read_card(folder), SERVING, serving(engines))
         shards = {name: digest for stage in manifest.stages.values() for name, digest in stage.shards.items()}
@@ -82,7 +82,7 @@ def record_card(folder: Path, source: Path) -> None:
     if has_part(card, WHOLE) and not _lacks_card(folder, manifest):
         with explained(f"writing {folder}"), locked(folder):
             manifest.libraries = manifest.libraries or dict(re.findall(r", (torch|transformers) `(.+?)`", card))
-            manifest.card = line_hashes(_new_card(source, manifest, f"\nlibrary_name: {TRANSFORMERS}" in card))
+            manifest.card = line_hashes(_new_card(source, manifest, f"\nlibrary_name: {TRANSFORMERS}" in card, {}))
             manifest.save(folder)
 
 
@@ -94,7 +94,8 @@ def card_to_publish(
     card = read_card(folder)
     if manifest and _lacks_card(folder, manifest):
         engines = checkpoint_verdicts(str(folder), target)
-        card = with_part(_new_card(folder, manifest, bool(engines[TRANSFORMERS].loads)), SERVING, serving(engines))
+        new = _new_card(folder, manifest, bool(engines[TRANSFORMERS].loads), engines)
+        card = with_part(new, SERVING, serving(engines))
     elif manifest and manifest.command == "quantize" and (target.tp or target.ep):
         card = with_part(card, SERVING, serving(checkpoint_verdicts(str(folder), target)))
     card = with_part(card, ACCURACY, accuracy(manifest, files) if manifest else UNMEASURED)
@@ -115,7 +116,7 @@ def _lacks_card(folder: Path, manifest: Manifest) -> bool:
     return manifest.command == "quantize" and (not (folder / CARD).exists() or side_checksum(folder, CARD) == copied)
 
 
-def _new_card(source: Path, manifest: Manifest, in_transformers: bool) -> str:
+def _new_card(source: Path, manifest: Manifest, in_transformers: bool, engines: Mapping[str, Verdict]) -> str:
     """Without the commands and the figures."""
     manifest = _named_source(manifest, source)
     original = with_part(quoted_card(source), WHOLE, None) if CARD in manifest.source.side_files else ""
@@ -136,7 +137,7 @@ def _new_card(source: Path, manifest: Manifest, in_transformers: bool) -> str:
         marked(ACCURACY, UNMEASURED),
         "## How it was made",
         table(("Setting", "Value"), *_provenance(manifest)),
-        *command_section(manifest),
+        *command_section(manifest, engines),
     ]
     header, body = front_matter(original)
     if original.strip():

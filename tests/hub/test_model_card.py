@@ -73,23 +73,26 @@ def test_it_names_the_source_its_licence_and_the_recipe_and_keeps_the_sources_ca
     assert str(tmp_path.parent) not in card and "6 from the file `calibration.txt`" in card
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
-def test_its_command_makes_the_same_bytes(toy, out, tmp_path, save, run, monkeypatch, calibrated):
+@pytest.mark.parametrize("kind", ["no data", "mixed", "unloadable"])
+def test_its_command_makes_the_same_bytes(toy, release, out, tmp_path, save, run, monkeypatch, kind):
     odd, column = "-it's $(a) `b` <!-- mlaquant:accuracy -->.jsonl", "the 'body'"
     rows = [[{column: f"{part} row {i} " * 9, "other": "More words."} for i in range(30)] for part in range(3)]
     settings = {"format": "int4", "group_size": 64, "scope": "mlp", "exclude": ["*.0.*"], "rename_to": "deepseek_v3"}
-    if calibrated:
-        data = [save(f"secret/{odd}", rows[0]), rows[1], save(f"private/{odd}", rows[2])]
-        settings = {"method": "gptq", "calibration": data, "column": column, "samples": 5, "seq_len": 32, "seed": 7}
-    mlaquant.quantize(toy("glm4_moe_lite"), out, **settings)
+    source = toy("glm4_moe_lite")
+    if kind == "unloadable":
+        source, settings = release("deepseek_v4"), {"format": "int4", "method": "rtn", "allow_unloadable": True}
+    if kind == "mixed":
+        data = [save(f"secret/{odd}", rows[0]), rows[1], save(f"private/{odd}", rows[2]), "self"]
+        settings = {"method": "gptq", "calibration": data, "column": column, "samples": 5, "seq_len": 16, "seed": 7}
+    mlaquant.quantize(source, out, **settings)
     published = card_to_publish(out, "", mlaquant.Recipe(), None) or card_of(out).encode()
     assert b"secret" not in published + (out / "mlaquant.json").read_bytes()
     (command,) = (x.content for x in MARKDOWN.parse(published.decode()) if x.info == "bash")
     for name, records in zip((f"1/{odd}", "records.jsonl", f"3/{odd}"), rows, strict=True):
         save(name, records)
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "SOURCE").symlink_to(toy("glm4_moe_lite"))
-    run(*shlex.split(command)[1:])
+    (tmp_path / "SOURCE").symlink_to(source)
+    run(*shlex.split(command)[1:], code=int(kind == "unloadable"))
     again = tmp_path / "OUTPUT"
     assert shards_of(again) == shards_of(out) and json_of(again / "config.json") == json_of(out / "config.json")
     assert "--method" in command and "<!--" not in command
