@@ -16,7 +16,8 @@ from mlaquant.config.job import MachineConfig
 from mlaquant.config.quantization import QuantizationConfig
 
 if TYPE_CHECKING:
-    from mlaquant.estimate.result import Needs, Part, PlanResult
+    from mlaquant.estimate.result import Part, PlanResult
+    from mlaquant.quantization.cost.needs import Needs
 
 
 @click.command(

@@ -8,8 +8,8 @@ from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Deployment, deployment_verdicts
 from mlaquant.estimate.result import GpuFit
-from mlaquant.estimate.sample import Sample
 from mlaquant.models import EMBEDDING, Role
+from mlaquant.quantization.cost.sample import Sample
 from mlaquant.utils.engine_names import SERVERS
 
 GPUS = {"RTX 4090": 24, "RTX 5090": 32, "L40S": 45, "A100 or H100": 80, "RTX PRO 6000": 95, "H200": 140, "B200": 179}

@@ -19,13 +19,14 @@ from mlaquant.engines import Deployment
 from mlaquant.engines.judge import with_commands
 from mlaquant.engines.launch import TOKENIZER_FILES, Launch
 from mlaquant.estimate.gpus import fitting_gpus
-from mlaquant.estimate.needs import Machine, needs, streaming
 from mlaquant.estimate.result import Part, PlanResult
-from mlaquant.estimate.sample import Sample, open_sample, without_counts
-from mlaquant.estimate.work import Work
+from mlaquant.estimate.sample import open_sample, without_counts
 from mlaquant.formats.layouts import Packed
 from mlaquant.models import Role
 from mlaquant.quantization import sources
+from mlaquant.quantization.cost.needs import Machine, needs, streaming
+from mlaquant.quantization.cost.sample import Sample
+from mlaquant.quantization.cost.work import Work
 from mlaquant.quantization.passthrough import Convert, Copy
 from mlaquant.quantization.plan import make_plan
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlaquant.engines import Verdict
+from mlaquant.quantization.cost.needs import Needs, Streaming
 
 
 @dataclass(frozen=True)
@@ -17,33 +18,6 @@ class Part:
     """Why it is not quantized."""
     parameters: int
     output_bytes: int
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a job takes on one device, in one process."""
-
-    device: str
-    description: str
-    host_memory_bytes: int
-    gpu_memory_bytes: int
-    """Without the freed blocks that torch keeps while the GPU has room."""
-    least_memory_bytes: int
-    """About the smallest --max-memory that it runs under."""
-    work_bytes: int
-    """Of saved activations."""
-    disk_bytes: int
-    """The most at once: the output, the work folder, and the source or the shards held of it."""
-    disk_traffic_bytes: int
-    estimated_seconds: float
-    """Without downloading."""
-
-
-@dataclass(frozen=True)
-class Streaming:
-    shard_bytes: int
-    held_bytes: int
-    downloaded_bytes: int
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,9 @@
-"""A source with only a few of each layer's routed experts, which stand for the others.
-
-A trillion-parameter model has some 10^5 matrices, and planning them all takes longer than `plan` may. Engines need
-one format for all experts of a layer, so what becomes of one becomes of all.
-"""
+"""The sample of a source that `plan` works on, from its headers or from its config alone."""
 
 import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from mlaquant.checkpoint.files import CONFIG, MODELOPT_CONFIG, read_json
@@ -16,46 +11,17 @@ from mlaquant.checkpoint.headers import BadHeader
 from mlaquant.checkpoint.index import Incomplete
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, require_merged
-from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.recipe import Recipe
 from mlaquant.estimate.headers import made_up_weights
-from mlaquant.formats.tensors import TensorSpec
-from mlaquant.models import EXPERT_LINEARS, FAMILY_KEY, Architecture, Naming, Role, family_of, layer_prefix, text_config
+from mlaquant.models import FAMILY_KEY, Architecture, family_of, text_config
 from mlaquant.models.config import with_keys
-from mlaquant.quantization.selection import matching
+from mlaquant.quantization.cost.sample import MAX_EXPERTS, Sample, sample_of, telling_experts
 from mlaquant.utils.errors import InputError, MlaquantError, explained
 
-MAX_LAYERS, MAX_EXPERTS = 1024, 16384
+MAX_LAYERS = 1024
 SHARD_BYTES = 5 * 10**9
 """Of a source whose files are not known."""
-_OF_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _COUNT_OF_SAMPLE = re.compile(r"(?<=\(and )\d+ more(?=\))|[\d,]+ (?=matrices go)")
-
-
-@dataclass(frozen=True)
-class Sample:
-    source: Checkpoint
-    """Its architecture is the whole model's."""
-    experts: list[int]
-    from_headers: bool
-    shard_bytes: int
-    notes: list[str]
-
-    def copies(self, name: str) -> float:
-        """How many tensors or modules of the whole model one of the sample stands for, by either of its names."""
-        family = self.source.architecture.family
-        name = family.naming.common(name)
-        routed = _OF_EXPERT.search(name) or name.endswith(family.stacked or ())
-        return self.source.architecture.experts / len(self.experts) if routed else 1
-
-    def count(self, names: Iterable[str]) -> int:
-        return round(sum(map(self.copies, names)))
-
-    def numel(self, weights: Iterable[tuple[str, Weight]]) -> int:
-        return round(sum(self.copies(name) * weight.numel for name, weight in weights))
-
-    def nbytes(self, tensors: Iterable[tuple[str, Weight | TensorSpec]]) -> int:
-        return round(sum(self.copies(name) * tensor.nbytes for name, tensor in tensors))
 
 
 def without_counts(message: str) -> str:
@@ -81,7 +47,7 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
     architecture = Architecture.from_config(config, str(path))
     if architecture.layers + architecture.mtp_layers > MAX_LAYERS or architecture.experts > MAX_EXPERTS:
         raise InputError(f"{path} is past the limit of {MAX_LAYERS} layers and {MAX_EXPERTS} experts in a layer.")
-    experts, notes = _telling_experts(architecture, recipe), []
+    experts, notes = telling_experts(architecture, recipe), []
 
     if not Path(source).expanduser().is_file():
         require_merged(location, config)
@@ -93,9 +59,7 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
                 raise
             notes.append(f"The weights cannot be read yet, so this follows the config: {error}")
         else:
-            kept = {n: x for n, x in whole.weights.items() if not (e := _OF_EXPERT.search(n)) or int(e[1]) in experts}
-            largest = max(location.size(shard) or 0 for shard in whole.shards)
-            return Sample(replace(whole, weights=kept), experts, True, largest, [])
+            return sample_of(whole, recipe)
 
     side, shard_bytes = path.with_name(path.name.removesuffix(CONFIG).removesuffix("json") + MODELOPT_CONFIG), 0
     if location.repo:
@@ -113,17 +77,3 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
         raise InputError(f"{path}: {architecture.family.naming.in_text(str(error))}") from error
     made_up = Checkpoint(location, config, architecture, [], weights, [])
     return Sample(made_up, experts, False, shard_bytes or SHARD_BYTES, notes)
-
-
-def _telling_experts(architecture: Architecture, recipe: Recipe) -> list[int]:
-    """Expert 0 and, since a glob that matches one expert takes its whole layer, the first that each matches there."""
-    family, found, mark = architecture.family, {0}, str(10 * MAX_EXPERTS)
-    patterns = [pattern for pattern in (*recipe.include, *recipe.exclude) if re.search(r"[\d?\[]", pattern)]
-    for layer in range(architecture.layers + architecture.mtp_layers) if patterns else ():
-        common = [f"{layer_prefix(layer)}{family.experts}.{mark}.{projection}" for projection in EXPERT_LINEARS]
-        forms = [name.split(mark) for name in {*common, *map(family.naming.on_disk, common)}]
-        names = {f"{start}{expert}{end}": expert for expert in range(architecture.experts) for start, end in forms}
-        roles = dict.fromkeys(names, Role.EXPERT)
-        for pattern in patterns:
-            found.update(names[name] for name in matching(pattern, roles, Naming())[:1])
-    return sorted(found)

@@ -9,10 +9,9 @@ import torch
 
 from mlaquant.calibrate.budget import Footprint, work_bytes
 from mlaquant.checkpoint.tensor_io import CHUNK_BYTES
-from mlaquant.estimate.result import Needs, Streaming
-from mlaquant.estimate.work import Work
 from mlaquant.formats.base import Format
 from mlaquant.formats.nvfp4 import NVFP4
+from mlaquant.quantization.cost.work import Work
 from mlaquant.quantization.pipeline import GPU_WORKERS, MAX_CPU_WORKERS, WORKER_BYTES
 from mlaquant.quantization.scratch import estimate_streaming
 from mlaquant.utils.devices import CONTEXT_BYTES, Memory, resolve_device
@@ -25,6 +24,33 @@ _PROCESS_BYTES = {"cpu": (360 * MIB, 410 * MIB), "cuda": (1200 * MIB, 2300 * MIB
 """On the host before any tensor is read: without calibration, and with transformers loaded for it."""
 _BYTES_PER_TENSOR = 700
 """Python's objects for a tensor of the source or the output."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job takes on one device, in one process."""
+
+    device: str
+    description: str
+    host_memory_bytes: int
+    gpu_memory_bytes: int
+    """Without the freed blocks that torch keeps while the GPU has room."""
+    least_memory_bytes: int
+    """About the smallest --max-memory that it runs under."""
+    work_bytes: int
+    """Of saved activations."""
+    disk_bytes: int
+    """The most at once: the output, the work folder, and the source or the shards held of it."""
+    disk_traffic_bytes: int
+    estimated_seconds: float
+    """Without downloading."""
+
+
+@dataclass(frozen=True)
+class Streaming:
+    shard_bytes: int
+    held_bytes: int
+    downloaded_bytes: int
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from mlaquant.calibrate.tokens import FIRST_TOKEN_SHARE
 from mlaquant.checkpoint.tensor_io import CHUNK_BYTES
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.quantization import SOLVERS
-from mlaquant.estimate.sample import Sample
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.tensors import TensorSpec
 from mlaquant.models import HEAD, Role, split_layer
 from mlaquant.quantization.batching import BATCH_WEIGHTS
+from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.passthrough import Convert, Copy
 from mlaquant.quantization.plan import Plan
 from mlaquant.quantization.steps import Encode, Plain, Quantize, Step

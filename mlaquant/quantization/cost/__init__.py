@@ -1,0 +1,1 @@
+"""What a job will take in memory, disk and time, worked out before it runs."""

@@ -1,0 +1,66 @@
+"""A source with only a few of each layer's routed experts, which stand for the others.
+
+A trillion-parameter model has some 10^5 matrices, and planning them all takes longer than `plan` may. Engines need
+one format for all experts of a layer, so what becomes of one becomes of all.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.weights import Weight
+from mlaquant.config.recipe import Recipe
+from mlaquant.formats.tensors import TensorSpec
+from mlaquant.models import EXPERT_LINEARS, Architecture, Naming, Role, layer_prefix
+from mlaquant.quantization.selection import matching
+
+MAX_EXPERTS = 16384
+_OF_EXPERT = re.compile(r"\.experts\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: Checkpoint
+    """Its architecture is the whole model's."""
+    experts: list[int]
+    from_headers: bool
+    shard_bytes: int
+    notes: list[str]
+
+    def copies(self, name: str) -> float:
+        """How many tensors or modules of the whole model one of the sample stands for, by either of its names."""
+        family = self.source.architecture.family
+        name = family.naming.common(name)
+        routed = _OF_EXPERT.search(name) or name.endswith(family.stacked or ())
+        return self.source.architecture.experts / len(self.experts) if routed else 1
+
+    def count(self, names: Iterable[str]) -> int:
+        return round(sum(map(self.copies, names)))
+
+    def numel(self, weights: Iterable[tuple[str, Weight]]) -> int:
+        return round(sum(self.copies(name) * weight.numel for name, weight in weights))
+
+    def nbytes(self, tensors: Iterable[tuple[str, Weight | TensorSpec]]) -> int:
+        return round(sum(self.copies(name) * tensor.nbytes for name, tensor in tensors))
+
+
+def sample_of(whole: Checkpoint, recipe: Recipe) -> Sample:
+    experts = telling_experts(whole.architecture, recipe)
+    kept = {n: x for n, x in whole.weights.items() if not (e := _OF_EXPERT.search(n)) or int(e[1]) in experts}
+    largest = max(whole.location.size(shard) or 0 for shard in whole.shards)
+    return Sample(replace(whole, weights=kept), experts, True, largest, [])
+
+
+def telling_experts(architecture: Architecture, recipe: Recipe) -> list[int]:
+    """Expert 0 and, since a glob that matches one expert takes its whole layer, the first that each matches there."""
+    family, found, mark = architecture.family, {0}, str(10 * MAX_EXPERTS)
+    patterns = [pattern for pattern in (*recipe.include, *recipe.exclude) if re.search(r"[\d?\[]", pattern)]
+    for layer in range(architecture.layers + architecture.mtp_layers) if patterns else ():
+        common = [f"{layer_prefix(layer)}{family.experts}.{mark}.{projection}" for projection in EXPERT_LINEARS]
+        forms = [name.split(mark) for name in {*common, *map(family.naming.on_disk, common)}]
+        names = {f"{start}{expert}{end}": expert for expert in range(architecture.experts) for start, end in forms}
+        roles = dict.fromkeys(names, Role.EXPERT)
+        for pattern in patterns:
+            found.update(names[name] for name in matching(pattern, roles, Naming())[:1])
+    return sorted(found)
