@@ -82,7 +82,7 @@ def jobs(engine: str, names: list[str], work: Path) -> Iterator[Job]:
         layers = transformers_config(RELEASES[name]).num_hidden_layers
         for index, (label, settings) in enumerate((V4_OUTPUTS if name == "deepseek_v4" else OUTPUTS).items()):
             folder = work / f"{name}-{engine}-{index}"
-            verdict = quantize(source, folder, **settings).engines[engine]
+            verdict = quantize(source, folder, method="search", **settings).engines[engine]
             with editing(folder) as tensors:
                 for key in list(filter(TOWER.search, tensors)):
                     del tensors[key]

@@ -39,6 +39,14 @@ def own_cache(tmp_path_factory):
     os.environ["MLAQUANT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def search_by_default():
+    """A job that can do without data does, on any device. quantization/test_choice.py has the real default."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mlaquant.quantization.choice.Chooser._reason_to_calibrate", lambda *_: None)
+        yield
+
+
 def pytest_sessionfinish():
     gc.unfreeze()  # Triton's bindings report as leaked what is not collected at exit
 

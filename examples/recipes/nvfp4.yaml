@@ -1,4 +1,6 @@
 # NVFP4 experts, published only if the loss on data/held-out.txt stays within these limits.
+# It names no data, so a GPU calibrates on the model's own text and a CPU does not. Set calibration to self or none to
+# have the same method on both.
 # The limits are a start: set your own from a run that you trust.
 version: 1
 format: nvfp4a16

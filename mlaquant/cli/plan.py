@@ -14,6 +14,7 @@ from mlaquant.cli.quantize import RECIPE_FLAG
 from mlaquant.cli.usage import JSON_FLAG, Command, flags
 from mlaquant.config.job import MachineConfig
 from mlaquant.config.quantization import QuantizationConfig
+from mlaquant.utils.progress import duration
 
 if TYPE_CHECKING:
     from mlaquant.estimate.result import Part, PlanResult
@@ -47,8 +48,8 @@ def _summary(result: PlanResult) -> Iterator[str]:
     carried = result.carried_matrices == result.quantized_matrices
     method = "the source's codes carried over" if carried else f"method {result.recipe['method']}"
     yield f"{summaries.recipe_line(result.recipe)}, {method}"
-    if result.samples:
-        yield f"  Data        {result.samples} x {result.seq_len} tokens"
+    if result.method_reason and result.method_reason not in result.warnings:
+        yield f"  Why         {result.method_reason}"
     if streamed := result.streaming:
         yield (
             f"  Streaming   {decimal(streamed.downloaded_bytes)} to download; up to {decimal(streamed.held_bytes)} "
@@ -83,6 +84,9 @@ def _part(part: Part) -> str:
 
 def _needs(needs: Needs, result: PlanResult) -> Iterator[str]:
     yield f"On {needs.description}"
+    yield f"  Method      {needs.method_line}"
+    if needs.self_text:
+        yield f"  Own text    {needs.self_text}, in {duration(needs.self_text_seconds)}"
     gpu = f" and {_gib(needs.gpu_memory_bytes)} on the GPU" if needs.gpu_memory_bytes else ""
     yield (
         f"  Memory      {_gib(needs.host_memory_bytes)} on the host{gpu}; "
@@ -94,7 +98,7 @@ def _needs(needs: Needs, result: PlanResult) -> Iterator[str]:
         f"{x} {decimal(n)}" for x, n in shares.items() if n
     )
     yield (
-        f"  Time        an estimate: {_duration(needs.estimated_seconds)}, "
+        f"  Time        an estimate: {duration(needs.estimated_seconds)}, "
         f"with {decimal(needs.disk_traffic_bytes)} of disk traffic and without downloading"
     )
 
@@ -108,10 +112,3 @@ def _count(number: int) -> str:
 
 def _gib(size: int) -> str:
     return f"{size / 2**30:.1f} GiB"
-
-
-def _duration(seconds: float) -> str:
-    for unit, word in ((86400, "days"), (3600, "hours"), (60, "minutes")):
-        if seconds >= 2 * unit:
-            return f"about {round(seconds / unit)} {word}"
-    return f"about {max(1, round(seconds))} s"

@@ -46,8 +46,9 @@ _MOST_USED = (
 def quantize(no_push: bool, as_json: bool, **options: Any) -> None:
     """Write a 4-bit checkpoint that engines load unchanged, check it and, on request, validate and publish it.
 
-    SOURCE is a folder or a Hub id, and OUTPUT a new folder. Flags override the recipe. The same command again goes on
-    where it stopped. Under torchrun, the ranks share the work.
+    SOURCE is a folder or a Hub id, and OUTPUT a new folder. Flags override the recipe. With no data, a GPU calibrates
+    on text that the model writes itself. The same command again goes on where it stopped. Under torchrun, the ranks
+    share the work.
     """
     from mlaquant.utils.distributed import launched_rank
 

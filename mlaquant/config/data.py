@@ -10,8 +10,8 @@ from typing import Any
 
 from mlaquant.utils.errors import InputError
 
-SELF = "self"
-KEYWORDS = (SELF, "none")
+SELF, NONE = "self", "none"
+KEYWORDS = (SELF, NONE)
 """Names that stand for no file."""
 SAMPLED, STREAMED = "sampled", "streamed"
 """The ways in which a model writes its own text."""

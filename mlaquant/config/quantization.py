@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from mlaquant.config.data import SAMPLED, SELF, STREAMED, Data, parse_distinct_data
-from mlaquant.config.evaluation import DATA_HELP, EvalConfig
+from mlaquant.config.evaluation import DATA_HELP, SEQ_LEN, EvalConfig
 from mlaquant.config.options import Default, Section, option, reuse
 from mlaquant.config.target import TargetConfig
 from mlaquant.formats.base import Format
@@ -16,7 +16,9 @@ from mlaquant.utils.errors import InputError
 
 SOLVERS = ("gptq", "guided")
 """The methods that need calibration data."""
-CALIBRATION_SAMPLES = 256
+CALIBRATION_SAMPLES, SELF_SAMPLES = 256, 64
+"""The least that a job asks for by default, of given data and with the model's own text."""
+SELF_SEQ_LEN = {"cpu": 512, "cuda": SEQ_LEN}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,7 @@ class QuantizationConfig(TargetConfig):
 
     format: str = option(
         Section.OUTPUT,
-        "nvfp4 also quantizes activations, and needs --calibration. A 4-bit source needs this flag.",
+        "nvfp4 also quantizes activations, and so calibrates. A 4-bit source needs this flag.",
         default=Default(next(iter(format_options()))),
         choices=tuple(format_options()),
     )
@@ -53,17 +55,18 @@ class QuantizationConfig(TargetConfig):
         choices=tuple(REST_FORMATS),
     )
     kv_cache: str | None = option(
-        Section.OUTPUT, "Write scales for a KV cache of this type. Needs --calibration.", choices=("fp8",)
+        Section.OUTPUT, "Write scales for a KV cache of this type, from calibration.", choices=("fp8",)
     )
     quantize_mtp: bool = option(Section.OUTPUT, "Treat MTP layers like the other layers.", default=False)
     method: str | None = option(
         Section.CALIBRATION,
-        "gptq and guided need --calibration. [default: guided with it, search without]",
+        "gptq and guided calibrate; the others take no data. [default: guided, or search without calibration]",
         choices=("rtn", "search", "modelopt", *SOLVERS),
     )
     calibration: Sequence[Data] = option(
         Section.CALIBRATION,
-        f"Data that lowers the loss: self, for text that the model writes itself, or {DATA_HELP}.",
+        f"Data that lowers the loss: self, for text that the model writes itself; none; or {DATA_HELP}. "
+        "[default: self on a GPU and for settings that need data, otherwise none]",
         default=(),
         metavar="DATA",
         parse=parse_distinct_data,
@@ -76,9 +79,17 @@ class QuantizationConfig(TargetConfig):
     )
     column: str | None = reuse(EvalConfig, "column", section=Section.CALIBRATION)
     samples: int | None = option(
-        Section.CALIBRATION, f"Sequences of the calibration data to use. [default: up to {CALIBRATION_SAMPLES}]", ge=1
+        Section.CALIBRATION,
+        f"Sequences to calibrate on. [default: up to {CALIBRATION_SAMPLES}, or {SELF_SAMPLES} with self; "
+        "more for a large model]",
+        ge=1,
     )
-    seq_len: int | None = reuse(EvalConfig, "seq_len", section=Section.CALIBRATION)
+    seq_len: int | None = reuse(
+        EvalConfig,
+        "seq_len",
+        section=Section.CALIBRATION,
+        help=f"Tokens in a sequence. [default: {SEQ_LEN}, or {SELF_SEQ_LEN['cpu']} with self on a CPU]",
+    )
     seed: int | None = option(
         Section.CALIBRATION, "Shuffles the records, and seeds the calibrated methods. [default: 0]", ge=0, le=2**32 - 1
     )

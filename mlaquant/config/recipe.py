@@ -1,10 +1,10 @@
 """A recipe: how a checkpoint is quantized, validated and published."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mlaquant.config.data import Data, parse_distinct_data
+from mlaquant.config.data import NONE, Data, parse_distinct_data
 from mlaquant.config.evaluation import EvalConfig, MetricsConfig
 from mlaquant.config.gates import Gates
 from mlaquant.config.options import Section, flag_of, option, reject_unknown, reuse
@@ -14,6 +14,11 @@ from mlaquant.config.target import TargetConfig
 from mlaquant.utils.errors import InputError
 
 _TURN_ON_VALIDATION = ("gates", "eval_text", "smoke_test", "decode", "tasks", "draft", "report", "junit", "summary")
+_OF_DATA = ("column", "samples", "seq_len", "self_text")
+
+
+class NeedsData(InputError):
+    """A setting needs calibration data, and the job has none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +102,26 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
         own = dict(vars(self))
         if Recipe(format=given.get("format", self.format)).scheme.format is not self.scheme.format:
             own |= {"group_size": None, "layout": None}  # they belonged to the other format
+        if "calibration" in given:  # only once, since it may be a stream
+            given["calibration"] = parse_distinct_data("calibration", given["calibration"])
+        if NONE in given.get("calibration", ()):
+            own |= {key: getattr(self.without_data(), key) for key in ("method", *_OF_DATA)}
         return Recipe(**own | given)
+
+    def without_data(self) -> "Recipe":
+        """This recipe without its calibration data, and without the settings that belong to that."""
+        method = None if self.method in SOLVERS else self.method
+        return Recipe(**vars(self) | dict.fromkeys(_OF_DATA) | {"calibration": (), "method": method})
+
+    def without_none(self) -> "Recipe":
+        """`--calibration none` as what it stands for: no data, and a method that takes none."""
+        if NONE not in self.calibration:
+            return self
+        if len(self.calibration) > 1:
+            raise InputError("--calibration none cannot be mixed with data. A file of that name is written ./none.")
+        if self.method in SOLVERS:
+            raise InputError(f"--method {self.method} needs calibration data. Drop it, or --calibration none.")
+        return replace(self, calibration=(), method=self.method or "search")
 
     def require_steps(self, flags: Mapping[str, Any]) -> None:
         """Refuse a push that has no gate to pass, and flags without effect. A recipe's keys may wait for a flag."""
@@ -118,10 +142,14 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
         if not self.push and flags.get("push") is not False and (idle := sorted(given & set(_PushKeys.options()))):
             raise InputError(f"These need --push: {', '.join(map(flag_of, idle))}.")
 
-    def require_data(self) -> None:
-        """Refuse settings that need calibration data and have none. A recipe file may leave the data to a flag."""
-        if self.calibration:
-            return
+    @property
+    def allows_data(self) -> bool:
+        """Whether the model may write its own text where no data is given. Naming a method without data forbids it."""
+        return self.method in (None, *SOLVERS)
+
+    @property
+    def data_needs(self) -> dict[str, str]:
+        """The settings that cannot do without calibration, each with the way to drop it."""
         scheme, rest = self.scheme, self.rest_scheme
         weight_only = f"use --format {scheme.format.options[0]}, which quantizes only the weights"
         needs = [
@@ -130,9 +158,19 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
             (bool(self.kv_cache), "--kv-cache", "drop it"),
             (bool(rest and rest.static_inputs), f"--rest {self.rest} in the {scheme.layout} layout", "drop --layout"),
         ]
-        for key in ("column", "samples", "seq_len"):
-            way_out = f"use {flag_of('eval_' + key)} for the validation" if self.validates else "drop it"
-            needs.append((bool(getattr(self, key)), flag_of(key), way_out))
-        for is_given, flag, way_out in needs:
-            if is_given:
-                raise InputError(f"{flag} needs calibration data. Give --calibration FILE, or {way_out}.")
+        return {flag: way_out for is_given, flag, way_out in needs if is_given}
+
+    def require_data(self) -> None:
+        """Refuse settings that need calibration data and can get none. A recipe file may leave the data to a flag."""
+        if self.calibration:
+            if self.self_text and not self.self_calibrates:
+                raise InputError("--self-text is for --calibration self. Add that to the data, or drop the flag.")
+            return
+        needs = {} if self.allows_data else self.data_needs
+        for key in ("column",) if self.allows_data else _OF_DATA:
+            if getattr(self, key):
+                has_twin = self.validates and key != "self_text"
+                needs[flag_of(key)] = f"use {flag_of('eval_' + key)} for the validation" if has_twin else "drop it"
+        for flag, way_out in needs.items():
+            data = "FILE" if flag == "--column" else "self or a file"
+            raise NeedsData(f"{flag} needs calibration data. Give --calibration {data}, or {way_out}.")

@@ -4,16 +4,14 @@ import os
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.weights import module_of
-from mlaquant.config.evaluation import SEQ_LEN
 from mlaquant.config.job import MachineConfig
 from mlaquant.config.options import File, keywords_from
-from mlaquant.config.quantization import CALIBRATION_SAMPLES, QuantizationConfig
-from mlaquant.config.recipe import Recipe
+from mlaquant.config.quantization import QuantizationConfig
+from mlaquant.config.recipe import NeedsData, Recipe
 from mlaquant.config.recipe_file import resolve_recipe
 from mlaquant.engines import Deployment
 from mlaquant.engines.judge import with_commands
@@ -24,11 +22,11 @@ from mlaquant.estimate.sample import open_sample, without_counts
 from mlaquant.formats.layouts import Packed
 from mlaquant.models import Role
 from mlaquant.quantization import sources
-from mlaquant.quantization.cost.needs import Machine, needs, streaming
+from mlaquant.quantization.choice import Chooser
+from mlaquant.quantization.cost.needs import Machine, Needs, streaming
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.cost.work import Work
 from mlaquant.quantization.passthrough import Convert, Copy
-from mlaquant.quantization.plan import make_plan
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
 from mlaquant.quantization.selection import select
 from mlaquant.utils.errors import InputError, MlaquantError
@@ -43,24 +41,31 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
     No weight and no calibration data is read. `device="cuda"` needs no GPU.
     """
     config, settings = MachineConfig.take(options, also=Recipe.known_keys())
-    recipe, machine = resolve_recipe(recipe).override(settings), Machine.of(config.device, config.max_memory)
+    recipe = resolve_recipe(recipe).override(settings).without_none()
+    machine = Machine.of(config.device, config.max_memory)
     sample = open_sample(source, recipe)
-    recipe, assumed = _completed(recipe, sample)
+    if sample.nbytes(sample.source.weights.items()) > MAX_SOURCE_BYTES:
+        raise InputError(f"{source} describes more than the limit of {MAX_SOURCE_BYTES // 10**12} TB of weights.")
+    recipe, assumed = _with_format(recipe, sample)
+    chooser = Chooser(sample, recipe, machine, streamed=config.stream_source and not sample.from_headers)
     try:
         require_sound_config(sample.source.architecture, sample.source.location.name, recipe)
-        planned = make_plan(sample.source, recipe)
+        try:
+            choice = chooser.choose()
+        except NeedsData:
+            assumed.append("With these settings, quantize needs --calibration. This is for a job that has it")
+            chooser = replace(chooser, recipe=replace(recipe, calibration=("to be chosen",)))
+            choice = chooser.choose()
+        work = chooser.work(choice)
+        planned = work.plan
         if sample.from_headers:
             require_sound_plan(planned, sampled=True)
     except InputError as error:
         raise InputError(without_counts(str(error))) from error
-    work = Work(sample, planned, *_sequences(planned.recipe, sample))
-    if work.source_bytes > MAX_SOURCE_BYTES:
-        raise InputError(f"{source} describes more than the limit of {MAX_SOURCE_BYTES // 10**12} TB of weights.")
     if config.stream_source and sample.from_headers:
         assumed.append("--stream-source does nothing: all shards are on this machine")
-    streamed = streaming(work) if config.stream_source and not sample.from_headers else None
-    here = needs(work, machine, streamed)
-    warnings = [*sample.notes, *assumed, *map(without_counts, planned.warnings)]
+    here = chooser.needs(work)
+    warnings = [*sample.notes, *assumed, *choice.warnings, *map(without_counts, planned.warnings)]
     if (limit := machine.memory.limit) and limit < here.least_memory_bytes:
         warnings.append(f"quantize needs a --max-memory of about {here.least_memory_bytes / 2**30:.2f} GiB, or more")
     for verdict in planned.engines.values():
@@ -78,6 +83,7 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
         family=architecture.family.title,
         from_headers=sample.from_headers,
         recipe=planned.conversion.recipe,
+        method_reason=choice.reason,
         parameters=total - mtp,
         active_parameters=sum(work.active_weights.values()),
         mtp_parameters=mtp,
@@ -94,8 +100,8 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
         samples=work.samples or None,
         seq_len=work.length or None,
         needs=here,
-        needs_on_gpu=needs(work, Machine.of("cuda", config.max_memory), streamed) if here.device == "cpu" else None,
-        streaming=streamed,
+        needs_on_gpu=_on_gpu(chooser, config) if here.device == "cpu" else None,
+        streaming=streaming(work) if chooser.streamed else None,
         cards=fitting_gpus(sample, output, planned.deployment, recipe),
         engines=with_commands(planned.engines, _launch(planned.deployment, sample.source.location)),
         warnings=warnings,
@@ -109,8 +115,14 @@ def _launch(deployment: Deployment, source: Location) -> Launch:
     return Launch.of(deployment, source)
 
 
-def _completed(recipe: Recipe, sample: Sample) -> tuple[Recipe, list[str]]:
-    """The recipe with what `quantize` would ask for and a plan can do without, and a warning for each."""
+def _on_gpu(chooser: Chooser, config: MachineConfig) -> Needs:
+    """The needs of the job that the same settings make on a GPU."""
+    chooser = replace(chooser, machine=Machine.of("cuda", config.max_memory))
+    return chooser.needs(chooser.work(chooser.choose()))
+
+
+def _with_format(recipe: Recipe, sample: Sample) -> tuple[Recipe, list[str]]:
+    """The recipe with the --format that `quantize` would ask for, and a warning if it had none."""
     warnings = []
     if (packed := sources.first_four_bit(sample.source)) and not recipe.format_given:
         sizes = packed.format.group_sizes
@@ -120,27 +132,7 @@ def _completed(recipe: Recipe, sample: Sample) -> tuple[Recipe, list[str]]:
         else:
             recipe, flags = recipe.override({"format": recipe.scheme.name}), f"--format {recipe.scheme.name}"
         warnings.append(f"The source is in {packed.title} already, so quantize needs a --format. This is for {flags}")
-    try:
-        recipe.require_data()
-    except InputError:
-        recipe = replace(recipe, calibration=("to be chosen",))
-        warnings.append("With these settings, quantize needs --calibration. This is for a job that has it")
     return recipe, warnings
-
-
-def _sequences(recipe: Recipe, sample: Sample) -> tuple[int, int]:
-    """The most that calibration would take. A plain text has at most a token for each byte."""
-    if not recipe.calibration:
-        return 0, 0
-    context = sample.source.text_config.get("max_position_embeddings")
-    context = context if type(context) is int and context > 0 else recipe.seq_len or SEQ_LEN
-    if recipe.seq_len and recipe.seq_len > context:
-        raise InputError(f"--seq-len {recipe.seq_len} is past the model's 'max_position_embeddings', {context}.")
-    length, most = recipe.seq_len or min(SEQ_LEN, context), CALIBRATION_SAMPLES
-    paths = [Path(str(name)).expanduser() for name in recipe.calibration]
-    if all(path.suffix == ".txt" and path.is_file() for path in paths):
-        most = min(most, max(1, sum(path.stat().st_size for path in paths) // length))
-    return recipe.samples or most, length
 
 
 def _output_bytes(work: Work) -> dict[str, int]:

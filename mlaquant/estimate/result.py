@@ -40,6 +40,8 @@ class PlanResult:
     from_headers: bool
     """Whether the tensors are those of the source's files, and not worked out from its config."""
     recipe: dict[str, Any]
+    method_reason: str
+    """Why the job has this method and amount of text. It is empty where the settings say it all."""
     parameters: int
     """Without MTP layers, and with vision towers."""
     active_parameters: int

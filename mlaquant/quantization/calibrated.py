@@ -23,7 +23,7 @@ from mlaquant.checkpoint.manifest import DataRecord, DataSource, FinishedStage, 
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.streaming import StreamedLocation
 from mlaquant.config.data import SELF
-from mlaquant.config.quantization import CALIBRATION_SAMPLES, SOLVERS
+from mlaquant.config.quantization import SOLVERS
 from mlaquant.config.recipe import Recipe
 from mlaquant.data.overlap import sketch
 from mlaquant.data.sequences import UNWRITTEN, Sequences, load_sequences, sequence_length
@@ -50,9 +50,10 @@ _OUTER_COST = 0.25
 """The same for a stage outside the decoder's layers."""
 
 
-def load_calibration(source: Checkpoint, recipe: Recipe, trust_remote_code: bool) -> Sequences:
+def load_calibration(source: Checkpoint, recipe: Recipe, most: int, trust_remote_code: bool) -> Sequences:
+    """`most` is the number of sequences where the recipe has none."""
     if recipe.self_calibrates:
-        return _beside_own_text(source, recipe, trust_remote_code)
+        return _beside_own_text(source, recipe, recipe.samples or most, trust_remote_code)
     sequences = load_sequences(
         source,
         recipe.calibration,
@@ -61,7 +62,7 @@ def load_calibration(source: Checkpoint, recipe: Recipe, trust_remote_code: bool
         trust_remote_code,
         column=recipe.column,
         seed=recipe.seed or 0,
-        default_samples=CALIBRATION_SAMPLES,
+        default_samples=most,
     )
     if (count := sequences.ids.numel()) < _FEWEST_TOKENS and recipe.seq_len is None and recipe.samples is None:
         raise InputError(
@@ -71,10 +72,10 @@ def load_calibration(source: Checkpoint, recipe: Recipe, trust_remote_code: bool
     return sequences
 
 
-def _beside_own_text(source: Checkpoint, recipe: Recipe, trust_remote_code: bool) -> Sequences:
+def _beside_own_text(source: Checkpoint, recipe: Recipe, samples: int, trust_remote_code: bool) -> Sequences:
     """The other sources' share of the sequences, as far as they reach. The rest is left for the model to write."""
     length = sequence_length(build_config(source).max_position_embeddings, recipe.seq_len)
-    samples, data = recipe.samples or CALIBRATION_SAMPLES, Sequences(torch.empty(0, length, dtype=torch.int64), False)
+    data = Sequences(torch.empty(0, length, dtype=torch.int64), False)
     if others := [name for name in recipe.calibration if name != SELF]:
         options: dict[str, Any] = {"column": recipe.column, "seed": recipe.seed or 0, "pad": True}
         share = samples - samples // len(recipe.calibration)

@@ -58,7 +58,7 @@ def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
     """Open a source, after refusing what its config and index rule out, since a download may take hours."""
     recipe = recipe or Recipe()
     config, architecture = read_config(location, recipe.family)
-    if recipe.calibration:
+    if recipe.calibration or recipe.data_needs:
         architecture.family.require_runnable()
     if location.repo and not recipe.format_given and (four_bits := sources.declared_four_bits(config)):
         location.fetch(only=INDEX)
@@ -209,7 +209,7 @@ def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
     if deployment.having(Role.ATTENTION) and format.attention_collapses and method != "guided":
         yield (
             f"{format.title} attention by {method} can make some texts collapse. 'validate' detects that; "
-            "--calibration with --method guided, or a narrower --scope with --rest fp8, avoids it"
+            "--calibration self with --method guided, or a narrower --scope with --rest fp8, avoids it"
         )
 
 

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from mlaquant.algorithms.modelopt import require_modelopt
 from mlaquant.checkpoint.location import Location, locate
+from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.output.folder import check_destination
-from mlaquant.checkpoint.reader import read_config
+from mlaquant.checkpoint.reader import Checkpoint, read_config
 from mlaquant.config.data import SELF
 from mlaquant.config.gates import Gates
 from mlaquant.config.job import JobConfig
@@ -22,8 +23,11 @@ from mlaquant.config.recipe_file import resolve_recipe
 from mlaquant.config.target import TargetConfig
 from mlaquant.engines.check.checker import check
 from mlaquant.engines.placement import SplitLayout
+from mlaquant.formats.scheme import MODELOPT
 from mlaquant.hub.model_card import record_card, write_model_card
 from mlaquant.quantization.conversion import convert
+from mlaquant.quantization.cost.needs import Machine
+from mlaquant.quantization.method_step import MethodStep
 from mlaquant.quantization.plan import Plan, make_plan, open_source
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
 from mlaquant.quantization.result import QuantizeResult, summarize
@@ -41,6 +45,8 @@ if TYPE_CHECKING:  # they bring in transformers and the Hub's client, which take
     from mlaquant.quantization.push_step import PushStep
     from mlaquant.quantization.validate_step import ValidateStep
 
+T = TypeVar("T")
+
 
 @keywords_from(Recipe, Gates, JobConfig)
 def quantize(
@@ -54,6 +60,7 @@ def quantize(
 ) -> QuantizeResult:
     """Write a 4-bit checkpoint from a folder or Hub id, check it and, on request, validate, split and push it.
 
+    With no data, a GPU calibrates on text that the model writes itself; `calibration="none"` turns that off.
     Settings, such as `format="int4"` or `push="org/name"`, override the recipe. A failed check or gate sets the
     result's `passed` to False, and nothing is pushed. The same call again does only what is left. With `distributed`,
     the ranks that torchrun started all make the call and share the writing; rank 0 alone does the rest.
@@ -66,9 +73,10 @@ def quantize(
             location = locate(source)
             job.require_source(location)
             if config.stream_source:
-                location = until_done.enter_context(streaming(location, job.work_folder, ranks))
+                work = work_folder(Path(output).expanduser(), config.work_dir, location.folder)
+                location = until_done.enter_context(streaming(location, work, ranks))
             plan = job.plan(location)
-            result = job.write(plan, progress)
+            plan, result = job.write(plan, progress)
         return job.finish(plan, result, progress) if ranks.rank == 0 else result
 
 
@@ -80,6 +88,7 @@ class _Job:
         ranks_per_device = 1 if ranks.on_gpus else min(ranks.size, local_ranks())
         self._memory = replace(Memory.parse(device, config.max_memory), ranks_per_device=ranks_per_device)
         self._split = None if config.ranks is None else SplitStep(folder, config.part(SplitLayout))
+        self._needs_load = bool(self._split and self._split.needs_measured_load)
         self._validate: ValidateStep | None = None
         self._push: PushStep | None = None
         self._on_rank_0(self._make_steps)
@@ -87,6 +96,9 @@ class _Job:
     def require_source(self, location: Location) -> None:
         """Refuse what the source's config.json rules out, before any weight is downloaded."""
         check_destination(self._folder, location.folder)
+        earlier = None if self._config.overwrite else Manifest.load(self._folder)
+        if earlier and earlier.recipe.get("layout") == MODELOPT:  # an output keeps its layout, unless one is named
+            self._recipe = self._recipe.preferring_modelopt()
         self._source_config, architecture = read_config(location, self._recipe.family)
         if self._config.rename_to is None:
             require_sound_config(architecture, location.name, self._recipe)
@@ -98,38 +110,33 @@ class _Job:
         self._on_rank_0(
             lambda: self._validate.require_source(location, architecture, streamed) if self._validate else None
         )
-        if streamed or self._recipe.calibration:
-            work_dir = None if self._config.work_dir is None else Path(self._config.work_dir).expanduser()
-            self.work_folder = work_folder(self._folder, work_dir, location.folder)
+        if self._recipe.calibration or self._recipe.data_needs:
+            work_folder(self._folder, self._config.work_dir, location.folder)
 
     def plan(self, location: Location) -> Plan:
-        """Plan the output, and refuse it if it could not pass its check, its gates or its push."""
-        needs_load = bool(self._split and self._split.needs_measured_load)
-        plan = make_plan(open_source(location, self._recipe), self._recipe, needs_load)
-        if self._config.rename_to is not None:
-            plan = _renamed(plan, self._config.rename_to)
+        """Choose the method and plan the output. Refuse it if it could not pass its check, its gates or its push."""
+        source, machine = open_source(location, self._recipe), Machine.here(self._memory, self._ranks.size)
+        self._method = MethodStep(source, self._folder, self._config, machine)
+        self._choice = self._ranks.broadcast(
+            self._on_rank_0(lambda: self._method.choose(self._recipe, self._needs_load))
+        )
+        plan = self._chosen_plan(source)
         self._on_rank_0(lambda: self._preflight(plan))
         return plan
 
-    def write(self, plan: Plan, progress: Progress) -> QuantizeResult:
-        """Calibrate and write the checkpoint, together with the other ranks."""
-        config, conversion = self._config, plan.conversion
-        if plan.recipe.calibration:
-            conversion = replace(conversion, calibrated=self._calibration(plan, progress))
-        for warning in plan.warnings:
-            log.warning("%s", warning)
-        if config.overwrite:
-            self._on_rank_0(lambda: record_card(self._folder, conversion.source.location.folder))
-        began = time.monotonic()
-        done = convert(conversion, self._folder, self._memory, config.overwrite, progress, self._ranks)
-        result = summarize(plan, done, self._folder, str(self._memory.device), time.monotonic() - began)
-        if conversion.calibrated:
-            result = replace(result, warnings=[*conversion.calibrated.sequences.warnings, *result.warnings])
-        if self._ranks.size > 1:
-            result = replace(result, experts_per_rank=done.experts_per_rank)
-        if config.rename_to is not None:
-            result = replace(result, renamed=report_rewrite(self._source_config, config.rename_to))
-        return result
+    def write(self, plan: Plan, progress: Progress) -> tuple[Plan, QuantizeResult]:
+        """Write the checkpoint, by `search` if a calibration that nobody asked for fails. It gives the plan it took."""
+        if self._config.overwrite:
+            self._on_rank_0(lambda: record_card(self._folder, plan.conversion.source.location.folder))
+        try:
+            return plan, self._write(plan, self._config.overwrite, progress)
+        except Exception as error:
+            if not (fallback := self._method.fallback(self._choice, error)):
+                raise
+        self._method.release()
+        self._choice = fallback
+        plan = self._chosen_plan(plan.conversion.source)
+        return plan, self._write(plan, True, progress)  # in place of what the calibration left
 
     def finish(self, plan: Plan, result: QuantizeResult, progress: Progress) -> QuantizeResult:
         """Check the output, write its card, and validate, split and push it. Rank 0 does this alone."""
@@ -157,6 +164,29 @@ class _Job:
 
             self._push = PushStep(recipe.push, recipe)
 
+    def _chosen_plan(self, source: Checkpoint) -> Plan:
+        plan = make_plan(source, self._choice.applied(self._recipe), self._needs_load)
+        plan = replace(plan, warnings=[*self._choice.warnings, *plan.warnings])
+        return plan if self._config.rename_to is None else _renamed(plan, self._config.rename_to)
+
+    def _write(self, plan: Plan, overwrite: bool, progress: Progress) -> QuantizeResult:
+        config, conversion = self._config, plan.conversion
+        if plan.recipe.calibration:
+            conversion = replace(conversion, calibrated=self._calibration(plan, progress))
+        for warning in plan.warnings:
+            log.warning("%s", warning)
+        began = time.monotonic()
+        done = convert(conversion, self._folder, self._memory, overwrite, progress, self._ranks)
+        result = summarize(plan, done, self._folder, str(self._memory.device), time.monotonic() - began)
+        result = replace(result, method_reason=self._choice.reason)
+        if conversion.calibrated:
+            result = replace(result, warnings=[*conversion.calibrated.sequences.warnings, *result.warnings])
+        if self._ranks.size > 1:
+            result = replace(result, experts_per_rank=done.experts_per_rank)
+        if config.rename_to is not None:
+            result = replace(result, renamed=report_rewrite(self._source_config, config.rename_to))
+        return result
+
     def _preflight(self, plan: Plan) -> None:
         require_sound_plan(plan)
         if self._push:
@@ -168,27 +198,28 @@ class _Job:
         from mlaquant.quantization.calibrated import Calibrated, load_calibration
 
         source, stages = plan.conversion.source, plan.conversion.stages
-        data = load_calibration(source, plan.recipe, trusted := self._config.trust_remote_code)
+        data = load_calibration(source, plan.recipe, self._choice.samples, trusted := self._config.trust_remote_code)
         self._on_rank_0(lambda: self._validate.require_fit_text(data) if self._validate else None)
         return Calibrated(
-            source, stages, plan.recipe, data, self._memory, self.work_folder, self._ranks, trusted, progress
+            source, stages, plan.recipe, data, self._memory, self._method.work_folder, self._ranks, trusted, progress
         )
 
-    def _on_rank_0(self, work: Callable[[], object]) -> None:
+    def _on_rank_0(self, work: Callable[[], T]) -> T | None:
         """Do something on rank 0 alone. If it is refused there, every rank raises that error."""
-        refusal = None
+        result, refusal = None, None
         if self._ranks.rank == 0:
             try:
-                work()
+                result = work()
             except MlaquantError as error:
                 refusal = error
         if refusal := self._ranks.broadcast(refusal):
             raise refusal
+        return result
 
 
 def _recipe(given: Recipe | File | None, settings: dict[str, Any]) -> Recipe:
     """The recipe with the settings in place, if its data and libraries are there."""
-    recipe = resolve_recipe(given).override(settings)
+    recipe = resolve_recipe(given).override(settings).without_none()
     recipe.require_steps(settings)
     recipe.require_data()
     if recipe.calibration:

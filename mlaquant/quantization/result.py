@@ -46,6 +46,8 @@ class CalibrationSummary:
 class QuantizeResult:
     output: str
     recipe: dict[str, Any]
+    method_reason: str = ""
+    """Why the job has this method and amount of text. It is empty where the settings say it all."""
     source_bytes: int
     output_bytes: int
     bits_per_weight: float

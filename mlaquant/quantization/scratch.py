@@ -23,11 +23,13 @@ Route = Sequence[int | None]
 """The layers in the order that a job reads them. None stands for the tensors outside the layers."""
 
 
-def work_folder(output: Path, work_dir: Path | None, source: Path) -> Path:
+def work_folder(output: Path, named: str | None, source: Path) -> Path:
     """A folder of our own, beside the output or inside the one that the user named."""
     output = output.resolve()
-    if work_dir is None:
+    if named is None:
         return output.with_name(f"{output.name}.mlaquant-work")
+    with explained(f"looking at {named}"):
+        work_dir = Path(named).expanduser()
     if work_dir.resolve().is_relative_to(source.resolve()) or work_dir.resolve().is_relative_to(output):
         raise InputError(
             f"--work-dir {work_dir} lies inside the source or the output. Choose a folder apart from both."

@@ -55,7 +55,7 @@ def without_idle_data(recipe: Recipe, needs_load: bool) -> tuple[Recipe, list[st
     note = "The source's 4-bit weights are carried over as they are, so calibration has nothing to do"
     if recipe.measures_ranges or needs_load:
         return plain, [f"{note} for them; the data only measures activations"]
-    return replace(plain, calibration=(), column=None, samples=None, seq_len=None), [f"{note}, and is skipped"]
+    return plain.without_data(), [f"{note}, and is skipped"]
 
 
 def source_warnings(source: Checkpoint, rounded: Iterable[tuple[Weight, Scheme]]) -> Iterator[str]:

@@ -34,8 +34,8 @@ class SplitStep:
         check_destination(self._folder, source)
         if self.layout.load is not None:
             read_loads(Path(self.layout.load).expanduser(), architecture.layers, architecture.experts)
-        if self.needs_measured_load and not recipe.calibration:
-            raise InputError("--placement balanced needs measured load. Give --calibration or --load.")
+        if self.needs_measured_load and not (recipe.calibration or recipe.allows_data):
+            raise InputError("--placement balanced needs measured load. Give --calibration self or a file, or --load.")
         recipe = recipe.override({"tp": deployment.tp, "ep": deployment.ep})
         return recipe.preferring_modelopt() if self.layout.redundant else recipe  # vLLM has replicas only under EPLB
 

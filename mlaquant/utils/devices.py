@@ -3,8 +3,9 @@
 import ctypes
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,11 +15,23 @@ from mlaquant.utils.errors import InputError
 
 CONTEXT_BYTES = 768 * 2**20
 """What a GPU's driver and libraries take beside the tensors."""
+_OWN_CGROUP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def host_bytes(count: int) -> torch.Tensor:
     """An empty buffer. NumPy asks Linux for huge pages; torch's small ones take longer to fault in than to fill."""
     return torch.from_numpy(np.empty(max(count, 1), np.uint8))[:count]
+
+
+def host_memory() -> int:
+    """The machine's memory, or less where a container or a Slurm job is killed at a limit of its cgroup."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        group = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].strip())
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # it is "max" where there is no limit
+                limits.append(int((_CGROUPS / folder / "memory.max").read_text()))
+    return int(min(limits))
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -82,7 +95,7 @@ class Memory:
     def host_room(self, needed: int, purpose: str) -> int:
         """The bytes left for tensors. With no limit, that is half the machine's memory, or what is needed."""
         if self.limit is None:
-            return max(needed, psutil.virtual_memory().total // (2 * self.ranks_per_device))
+            return max(needed, host_memory() // (2 * self.ranks_per_device))
         return self._within(self.limit, psutil.Process().memory_info().rss, needed, f"on the host {purpose}")
 
     def room(self, needed: int, purpose: str) -> int:

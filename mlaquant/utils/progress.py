@@ -7,6 +7,14 @@ from datetime import timedelta
 log = logging.getLogger("mlaquant")
 
 
+def duration(seconds: float) -> str:
+    """An estimate, in words."""
+    for unit, word in ((86400, "days"), (3600, "hours"), (60, "minutes")):
+        if seconds >= 2 * unit:
+            return f"about {round(seconds / unit)} {word}"
+    return f"about {max(1, round(seconds))} s"
+
+
 class Progress:
     """Logs a line for each finished step. Subclass it to draw something else."""
 

@@ -210,11 +210,11 @@ def test_nan_is_an_error_that_names_its_place(source, tmp_path, out, data, metho
 @pytest.mark.parametrize(
     "flags, words",
     [
-        (["--method", "gptq"], "--method gptq needs calibration data"),
-        (["--format", "nvfp4"], "nvfp4a16"),
-        (["--kv-cache", "fp8"], "--kv-cache needs"),
+        (["--method", "gptq", "--calibration", "none"], "--method gptq needs calibration data"),
+        (["--format", "nvfp4", "--calibration", "none"], "nvfp4a16"),
+        (["--kv-cache", "fp8", "--method", "search"], "--kv-cache needs"),
         (["--samples", 4], "--samples needs"),
-        (["--rest", "fp8", "--layout", "modelopt"], "drop --layout"),
+        (["--rest", "fp8", "--layout", "modelopt", "--method", "rtn"], "drop --layout"),
         (["--max-memory", "lots"], "such as 24GiB"),
         (["--max-memory", "8"], "with its unit"),
     ],

@@ -30,7 +30,7 @@ def hub(source, tmp_path, monkeypatch, capfd):
 
 
 def test_a_hub_id_gives_the_same_output_as_its_folder(hub, source, tmp_path, out):
-    hub.run("quantize", "org/toy@v1", out, apart=True)
+    hub.run("quantize", "org/toy@v1", out, "--calibration", "none", apart=True)
     quantize(source, tmp_path / "local")
     assert shards_of(out) == shards_of(tmp_path / "local") and "pytorch_model.bin" not in hub.fetched
     assert not (out / "tokenizer.json").is_symlink()

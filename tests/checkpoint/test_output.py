@@ -44,7 +44,7 @@ class Kill(mlaquant.Progress):
     def advance(self, amount, step):
         if step == "layer 2":
             os.kill(os.getpid(), signal.SIGKILL)
-mlaquant.quantize(*sys.argv[1:], progress=Kill())
+mlaquant.quantize(*sys.argv[1:], calibration="none", progress=Kill())
 """
     assert subprocess.run([sys.executable, "-c", script, source, out]).returncode == -signal.SIGKILL
     assert not (out / "config.json").exists() and not list(out.glob("*.index.json"))

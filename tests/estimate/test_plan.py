@@ -158,7 +158,8 @@ def test_a_hub_id_is_planned_without_its_weights(source, tmp_path, monkeypatch, 
     with serving_source(source, tmp_path, monkeypatch, capfd) as hub:
         printed = hub.run("plan", "org/toy@v1", "--stream-source", "--json")
     planned = json.loads(printed.partition("\n")[0])
-    assert set(hub.fetched) == {"config.json"} and planned["parameters"] == plan(source).parameters
+    assert set(hub.fetched) == {"config.json", "tokenizer_config.json"}
+    assert planned["parameters"] == plan(source).parameters
     assert planned["streaming"]["shard_bytes"] == max(path.stat().st_size for path in source.glob("*.safetensors"))
 
 
@@ -172,12 +173,13 @@ def test_a_described_family(toy, bare):
 
 def test_deepseek_v3_at_full_size(bare):
     """Its report gives 671B parameters, 37B of them active, and 14B in the MTP layer."""
-    planned = plan(bare(V3), method="guided", samples=128, device="cuda", stream_source=True)
+    job = {"calibration": "org/data", "samples": 128, "device": "cuda", "stream_source": True}
+    planned = plan(bare(V3), **job)
     counts = (planned.parameters, planned.active_parameters, planned.mtp_parameters)
     assert counts == pytest.approx((671e9, 37e9, 14e9), abs=0.6e9)
     assert planned.quantized_matrices == 58 * 256 * 3 and planned.seq_len == SEQ_LEN
     assert planned.quantized[0].output_bytes == 58 * 256 * 3 * (7168 * 2048 * 9 // 16 + 4)
-    assert "quantize needs --calibration" in planned.warnings[0]
+    assert "quantize needs --calibration" in plan(bare(V3), method="rtn", kv_cache="fp8").warnings[0]
 
     needs, streaming = planned.needs, planned.streaming
     assert 1 < needs.work_bytes / (61 * 128 * 2048 * 7168 * 2) < 1.25  # each layer's input, and the first-token samples
@@ -185,7 +187,7 @@ def test_deepseek_v3_at_full_size(bare):
     assert 2 < streaming.held_bytes / (256 * 3 * 7168 * 2048) < 4
     assert needs.disk_bytes == planned.output_bytes + needs.work_bytes + streaming.held_bytes
 
-    once = plan(bare(V3), method="gptq", samples=128, device="cuda", stream_source=True, max_memory="24GiB")
+    once = plan(bare(V3), method="gptq", max_memory="24GiB", **job)
     assert once.streaming.downloaded_bytes == pytest.approx(planned.source_bytes, rel=0.02)
     assert once.needs.least_memory_bytes < once.needs.gpu_memory_bytes <= 24 * GIB
     assert once.needs.estimated_seconds < needs.estimated_seconds and once.needs.work_bytes < needs.work_bytes / 5
@@ -208,11 +210,22 @@ def test_cards_hold_the_weights_in_a_layout_that_loads(bare):
 
 
 def test_the_command_takes_the_flags_of_quantize(bare, run, tmp_path):
-    flags = ["--recipe", "int4-experts", "--scope", "MLP", "--calibration", "org/data", "--work-dir", tmp_path / "work"]
+    flags = [
+        "--recipe",
+        "int4-experts",
+        "--scope",
+        "MLP",
+        "--calibration",
+        "org/data",
+        "--samples",
+        300,
+        "--work-dir",
+        tmp_path / "work",
+    ]
     done = run("plan", bare(V3), *flags, "--stream-source", "--device", "cpu")
     assert round(done.json["parameters"] / 1e9) == 671 and done.json["recipe"]["scope"] == "mlp"
     assert done.json["needs"]["gpu_memory_bytes"] == 0 < done.json["needs_on_gpu"]["gpu_memory_bytes"]
-    for words in ("671B", "shared experts, FP8 -> INT4", "256 x 2048", "an estimate", "to download", "4 x H200"):
+    for words in ("671B", "shared experts, FP8 -> INT4", "300 x 2048", "an estimate", "to download", "4 x H200"):
         assert words in done.err
     assert [path.name for path in tmp_path.iterdir()] == ["some model.cfg"]
 

@@ -38,6 +38,11 @@ class Work:
         return self.plan.recipe.chosen_method == "guided"
 
     @property
+    def writes_text(self) -> bool:
+        """Beside other data, the model is taken to write all of it."""
+        return self.plan.recipe.self_calibrates
+
+    @property
     def tokens(self) -> int:
         first_tokens = FIRST_TOKEN_SHARE if self.plan.recipe.chosen_method in SOLVERS else 0
         return int(self.samples * self.length * (1 + first_tokens))
@@ -122,15 +127,17 @@ class Work:
         return {kind: round(count) for kind, count in active.items() if kind is not Role.VISION}
 
     @property
+    def forward_operations(self) -> float:
+        """The FLOPs of one pass over the sequences, up to their logits."""
+        return 2 * self.samples * self.length * (self._layer_products + self._head_products)
+
+    @property
     def token_operations(self) -> float:
         """The FLOPs of calibration: two forward passes, or with guided two and a backward one, and the Hessians."""
-        architecture = self.sample.source.architecture
-        inside = sum(count for role, count in self.active_weights.items() if role not in (Role.EMBEDDING, Role.HEAD))
-        scores = len(architecture.cached_layers) * architecture.heads * self.length * _HEAD_SIZE
-        operations = 2 * (inside + scores) + sum(self._uses(module) * k * k for module, (_, k) in self.solved)
+        operations = 2 * self._layer_products + sum(self._uses(module) * k * k for module, (_, k) in self.solved)
         if self.guided:
-            head = 2 * self.sizes.vocabulary * architecture.hidden
-            operations += inside + scores + head + sum(self._uses(module) * n * n for module, (n, _) in self.solved)
+            operations += self._layer_products + 2 * self._head_products
+            operations += sum(self._uses(module) * n * n for module, (n, _) in self.solved)
         return 2 * self.tokens * operations
 
     @property
@@ -155,6 +162,17 @@ class Work:
                 part = next(iter(step.parts.values()))
                 held.append(_DECODING_BYTES * part.numel if isinstance(part, Packed) else min(part.nbytes, CHUNK_BYTES))
         return sorted(held, reverse=True)
+
+    @property
+    def _layer_products(self) -> int:
+        """The multiplications for a token in all layers."""
+        architecture = self.sample.source.architecture
+        inside = sum(count for role, count in self.active_weights.items() if role not in (Role.EMBEDDING, Role.HEAD))
+        return inside + len(architecture.cached_layers) * architecture.heads * self.length * _HEAD_SIZE
+
+    @property
+    def _head_products(self) -> int:
+        return self.sizes.vocabulary * self.sample.source.architecture.hidden
 
     def _batch_bytes(self, step: Quantize) -> list[int]:
         """What a worker holds for each of the batches that a step of the sample stands for."""
