@@ -84,14 +84,13 @@ class Rates:
     solver_operations: float
     decode_bytes: float
     """Of the 4-bit copy, which each decode step reads."""
-    decode_operations: float
     decode_layers: float
     """What a step takes however small the model is."""
 
 
 RATES = {
-    "cpu": Rates(1.7e8, 1.4e8, {NVFP4: 8.6e7}, 7e7, 4e8, 8e10, 2e10, 1e9, 4e10, 1e3),
-    "cuda": Rates(1.4e9, 1.4e9, {}, 5e9, 5e9, 1e14, 2.5e13, 1.2e12, 1e14, 1e4),
+    "cpu": Rates(1.7e8, 1.4e8, {NVFP4: 8.6e7}, 7e7, 4e8, 8e10, 2e10, 1e9, 1e3),
+    "cuda": Rates(1.4e9, 1.4e9, {}, 5e9, 5e9, 1e14, 2.5e13, 3e12, 5e4),
 }
 
 
@@ -211,7 +210,7 @@ def _self_text(work: Work, kind: str, room: int) -> _SelfText:
     steps = -(-row_count(work.samples, work.length) // batch) * length
     packing = work.sample.numel(x for x in source.weights.items() if needs_packing(architecture, module_of(x[0]), x[1]))
     decoding = steps * (copy / rates.decode_bytes + architecture.layers / rates.decode_layers)
-    seconds = reading + packing / rates.rtn + decoding + work.forward_operations / rates.decode_operations
+    seconds = reading + packing / rates.rtn + decoding + work.forward_operations / rates.token_operations
     return _SelfText("sampled", seconds, copy + batch * row_bytes(architecture, length, kind))
 
 
