@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from mlaquant.utils.parsing import open_text
 
 # Cutting a text changes only its last few tokens, so a start this much longer than needed reads as the whole.
 _SPARE_TOKENS = 1024
+_PIECE, _AROUND_CUT, _WORD_END = 2**15, 256, re.compile(r"\w(?= \w)")
 _MARK = "7391{}1937"
 _ARGUMENTS = {"key": "value"}
 
@@ -58,10 +59,25 @@ class Encoder:
         text, size = "", 5 * (count + _SPARE_TOKENS)
         while True:
             text = extended(text, size)
-            tokens: list[int] = self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+            tokens = self._tokens([text], special)[0] if special else self._plain_tokens(text)
             if len(text) < size or len(tokens) >= count + _SPARE_TOKENS:
                 return tokens
             size *= 2
+
+    def _plain_tokens(self, text: str) -> list[int]:
+        """Tokenize pieces of a long text on all cores, if no cut changes the tokens around it."""
+        found = (_WORD_END.search(text, start, start + _PIECE // 2) for start in range(_PIECE, len(text), _PIECE))
+        cuts = [match.end() for match in found if match]
+        for left, right in ((text[cut - _AROUND_CUT : cut], text[cut : cut + _AROUND_CUT]) for cut in cuts):
+            before, after, both = self._tokens([left, right, left + right])
+            if before + after != both:
+                return self._tokens([text])[0]
+        pieces = self._tokens([text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])])
+        return [token for piece in pieces for token in piece]
+
+    def _tokens(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        ids: list[list[int]] = self._tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
+        return ids
 
     def _stored_ids(self, record: Record) -> list[int]:
         """A record's own token ids, checked and without padding."""
