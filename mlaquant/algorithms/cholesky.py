@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mlaquant.algorithms.products import OPERANDS, SplitMatrices
+from mlaquant.algorithms.products import OPERANDS, SplitMatrices, padded
 from mlaquant.kernels.quantize.dispatch import ldl_block
 
 TILE = 128
@@ -49,21 +49,21 @@ def factor(hessian: Tensor, damping: Tensor, group: int, fallbacks: Counter[str]
     inner = diagonal.argsort(dim=2, descending=True, stable=True).take_along_dim(starts[..., None] // group, 1)
     order = (inner + starts[..., None]).flatten(1)
 
-    padded, damping = order, damping.view(count, -1).expand(count, size).gather(1, order)
+    indices, damping = order, damping.view(count, -1).expand(count, size).gather(1, order)
     if spare := -size % TILE:
         hessian, damping = pad(hessian, (0, spare, 0, spare)), pad(damping, (0, spare), value=1)
-        padded = torch.cat([order, torch.arange(size, size + spare, device=order.device).expand(count, -1)], 1)
-    parts, sound = _attempt(hessian, damping, padded, from_right, fallbacks)
+        indices = torch.cat([order, torch.arange(size, size + spare, device=order.device).expand(count, -1)], 1)
+    parts, sound = _attempt(hessian, damping, indices, from_right, fallbacks)
     for index in (~sound).nonzero().flatten().tolist():
         one = slice(index, index + 1)
         for more in accumulate(_RETRY_DAMPING):
-            retried, sound = _attempt(hessian[one], damping[one] + more, padded[one], from_right, fallbacks)
+            retried, sound = _attempt(hessian[one], damping[one] + more, indices[one], from_right, fallbacks)
             if sound:
                 fallbacks[DAMPING_RAISED] += 1
                 break
         else:
             zeros, ones = torch.zeros_like(hessian[one]), torch.ones_like(damping[one])
-            retried, _ = _attempt(zeros, ones, padded[one], from_right, fallbacks)
+            retried, _ = _attempt(zeros, ones, indices[one], from_right, fallbacks)
             fallbacks[NOT_FACTORED] += 1
         for whole, part in zip(parts, retried, strict=True):
             whole[:, one] = part
@@ -84,15 +84,16 @@ def _attempt(
     corners = []
     for j in reversed(range(size // TILE)):
         tile = slice(j * TILE, (j + 1) * TILE)
-        strip = hessian[matrices, order[:, tile]].gather(2, order[:, None, : tile.stop].expand(-1, TILE, -1))
+        columns = order[:, None, : padded(tile.stop, size, device)].expand(-1, TILE, -1)
+        strip = hessian[matrices, order[:, tile]].gather(2, columns)
         strip[:, :, tile].diagonal(0, 1, 2).add_(damping[:, tile])
         lower.subtract_product(strip, tile)
         corners.append(ldl_block(strip[:, :, tile], fallbacks))
         if j:
             _, inverse, pivots = corners[-1]
             inverse = inverse * pivots.rsqrt()[:, :, None]
-            lower.put(tile, solved := inverse @ strip[:, :, : tile.start])
-            between[-1 - j if from_right else j, :, : tile.start] = solved.mT @ inverse
+            lower.put(tile, (solved := inverse @ strip)[:, :, : tile.start])
+            between[-1 - j if from_right else j, :, : tile.start] = (solved.mT @ inverse)[:, : tile.start]
     within, inverses, costs = (torch.stack(parts[::-1]) for parts in zip(*corners, strict=True))
     diagonal = hessian.diagonal(0, 1, 2).gather(1, order) + damping
     sound = (costs.transpose(0, 1).flatten(1) > _SMALLEST_PIVOT * diagonal.abs()).all(1)

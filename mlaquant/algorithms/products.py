@@ -5,6 +5,13 @@ from torch import Tensor
 
 OPERANDS = {"cpu": torch.float32, "cuda": torch.float16}
 """float16 has the 11 bits of TF32 in half the bytes, which are what limits these products."""
+SIZE_STEP = {"cpu": 1, "cuda": 512}
+"""A product's sizes are padded with zeros to multiples of this: cuBLAS takes longer to plan for a new shape than to
+run it."""
+
+
+def padded(size: int, limit: int, device: torch.device) -> int:
+    return min(limit, size + -size % SIZE_STEP[device.type])
 
 
 def multiply(left: Tensor, right: Tensor, result: Tensor, alpha: float = 1, beta: float = 0) -> Tensor:
@@ -21,8 +28,8 @@ class SplitMatrices:
 
     def __init__(self, shape: torch.Size, device: torch.device) -> None:
         dtype = OPERANDS[device.type]
-        self._high = torch.empty(shape, dtype=dtype, device=device)
-        self._low = None if dtype is torch.float32 else torch.empty_like(self._high)
+        self._high = torch.zeros(shape, dtype=dtype, device=device)
+        self._low = None if dtype is torch.float32 else torch.zeros_like(self._high)
 
     def put(self, rows: slice, values: Tensor) -> None:
         """Set the first columns of some rows."""
@@ -32,7 +39,8 @@ class SplitMatrices:
             torch.sub(values, self._high[place], out=self._low[place])
 
     def subtract_product(self, result: Tensor, columns: slice) -> None:
-        """With A the rows from `columns.stop` on, result -= A[:, columns]ᵀ A[:, : columns.stop]."""
-        high, low = self._high, self._low
+        """result -= A[:, columns]ᵀ A[:, : its width], where only the rows from `columns.stop` on have been set."""
+        high, low, size = self._high, self._low, self._high.shape[1]
+        rows = slice(size - padded(size - columns.stop, size, result.device), size)
         for left, right in [(high, high)] if low is None else [(high, high), (high, low), (low, high)]:
-            multiply(left[:, columns.stop :, columns].mT, right[:, columns.stop :, : columns.stop], result, -1, 1)
+            multiply(left[:, rows, columns].mT, right[:, rows, : result.shape[2]], result, -1, 1)

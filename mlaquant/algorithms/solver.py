@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from mlaquant.algorithms.cholesky import TILE, Factor, factor
 from mlaquant.algorithms.hessian import Hessian
-from mlaquant.algorithms.products import multiply
+from mlaquant.algorithms.products import multiply, padded
 from mlaquant.formats.packing import Quantized, pack_nibbles
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize.dispatch import gptq_block
@@ -69,11 +69,11 @@ def _by_columns(
 ) -> tuple[Tensor, Tensor]:
     """`errors` holds the weights of each finished strip, less their rounded values."""
     results, feedback = [], along.column_feedback()
-    errors, gains = torch.empty_like(weight, dtype=along.between.dtype), gains.view(-1, 1, 1)
+    errors, gains = torch.zeros_like(weight, dtype=along.between.dtype), gains.view(-1, 1, 1)
     incoming = gains.new_empty(*weight.shape[:2], TILE)
     for j, start in enumerate(range(0, weight.shape[2], TILE)):
-        strip = slice(start, start + TILE)
-        multiply(errors[:, :, :start], along.between[j, :, :start], incoming)
+        strip, left = slice(start, start + TILE), padded(start, weight.shape[2], weight.device)
+        multiply(errors[:, :, :left], along.between[j, :, :left], incoming)
         targets = torch.addcmul(incoming, weight[:, :, strip], gains)
         tiles = Tiles(targets, None, feedback[j], along.costs[j], global_scales)
         results.append(gptq_block(tiles, scheme, fallbacks))
@@ -109,7 +109,8 @@ def _by_diagonals(
         for i in range(first, last, run):
             stop = min(i + run, last)
             rows, columns, places = slice(i, stop), slice(i + shift, stop + shift), slice(i - first, stop - first)
-            top, left = (stop - 1) * TILE, (wave - i) * TILE
+            top = padded((stop - 1) * TILE, height * TILE, weight.device)
+            left = padded((wave - i) * TILE, line, weight.device)
             _product(errors[rows, ..., :left], along.between[columns, :, :left], from_left[places])
             _product(down.between[rows, :, :top].mT, passed_down[columns, :, :top], from_above[places])
         weight_tiles, error_tiles, code_tiles, scale_tiles = (

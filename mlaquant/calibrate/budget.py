@@ -50,9 +50,9 @@ class Budget:
             release_device_memory()
 
     def first_chunk(self, experts: range, solving: bool) -> range:
-        """The first of the fewest equal chunks."""
+        """The first of the fewest equal chunks. None is larger than the one before, whose memory it can reuse."""
         chunks = -(-len(experts) // (self.chunk_experts if solving else self.pass_experts))
-        return experts[: len(experts) // max(1, chunks)]
+        return experts[: -(-len(experts) // max(1, chunks))]
 
     def shrink(self, experts: int) -> bool:
         """Take less from now on, since so many experts did not fit. False if there is no less to take."""

@@ -21,6 +21,7 @@ from mlaquant.layerwise.patches import (
     STATE_TOKENS,
     Call,
     build_model,
+    fuse_rms_norm,
     is_linear_attention,
     project,
     replacing_layers,
@@ -244,6 +245,8 @@ class StreamedModel:
                 run_in_batches(module, STATE_TOKENS)
             elif batched and (name == "self_attn" or (name != path and hasattr(module, "down_proj"))):
                 run_in_batches(module)
+            elif self.dtype is torch.bfloat16:
+                fuse_rms_norm(module)
         if path in modules:
             gate = modules[path]._apply_gate
             layer.set_submodule(path, StreamedExperts(self.loader, prefix + path, gate, self.activation_quantizer))

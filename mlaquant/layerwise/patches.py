@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.functional import rms_norm
 from torch.utils._pytree import tree_map, tree_map_only
 from transformers import AutoModelForCausalLM
 
@@ -91,6 +93,24 @@ def run_in_batches(module: nn.Module, least: int = 1) -> None:
 
         results = [batch(start) for start in range(0, sequences, step)]
         return tree_map(lambda *parts: torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0], *results)
+
+    module.forward = forward
+
+
+def fuse_rms_norm(module: Any) -> None:
+    """Give a norm torch's one kernel in the place of transformers' seven, if it computes the same."""
+    if not type(module).__name__.endswith("RMSNorm") or not hasattr(module, "variance_epsilon"):
+        return
+    shape, plain = module.weight.shape, module.forward
+    probe = torch.linspace(-1, 2, shape.numel(), device="cpu").view(shape)
+    result = functional_call(module, {"weight": probe + 3}, probe)
+    if not torch.allclose(result, rms_norm(probe, shape, probe + 3, module.variance_epsilon), atol=1e-5):
+        return
+
+    def forward(hidden: Tensor) -> Any:
+        if hidden.dtype != module.weight.dtype:
+            return plain(hidden)
+        return rms_norm(hidden, shape, module.weight, module.variance_epsilon)
 
     module.forward = forward
 

@@ -116,6 +116,7 @@ def test_tiles_that_share_a_product_get_the_same_targets(monkeypatch, count, row
 
         monkeypatch.setattr(solver, "gptq_block", halve)
         monkeypatch.setitem(solver.TILES_IN_PRODUCT, DEVICE, run)
+        monkeypatch.setitem(products.SIZE_STEP, DEVICE, {1: 1, 3: 256}[run])
         solve(weight, h, g, SCHEMES[0], Counter())
     assert relative_error(torch.cat(seen[3]), torch.cat(seen[1])) < (1e-5 if DEVICE == "cpu" else 1e-2)
 
@@ -126,6 +127,7 @@ def test_the_factors_match_float64(monkeypatch, size, operands):
     """Few tokens and little damping make it ill-conditioned: one float16 alone would not do."""
     torch.manual_seed(0)
     monkeypatch.setitem(products.OPERANDS, "cpu", operands)
+    monkeypatch.setitem(products.SIZE_STEP, "cpu", 256)
     hessian, damping = curvature([random_gram(size, tokens=size // 2) for _ in range(2)], damping=0.01)
     result = cholesky.factor(hessian, damping, 4, fallbacks := Counter())
     for i, order in enumerate(result.order):
@@ -161,6 +163,7 @@ def test_feedback_in_float16_loses_nothing_at_any_magnitude(monkeypatch, scheme,
     sides = [Hessian(x.expand(3, -1, -1), torch.full((3,), 0.01)) for x in (h, g)]
     for operands in (torch.float32, torch.float16):
         monkeypatch.setitem(products.OPERANDS, "cpu", operands)
+        monkeypatch.setitem(products.SIZE_STEP, "cpu", 1 if operands is torch.float32 else 256)
         result = solve(weight, sides[0], sides[1] if two_sided else None, scheme, Counter())
         losses.append([loss(decode(result, i, scheme) - weight[i], h, g if two_sided else None) for i in range(3)])
     assert losses[1] == pytest.approx(losses[0], rel=0.03, abs=0)

@@ -240,11 +240,12 @@ def test_validating_on_the_calibration_text_warns(toy, out, data, tmp_path):
 
 
 def test_down_projs_inputs_are_those_of_the_routed_tokens(toy, out, data, monkeypatch):
+    monkeypatch.setattr(tokens, "FIRST_TOKEN_SHARE", 0)
     gathered = {}
 
     class Experts(calibrated.ExpertStatistics):
         def add(self, expert, inputs, inner, routing, back):
-            gathered.setdefault(expert, inner.float().cpu())  # the first-token samples come later
+            gathered.setdefault(expert, inner[routing[:, 0] != 0].float().cpu())  # without a GPU's padding
             super().add(expert, inputs, inner, routing, back)
 
     monkeypatch.setattr(experts, "ExpertStatistics", Experts)
