@@ -68,9 +68,7 @@ def _summary(result: PlanResult) -> Iterator[str]:
             f"  {cards.count:3} x {cards.card:13}{cards.memory_gib:4} GiB  {layout:17}"
             f"{_gib(cards.weight_bytes_per_card):>10} of weights each  {', '.join(cards.engines)}"
         )
-    yield "Engines"
-    for engine, verdict in result.engines.items():
-        yield summaries.engine_line(engine, verdict)
+    yield from summaries.engine_lines(result.engines)
     yield from (f"Warning: {warning}" for warning in result.warnings)
 
 

@@ -55,7 +55,8 @@ def case(source, **settings):
 def released(source, name):
     """A release's toy and our output of it, each beside transformers' model of its decoded weights."""
     settings = {"format": FOUR_BIT[name]} if name in FOUR_BIT else FORMATS[RUNNABLE.index(name) % 3]
-    quantize(source, folder := source.with_name(f"{source.name}-output"), device="cpu", scope="all", **settings)
+    folder = source.with_name(f"{source.name}-output")
+    quantize(source, folder, device="cpu", scope="all", allow_unloadable=True, **settings)
     return [SimpleNamespace(source=source, folder=x, model=judge(x)) for x in (source, folder)]
 
 

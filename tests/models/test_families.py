@@ -29,7 +29,7 @@ def made(tmp_path_factory):
     def get(name, quantized=True, **settings):
         source = make_release(tmp_path_factory.mktemp(name), name, quantized)
         folder = source.with_name(f"{source.name}-out")
-        settings = {"format": FOUR_BIT.get(name)} | settings
+        settings = {"format": FOUR_BIT.get(name), "allow_unloadable": True} | settings
         return source, folder, quantize(source, folder, device="cpu", **settings)
 
     return get
@@ -109,7 +109,7 @@ def test_validate_measures_the_loss_against_the_release(made, text, name):
 @pytest.mark.parametrize("method", ["gptq", "guided"])
 def test_calibration_loses_less_than_rounding(made, data, out, name, method):
     """4-bit releases go to the other format, so that there is something to solve."""
-    settings = {"format": "int4" if name == "deepseek_v4" else "nvfp4a16", "scope": "all"}
+    settings = {"format": "int4" if name == "deepseek_v4" else "nvfp4a16", "scope": "all", "allow_unloadable": True}
     source, plain, _ = made(name, **settings)
     result = quantize(source, out, method=method, device="cpu", **settings, **data, **TRUST)
     assert result.calibration.median_expert_tokens > 0
@@ -127,7 +127,8 @@ def test_split_and_merge(made, tmp_path, name):
     whole = tensors_of(folder)
     held = [tensors_of(tmp_path / "parts" / f"rank-0{rank}").keys() for rank in range(ranks)]
     assert set().union(*held) == whole.keys() and all(own < whole.keys() for own in held)
-    assert errors_of(tmp_path / "parts") == errors_of(tmp_path / "parts" / "rank-01") == []
+    only = {"engine": "vllm"} if ranks == 3 else {}  # SGLang would cut the MLPs in three
+    assert errors_of(tmp_path / "parts", **only) == errors_of(tmp_path / "parts" / "rank-01", **only) == []
     merge(tmp_path / "parts", tmp_path / "merged")
     merged = tensors_of(tmp_path / "merged")
     assert merged.keys() == whole.keys() and all(same_bits(merged[key], whole[key]) for key in whole)

@@ -51,8 +51,10 @@ def _expert_parallel(d: Deployment) -> Iterator[Fault]:
 
 def _moe_kernels(d: Deployment) -> Iterator[Fault]:
     hidden, width = d.architecture.expert_inputs, d.architecture.expert_width / (d.ranks // d.ep)
-    if width % 64 or hidden % 128:  # unlike vLLM, it pads nothing for Marlin
-        needs = f"a hidden size divisible by 128, not {hidden}"
+    # Marlin's tiles are 64 by 128, either way round, and it pads nothing. For compressed-tensors it allows one way.
+    tile = 64 if d.scheme.layout == MODELOPT and width % 128 == 0 else 128
+    if width % 64 or hidden % tile:
+        needs = f"a hidden size divisible by {tile}, not {hidden}"
         if width % 64:
             needs = f"an expert width per rank divisible by 64, not {width:g}"
             needs += " (an --ep as large as --tp leaves experts whole)" * (d.ranks > d.ep)

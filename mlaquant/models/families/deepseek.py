@@ -26,7 +26,7 @@ _V31_TOOLS = Parser(("<｜tool▁sep｜>",), "deepseek_v31", "deepseekv31")
 # Kimi and GLM can be renamed to V3, and keep their templates.
 _TOOLS = (Parser(("<｜tool▁sep｜>", "```json"), "deepseek_v3", "deepseekv3"), _V31_TOOLS, *KIMI_TOOLS, *GLM_TOOLS)
 _REASONING = (
-    Parser(("<｜Assistant｜>", "thinking"), "deepseek_v3", "deepseek-v3"),
+    Parser(("<｜Assistant｜>", " thinking"), "deepseek_v3", "deepseek-v3"),
     Parser(("<｜Assistant｜>", "</think>"), "deepseek_r1", "deepseek-r1"),
     Parser(("<|im_middle|>", "<think>"), "kimi_k2", "kimi_k2"),
     *GLM_REASONING,
