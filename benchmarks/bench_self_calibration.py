@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
     parser.add_argument("--ways", nargs="+", default=WAYS, choices=WAYS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--samples", type=int, default=SAMPLES, help="each needs a --keep folder of its own")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the texts and the outputs for another run")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
@@ -51,7 +52,8 @@ def main() -> None:
         for row, way, seed in ((x, y, z) for z in options.seeds for x in options.rows for y in options.ways):
             model, texts, settings = ROWS[row]
             source = model if model == GRANITE else options.folder / "models" / model
-            own = {"calibration": "self", "self_text": way, "samples": SAMPLES, "seq_len": SEQ_LEN, "seed": seed}
+            own = {"calibration": "self", "self_text": way, "seed": seed}
+            own |= {"samples": options.samples, "seq_len": SEQ_LEN}
             method, output = {"method": way} if way == "search" else own, kept / f"{row}-{way}-{seed}"
             with kept_in(kept / f"{Path(model).name}-{way}-{seed}.pt"):
                 quantize(source, output, device=options.device, **settings, **method)

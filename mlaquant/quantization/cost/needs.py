@@ -90,7 +90,7 @@ class Rates:
 
 RATES = {
     "cpu": Rates(1.7e8, 1.4e8, {NVFP4: 8.6e7}, 7e7, 4e8, 8e10, 2e10, 1e9, 1e3),
-    "cuda": Rates(1.4e9, 1.4e9, {}, 5e9, 5e9, 1e14, 2.5e13, 3e12, 5e4),
+    "cuda": Rates(1.4e9, 1.4e9, {}, 2e10, 5e9, 1.4e14, 1.5e14, 3e12, 5e4),
 }
 
 
