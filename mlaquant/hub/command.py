@@ -48,6 +48,8 @@ def command_section(manifest: Manifest, engines: Mapping[str, Verdict]) -> list[
         settings |= {"calibration": names} | {key: manifest.calibration[key] for key in ("samples", "seq_len")}
         settings |= data.options
         settings["trust_remote_code"] = any("--trust-remote-code" in (x.command or "") for x in engines.values())
+    else:
+        settings["calibration"] = "none"
     settings["allow_unloadable"] = any(x.loads is False for name, x in engines.items() if name in SERVERS)
     for name, x in zip(names, data.sources, strict=True):
         if x.kind == "memory":

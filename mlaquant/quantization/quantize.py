@@ -75,7 +75,7 @@ def quantize(
             if config.stream_source:
                 work = work_folder(Path(output).expanduser(), config.work_dir, location.folder)
                 location = until_done.enter_context(streaming(location, work, ranks))
-            plan = job.plan(location)
+            plan = job.plan(location, progress)
             plan, result = job.write(plan, progress)
         return job.finish(plan, result, progress) if ranks.rank == 0 else result
 
@@ -113,7 +113,7 @@ class _Job:
         if self._recipe.calibration or self._recipe.data_needs:
             work_folder(self._folder, self._config.work_dir, location.folder)
 
-    def plan(self, location: Location) -> Plan:
+    def plan(self, location: Location, progress: Progress) -> Plan:
         """Choose the method and plan the output. Refuse it if it could not pass its check, its gates or its push."""
         source, machine = open_source(location, self._recipe), Machine.here(self._memory, self._ranks.size)
         self._method = MethodStep(source, self._folder, self._config, machine)
@@ -121,7 +121,7 @@ class _Job:
             self._on_rank_0(lambda: self._method.choose(self._recipe, self._needs_load))
         )
         plan = self._chosen_plan(source)
-        self._on_rank_0(lambda: self._preflight(plan))
+        self._on_rank_0(lambda: self._preflight(plan, progress))
         return plan
 
     def write(self, plan: Plan, progress: Progress) -> tuple[Plan, QuantizeResult]:
@@ -158,7 +158,7 @@ class _Job:
         if recipe.validates:
             from mlaquant.quantization.validate_step import ValidateStep
 
-            self._validate = ValidateStep(recipe, self._folder, self._memory.device, self._config.trust_remote_code)
+            self._validate = ValidateStep(recipe, self._folder, self._memory, self._config.trust_remote_code)
         if recipe.push:
             from mlaquant.quantization.push_step import PushStep
 
@@ -187,12 +187,12 @@ class _Job:
             result = replace(result, renamed=report_rewrite(self._source_config, config.rename_to))
         return result
 
-    def _preflight(self, plan: Plan) -> None:
+    def _preflight(self, plan: Plan, progress: Progress) -> None:
         require_sound_plan(plan)
         if self._push:
             self._push.require_room(plan.conversion)
         if self._validate:
-            self._validate.prepare(plan.conversion.source)
+            self._validate.prepare(plan.conversion.source, progress)
 
     def _calibration(self, plan: Plan, progress: Progress) -> "Calibrated":
         from mlaquant.quantization.calibrated import Calibrated, load_calibration

@@ -3,8 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.config.evaluation import EvalConfig
@@ -32,9 +30,9 @@ from mlaquant.utils.progress import Progress
 class ValidateStep:
     """Validates the output. Making one checks the settings and the files' names, and needs no model."""
 
-    def __init__(self, recipe: Recipe, output: Path, device: torch.device, trust_remote_code: bool) -> None:
-        machine = {"device": str(device), "trust_remote_code": trust_remote_code}
-        self._memory = Memory(device)
+    def __init__(self, recipe: Recipe, output: Path, memory: Memory, trust_remote_code: bool) -> None:
+        machine = {"device": str(memory.device), "trust_remote_code": trust_remote_code}
+        self._memory = memory
         self._config = config = EvalConfig.of(recipe.eval_options() | machine)
         self._output, self._name, self._pushes = output, output.resolve().name, bool(recipe.push)
         for text in recipe.eval_text:
@@ -64,9 +62,9 @@ class ValidateStep:
             except NoReplies as reason:
                 raise _needs_text(str(reason)) from None
 
-    def prepare(self, source: Checkpoint) -> None:
+    def prepare(self, source: Checkpoint, progress: Progress) -> None:
         """Tokenize or write the text, read the tasks, and match the baseline. The source stands in for the output."""
-        self._inputs = EvalInputs(self._config, source, self._baselines, Progress(), max_memory=self._memory.limit)
+        self._inputs = EvalInputs(self._config, source, self._baselines, progress, max_memory=self._memory.limit)
         Validator(self._inputs, self._name, source, self._baselines)
         if self._pushes and self._inputs.no_replies:
             raise _needs_text(self._inputs.no_replies)

@@ -16,6 +16,7 @@ from mlaquant.eval.inputs import EvalInputs
 from mlaquant.eval.replies import unpack
 from mlaquant.synthetic import decoding
 from mlaquant.utils.progress import Progress
+from tests.helpers.source_hub import serving_source
 from tests.helpers.toys import editing, editing_json
 
 SIZES = {"samples": 32, "seq_len": 80}
@@ -112,13 +113,14 @@ def test_a_reference_that_is_ruined_or_loops_allows_no_push(writer, out, tmp_pat
     assert result.passed and words in result.warnings[0] and status(out) == "smoke_test"
 
 
-def test_a_job_pushes_on_them_or_says_first_why_it_cannot(writer, out, monkeypatch):
+def test_a_job_pushes_on_them_or_says_first_why_it_cannot(writer, out, monkeypatch, tmp_path, capfd):
     pushed = []
     monkeypatch.setattr("mlaquant.quantization.push_step.PushStep.__init__", lambda *_: None)
     monkeypatch.setattr("mlaquant.quantization.push_step.PushStep.require_room", lambda *_: None)
     monkeypatch.setattr("mlaquant.quantization.push_step.PushStep.run", lambda _, x, *__: pushed.append(status(x)))
     job = JOB | {"push": "org/name", "max_kl": 0.1, "eval_samples": 32, "eval_seq_len": 80}
     for more, words in (
+        ({"max_memory": "900MiB"}, "needs 1.0 GiB to write replies"),
         ({"eval_samples": 2, "eval_seq_len": 16}, "at least 1000 distinct"),
         ({"max_perplexity": 99}, "give --eval-text"),
         ({"smoke_test": True}, "drop --smoke-test"),
@@ -130,3 +132,7 @@ def test_a_job_pushes_on_them_or_says_first_why_it_cannot(writer, out, monkeypat
         mlaquant.quantize(writer, out, **job)
     assert not out.exists()
     assert mlaquant.quantize(writer, out, **job).validation.replies and pushed == ["passed"]
+    with serving_source(writer, tmp_path, monkeypatch, capfd) as hub:
+        with pytest.raises(InputError, match="--push needs --eval-text"):
+            mlaquant.quantize("org/toy@v1", tmp_path / "large", **job, max_memory="900MiB")
+        assert set(hub.fetched) == {"config.json"}
