@@ -111,7 +111,8 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
     def without_data(self) -> "Recipe":
         """This recipe without its calibration data, and without the settings that belong to that."""
         method = None if self.method in SOLVERS else self.method
-        return Recipe(**vars(self) | dict.fromkeys(_OF_DATA) | {"calibration": (), "method": method})
+        cleared: dict[str, Any] = dict.fromkeys(_OF_DATA)
+        return replace(self, calibration=(), method=method, **cleared)
 
     def without_none(self) -> "Recipe":
         """`--calibration none` as what it stands for: no data, and a method that takes none."""
