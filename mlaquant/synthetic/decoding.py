@@ -141,7 +141,7 @@ class _Script:
                 place = (place + moves) % len(self._ring)
                 if (step + 1) * _REPORTS // length > step * _REPORTS // length:
                     require_drawn(lowest)
-                    progress.advance(step + 1 - reported, f"token {step + 1} of {len(place)} samples")
+                    progress.advance(step + 1 - reported, f"token {step + 1} in each of {len(place)} rows")
                     reported = step + 1
         return Text(ids.T.contiguous().cpu(), sampled.T.contiguous().cpu())
 

@@ -292,7 +292,7 @@ def test_an_output_keeps_its_method_on_the_other_device(toy, out, made, monkeypa
     "step",
     [
         "loading of layer 1",
-        "token 16 of 4 samples",
+        "token 16 in each of 4 rows",
         "storing",
         "layer 0 forward pass",
         "embeddings and head",

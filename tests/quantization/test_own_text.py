@@ -51,7 +51,7 @@ def test_streamed_tokens_are_transformers_draws_after_the_seed_text(toy, out, ca
 
 
 @pytest.mark.parametrize(
-    ("way", "step"), [("sampled", "token 16 of 4 samples"), ("streamed", "layer 0 of the streamed pass")]
+    ("way", "step"), [("sampled", "token 16 in each of 4 rows"), ("streamed", "layer 0 of the streamed pass")]
 )
 def test_a_stopped_job_gives_the_same_bytes_and_writes_its_text_once(toy, tmp_path, out, monkeypatch, way, step):
     monkeypatch.setattr("mlaquant.calibrate.passes.SAVE_SECONDS", 0)
