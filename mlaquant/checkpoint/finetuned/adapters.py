@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from glob import glob
 from pathlib import Path
 
 from mlaquant.utils.errors import InputError
@@ -16,8 +17,8 @@ HOW_TO_MERGE = (
 
 def adapter_files(folder: Path) -> list[str]:
     """As deep as Trainer's `output/checkpoint-500/name/`."""
-    found = (path for depth in range(4) for path in folder.glob("*/" * depth + "adapter_model*"))
-    return [path.relative_to(folder).as_posix() for path in found]
+    patterns = ("*/" * depth + "adapter_model*" for depth in range(4))  # Path.glob fails if a folder goes meanwhile
+    return [name for pattern in patterns for name in glob(pattern, root_dir=folder, include_hidden=True)]
 
 
 def adapter_among(files: Iterable[str]) -> str | None:
