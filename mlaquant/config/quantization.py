@@ -16,9 +16,10 @@ from mlaquant.utils.errors import InputError
 
 SOLVERS = ("gptq", "guided")
 """The methods that need calibration data."""
-CALIBRATION_SAMPLES, SELF_SAMPLES = 256, 64
+CALIBRATION_SAMPLES, SELF_SAMPLES = 256, {"cpu": 64, "cuda": 256}
 """The least that a job asks for by default, of given data and with the model's own text."""
-SELF_SEQ_LEN = {"cpu": 512, "cuda": SEQ_LEN}
+SELF_SEQ_LEN = 512
+"""A small model may have been trained on no more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,15 +81,15 @@ class QuantizationConfig(TargetConfig):
     column: str | None = reuse(EvalConfig, "column", section=Section.CALIBRATION)
     samples: int | None = option(
         Section.CALIBRATION,
-        f"Sequences to calibrate on. [default: up to {CALIBRATION_SAMPLES}, or {SELF_SAMPLES} with self; "
-        "more for a large model]",
+        f"Sequences to calibrate on. [default: up to {CALIBRATION_SAMPLES}, or {SELF_SAMPLES['cpu']} with self "
+        "on a CPU; more for a large model]",
         ge=1,
     )
     seq_len: int | None = reuse(
         EvalConfig,
         "seq_len",
         section=Section.CALIBRATION,
-        help=f"Tokens in a sequence. [default: {SEQ_LEN}, or {SELF_SEQ_LEN['cpu']} with self on a CPU]",
+        help=f"Tokens in a sequence. [default: {SEQ_LEN}, or {SELF_SEQ_LEN} with self on a CPU or a small model]",
     )
     seed: int | None = option(
         Section.CALIBRATION, "Shuffles the records, and seeds the calibrated methods. [default: 0]", ge=0, le=2**32 - 1

@@ -22,13 +22,17 @@ def wanted_tokens(architecture: Architecture) -> int:
 
 def amount(source: Checkpoint, recipe: Recipe, device: str, ranks: int = 1) -> tuple[int, int]:
     """The sequences and their length. Data that is too short gives fewer. `device` is `cpu` or `cuda`."""
-    fewest, longest = (SELF_SAMPLES, SELF_SEQ_LEN[device]) if recipe.self_calibrates else (CALIBRATION_SAMPLES, SEQ_LEN)
+    wanted, fewest, longest = wanted_tokens(source.architecture), CALIBRATION_SAMPLES, SEQ_LEN
+    if recipe.self_calibrates:
+        fewest, longest = SELF_SAMPLES[device], SELF_SEQ_LEN
+        if device == "cuda" and wanted > fewest * longest:  # a large model gets room for long reasoning
+            fewest, longest = 1, SEQ_LEN
     context = source.text_config.get("max_position_embeddings")
     context = context if type(context) is int and context > 0 else recipe.seq_len or longest
     if recipe.seq_len and recipe.seq_len > context:
         raise InputError(f"--seq-len {recipe.seq_len} is past the model's 'max_position_embeddings', {context}.")
     length = recipe.seq_len or min(longest, context)
-    return recipe.samples or max(fewest, ranks, -(-wanted_tokens(source.architecture) // length)), length
+    return recipe.samples or max(fewest, ranks, -(-wanted // length)), length
 
 
 def within_data(recipe: Recipe, samples: int, length: int) -> int:

@@ -38,8 +38,8 @@ def shipped_default(monkeypatch):
 def act_as_gpu(monkeypatch):
     """The CPU gets a GPU's default, with 4 x 16 tokens."""
     monkeypatch.setattr(choice, "SELF_BY_DEFAULT", ("cpu",))
-    monkeypatch.setattr(amount, "SELF_SAMPLES", 4)
-    monkeypatch.setattr(amount, "SELF_SEQ_LEN", {"cpu": 16})
+    monkeypatch.setattr(amount, "SELF_SAMPLES", {"cpu": 4})
+    monkeypatch.setattr(amount, "SELF_SEQ_LEN", 16)
     monkeypatch.setattr(amount, "MAX_TOKENS", 1)
 
 
@@ -106,7 +106,7 @@ def test_the_choice(toy, device, settings, method, own_text, words):
         ({}, {"device": "cuda", "calibration": "org/data"}, (448, 2048)),
         ({"n_routed_experts": 2048}, {"device": "cuda"}, (1024, 2048)),
         ({"n_routed_experts": 64, "moe_intermediate_size": 14336}, {"device": "cuda"}, (224, 2048)),
-        ({"n_routed_experts": 8}, {"device": "cuda"}, (64, 2048)),
+        ({"n_routed_experts": 8}, {"device": "cuda"}, (256, 512)),
         ({"n_routed_experts": 8}, {"device": "cuda", "calibration": "org/data"}, (256, 2048)),
         ({"n_routed_experts": 8}, {"device": "cpu", "calibration": "self"}, (64, 512)),
         ({"n_routed_experts": 16}, {"device": "cpu", "calibration": "self"}, (112, 512)),
@@ -361,7 +361,7 @@ def test_a_gpu_does_it_all_unasked(toy, out, made, run, text):
     done = run("quantize", toy(), out).json
     assert (done["recipe"]["method"], done["resumed_layers"], done["warnings"]) == ("guided", 1, [])
     assert digest == json_of(out / "mlaquant.json")["calibration"]
-    assert (digest["self_text"], digest["samples"], digest["seq_len"]) == ("sampled", 64, 512)
+    assert (digest["self_text"], digest["samples"], digest["seq_len"]) == ("sampled", 256, 512)
     own, plain = (
         validate(x, toy(), text=text, samples=4, seq_len=256).kl
         for x in (out, shutil.copytree(made["search"], out.with_name("plain")))
