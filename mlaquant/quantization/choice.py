@@ -90,7 +90,7 @@ class Chooser:
     def announcement(self, choice: Choice) -> str:
         """The line with which a job starts."""
         cost, reason = self.needs(self.work(choice)), "" if choice.is_fallback else choice.reason  # that is a warning
-        time = "" if self.earlier else f": {duration(cost.estimated_seconds)} on {cost.description}"
+        time = "" if self.earlier else f": {duration(cost.estimated_seconds)} on {cost.description}, plus start-up"
         return f"Method {cost.method_line}{time}. {reason}".strip()
 
     def _default(self) -> Choice:
