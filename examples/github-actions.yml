@@ -32,11 +32,11 @@ jobs:
       RECIPE: ${{ matrix.recipe }}
       MLAQUANT_CACHE: state/cache
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
 
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
 
@@ -46,7 +46,7 @@ jobs:
         run: python -m pip install -- "${PACKAGE:?Set the variable MLAQUANT_PACKAGE}"
 
       - name: Restore what the last run finished
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: state
           key: mlaquant/${{ matrix.model }}/${{ matrix.recipe }}/${{ github.run_id }}-${{ github.run_attempt }}
@@ -68,7 +68,7 @@ jobs:
 
       - name: Save the state
         if: always()
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: state
           key: mlaquant/${{ matrix.model }}/${{ matrix.recipe }}/${{ github.run_id }}-${{ github.run_attempt }}
@@ -76,7 +76,7 @@ jobs:
       # The page quotes the text, to all who can read this repository.
       - name: Keep the reports
         if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: reports-${{ strategy.job-index }}
           path: state/reports
