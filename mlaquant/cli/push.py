@@ -31,7 +31,7 @@ _GATES = {
 @click.argument("checkpoint")
 @click.argument("repo")
 def push(as_json: bool, **options: Any) -> None:
-    """Upload the model's files to the Hugging Face Hub, as org/name[@branch], in one commit.
+    """Upload the model's files to the Hugging Face Hub, as org/name[@branch], all at once.
 
     If check or the last recorded gates did not pass, it exits 1 and sends nothing. The token comes from HF_TOKEN or
     'hf auth login'. The same command again goes on where it stopped.

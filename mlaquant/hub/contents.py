@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
@@ -25,8 +25,8 @@ from mlaquant.checkpoint.side_files.model_files import is_read_by_engines, model
 from mlaquant.utils.errors import InputError
 
 THREADS = 8
-MAX_FILES = 25_000
-"""The Hub's limit on the large files of one commit."""
+MAX_FILES = 10_000
+"""The Hub's limit on the entries of one folder."""
 _VOCABULARIES = ("tokenizer.json", "vocab.json", ".model")
 _READ_BY_ENGINES = (
     "*config.json",
@@ -44,6 +44,16 @@ _READ_BY_ENGINES = (
     "tokenization_*.py",
     "mlaquant*.json",
 )
+
+
+@dataclass(frozen=True)
+class State:
+    exists: bool = False
+    private: bool | None = None
+    head: str | None = None
+    files: dict[str, RepoFile] = field(default_factory=dict)
+    new_branch: bool = False
+    """If so, `head` and `files` are those of the main branch, from which it will start."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,7 @@ def files_to_send(location: Location, include: Sequence[str]) -> tuple[list[str]
     if odd := [name for name in names if not name.isprintable()]:
         raise InputError(f"{folder} holds {odd[0]!a}, which cannot be a name on the Hub. Rename it.")
     if len(names) > MAX_FILES:
-        raise InputError(f"{folder} has more than {MAX_FILES:,} files to send, the most that one commit takes.")
+        raise InputError(f"{folder} has more than {MAX_FILES:,} files to send, the Hub's limit for a folder.")
     return names, left_out
 
 

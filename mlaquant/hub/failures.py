@@ -54,6 +54,10 @@ def refused_token(repo: str, why: str) -> InputError:
     )
 
 
+def changed_meanwhile(repo: str) -> ResourceError:
+    return ResourceError(f"{repo} was changed meanwhile, so nothing is published. {_RESUME}")
+
+
 def _transient_reason(error: Exception, repo: str, doing: str) -> str:
     """Name a failure that may pass, and raise any other."""
     answer = _answer(error)
@@ -70,7 +74,7 @@ def _transient_reason(error: Exception, repo: str, doing: str) -> str:
         if status in (401, 403):
             raise refused_token(repo, f"HTTP {status}{said}") from None
         if status in (409, 412):
-            raise ResourceError(f"{repo} was changed meanwhile, so nothing is published. {_RESUME}") from None
+            raise changed_meanwhile(repo) from None
         mend = "Correct the metadata in README.md." if "README.md" in str(error) + said else "Nothing is published."
         raise InputError(f"The Hub refused {repo} while {doing} (HTTP {status}{said}). {mend}") from None
     *_, cause = _causes(error)

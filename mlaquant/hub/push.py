@@ -23,9 +23,9 @@ from mlaquant.engines.check.checker import check
 from mlaquant.engines.check.side_files import manifest_faults
 from mlaquant.engines.findings import CheckResult, fold
 from mlaquant.eval.store.evidence import Evidence, has_record, recorded_evidence
-from mlaquant.hub.contents import Changes, compare, files_to_send, paths_that_stay, rewritten_files
+from mlaquant.hub.contents import Changes, State, compare, files_to_send, paths_that_stay, rewritten_files
 from mlaquant.hub.model_card import card_to_publish
-from mlaquant.hub.repository import Commit, Repository, State, split_id
+from mlaquant.hub.repository import Commit, Repository, split_id
 from mlaquant.utils.errors import CheckFailed, InputError, explained, first_of
 from mlaquant.utils.progress import Progress, log
 from mlaquant.utils.quoting import printable
@@ -98,7 +98,7 @@ def push(
     progress: Progress | None = None,
     **options: Any,
 ) -> PushResult:
-    """Publish a checkpoint as `org/name[@branch]`, in one commit. The same call again resumes.
+    """Publish a checkpoint as `org/name[@branch]`, all at once. The same call again resumes.
 
     Only the model's files go, without local paths, and those that `include` names or matches.
     Raises CheckFailed, with nothing sent, if `check` or the last recorded gates do not pass. `token` and `endpoint`
@@ -148,9 +148,7 @@ def push(
             remote.upload([files[x] for x in changes.added + changes.changed], state, create_pr, progress or Progress())
             if touched := [name for name, stamp in _stamps(folder, names).items() if stamp != stamps[name]]:
                 raise InputError(f"{first_of(touched)} changed during the push, so nothing is published. Push again.")
-            if state.new_branch:
-                remote.create_branch(state)
-            commit = remote.commit(files, changes, state, message, create_pr) if changes.any else Commit(state.head)
+            commit = remote.commit(files, changes, state, message, create_pr)
 
     uploaded = sorted(changes.added + changes.changed)
     return PushResult(

@@ -1,39 +1,27 @@
-"""A model repository on the Hub: who may write it, what it holds, and the one commit that changes it.
+"""A model repository on the Hub: who may write it, what it holds, and the one step that changes it.
 
 `upload_folder` makes several commits when it uses Xet. `preupload_lfs_files` stores files, through Xet or LFS, without
-showing them, and `create_commit` then publishes them all at once.
+showing them, and `create_commit`, or the merge of a pull request, then publishes them all at once.
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, RepoFile, errors, get_token
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from mlaquant.config.push import PushConfig
-from mlaquant.hub.contents import THREADS, Changes, compare
-from mlaquant.hub.failures import LONGEST_WAIT, refused_token, retrying, status_of
-from mlaquant.utils.errors import InputError, first_of
-from mlaquant.utils.progress import Progress
+from mlaquant.hub.contents import THREADS, Changes, State, compare
+from mlaquant.hub.failures import LONGEST_WAIT, changed_meanwhile, refused_token, retrying, status_of
+from mlaquant.hub.staging import MAX_OPERATIONS, Files, Staging, open_requests, operations_for, title_for
+from mlaquant.utils.errors import InputError, ResourceError, first_of
+from mlaquant.utils.progress import Progress, log
 from mlaquant.version import VERSION
 
-_RECENT_PULL_REQUESTS = 50
-
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class State:
-    exists: bool = False
-    private: bool | None = None
-    head: str | None = None
-    files: dict[str, RepoFile] = field(default_factory=dict)
-    new_branch: bool = False
-    """If so, `head` and `files` are those of the main branch, from which it will start."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +52,7 @@ class Repository:
         self._token = (token or "").strip() or None
         # With True it looks the token up for each request, and so renews one that expires.
         self._api = HfApi(endpoint and endpoint.rstrip("/"), self._token or True, "mlaquant", VERSION)
+        self._user: str | None = None
 
     @property
     def url(self) -> str:
@@ -125,21 +114,28 @@ class Repository:
             self._call(f"uploading {names}", send)
             progress.advance(sum(file.upload_info.size for file in batch), names)
 
-    def commit(
-        self, files: Mapping[str, CommitOperationAdd], changes: Changes, state: State, message: str, create_pr: bool
-    ) -> Commit:
-        """It fails if the branch has moved since `state`, on which the deletions were decided."""
-        operations: list[CommitOperationAdd | CommitOperationDelete] = [
-            *(files[name] for name in changes.added + changes.changed),
-            *(CommitOperationDelete(name, is_folder=False) for name in changes.stale),
-        ]
-        tried = False
+    def commit(self, files: Files, changes: Changes, state: State, message: str, create_pr: bool) -> Commit:
+        """Change the branch in one step. It fails if that has moved since `state`, on which the deletions rest."""
+        staging, tried = Staging(self._api, self.name, self.branch, self._user, self._state_at), False
 
         def attempt() -> Commit:
             nonlocal tried
             if tried and (landed := self._proposed(files, message) if create_pr else self._landed(files)):
                 return landed  # only the answer was lost
-            tried = True
+            tried, operations = True, operations_for(files, changes)
+            if len(operations) > MAX_OPERATIONS:
+                try:
+                    return self._commit_in_parts(staging, files, state, message, create_pr)
+                except errors.HfHubHTTPError as error:
+                    if create_pr or status_of(error) != 403:
+                        raise
+                    log.warning("%s or the token allows no pull request, so all files go in one commit", self.name)
+                    if staging.number:
+                        staging.close(staging.number)
+            if state.new_branch:
+                self._create_branch(state)
+            if not operations:
+                return Commit(state.head)
             made = self._api.create_commit(
                 self.name,
                 operations,
@@ -152,12 +148,29 @@ class Repository:
 
         return self._call("committing", attempt)
 
-    def create_branch(self, state: State) -> None:
-        assert self.branch
-        create = partial(self._api.create_branch, self.name, branch=self.branch, revision=state.head, exist_ok=True)
-        self._call(f"creating the branch {self.branch}", create)
+    def _commit_in_parts(self, staging: Staging, files: Files, state: State, message: str, create_pr: bool) -> Commit:
+        staged = staging.fill(files, state, message)
+        if create_pr:
+            staging.mark_finished(message)
+            return Commit(staged.head, f"{self.url}/discussions/{staging.number}")
+        if state.new_branch:
+            staging.close(staging.number)
+            self._create_branch(staged)
+        elif self._state().head == state.head:  # a merge takes no parent, and would mix in what came meanwhile
+            staging.mark_finished(message)
+            self._api.merge_pull_request(self.name, staging.number)
+        else:
+            staging.close(staging.number)
+            raise changed_meanwhile(self.name)
+        if not (landed := self._landed(files)):
+            raise ResourceError(f"Someone changed {self.name} as it took these files. Push again, with --overwrite.")
+        return landed
 
-    def proposed(self, files: Mapping[str, CommitOperationAdd], message: str) -> Commit | None:
+    def _create_branch(self, start: State) -> None:
+        assert self.branch
+        self._api.create_branch(self.name, branch=self.branch, revision=start.head, exist_ok=True)
+
+    def proposed(self, files: Files, message: str) -> Commit | None:
         """An open pull request of that title that holds these very files."""
         return self._call("reading the pull requests", partial(self._proposed, files, message))
 
@@ -172,6 +185,7 @@ class Repository:
                 where = "given" if self._token else "in HF_TOKEN" if os.environ.get("HF_TOKEN") else "that is stored"
                 raise refused_token(self.name, f"HTTP 401, for the token {where}") from None
             return  # this request has a strict rate limit of its own, and the others show a refusal too
+        self._user = account.get("name")
         if not create_pr and account.get("auth", {}).get("accessToken", {}).get("role") == "read":
             raise refused_token(self.name, "it may only read")
 
@@ -197,18 +211,14 @@ class Repository:
         tree = self._api.list_repo_tree(self.name, revision=info.sha, recursive=True) if info.sha else ()
         return State(True, info.private, info.sha, {x.path: x for x in tree if isinstance(x, RepoFile)}, new_branch)
 
-    def _landed(self, files: Mapping[str, CommitOperationAdd]) -> Commit | None:
+    def _landed(self, files: Files) -> Commit | None:
         state = self._state()
-        return None if compare(files, state.files).any else Commit(state.head)
+        return None if state.new_branch or compare(files, state.files).any else Commit(state.head)
 
-    def _proposed(self, files: Mapping[str, CommitOperationAdd], message: str) -> Commit | None:
-        listed = self._api.get_repo_discussions(self.name, discussion_type="pull_request", discussion_status="open")
-        try:
-            for request in (x for x in islice(listed, _RECENT_PULL_REQUESTS) if x.title == message):
+    def _proposed(self, files: Files, message: str) -> Commit | None:
+        for request in open_requests(self._api, self.name):
+            if request.title in (message, title_for(message)):
                 state = self._state_at(request.git_reference)
                 if not compare(files, state.files).any:
                     return Commit(state.head, request.url)
-        except errors.HfHubHTTPError as error:
-            if status_of(error) not in (403, 404):  # where they cannot be listed, a second one does little harm
-                raise
         return None

@@ -1,6 +1,7 @@
 """A Hub on loopback that can be written to, through LFS, and that fails on request.
 
 Like the real one, it checks tokens and hashes, applies a commit whole or not at all, and honours `parentCommit`.
+A pull request is a ref of its own, and merging it applies its changes to whatever its branch holds by then.
 """
 
 import base64
@@ -15,7 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import huggingface_hub
 import yaml
@@ -24,6 +25,7 @@ from huggingface_hub import constants
 TOKEN, READ_TOKEN, SIGNATURE = "hf_notARealWriteToken", "hf_notARealReadToken", "notARealSignature"
 PART_BYTES = 100_000
 """Larger files are uploaded in parts."""
+_DATE = "2026-01-01T00:00:00.000Z"
 _REPO = r"([\w.-]+/[\w.-]+)"
 
 
@@ -33,15 +35,28 @@ class Refusal(Exception):
 
 
 @dataclass
+class PullRequest:
+    title: str
+    branch: str
+    base: str
+    author: str = "me"
+    status: str = "open"
+
+
+@dataclass
 class Repo:
     private: bool = False
     commits: dict = field(default_factory=dict)
     refs: dict = field(default_factory=dict)
     pull_requests: list = field(default_factory=list)
+    takes_pull_requests: bool = True
+    history: list = field(default_factory=list)
+    """Each ref as it moved, with the files that it held then."""
 
     def commit(self, files, ref="main"):
         self.refs[ref] = sha = hashlib.sha1(repr((len(self.commits), files)).encode()).hexdigest()
         self.commits[sha] = files
+        self.history.append((ref, files))
         return sha
 
     def resolve(self, revision="main"):
@@ -67,6 +82,7 @@ class MockHub:
         self.repos, self.objects, self.parts = {}, {}, {}
         self.requests, self.stored = [], []
         """Each "METHOD path", and the hash of each object as it arrived."""
+        self.commit_sizes = []
         self.faults = {}
         """By a pattern of requests, what the next of them meet: a status, "cut", "lost" or a function."""
 
@@ -94,6 +110,7 @@ class MockHub:
             f"GET /api/models/{_REPO}/tree/(.+)": self._tree,
             f"GET /api/models/{_REPO}/auth-check/write": lambda *_: {},
             f"GET /api/models/{_REPO}/discussions": self._discussions,
+            f"POST /api/models/{_REPO}/discussions/(\\d+)/(title|status|merge)": self._change_discussion,
             f"POST /api/models/{_REPO}/branch/(.+)": self._branch,
             f"POST /api/models/{_REPO}/preupload/(.+)": self._preupload,
             f"POST /api/models/{_REPO}/commit/(.+)": self._commit,
@@ -154,15 +171,41 @@ class MockHub:
             raise Refusal(404, X_Error_Code="EntryNotFound", **headers)
         return 200, data, headers | {"ETag": blob_id(data)}
 
-    def _discussions(self, _, name):
-        common = {"status": "open", "isPullRequest": True, "createdAt": "2026-01-01T00:00:00.000Z"}
-        common["repo"] = {"name": name, "type": "model"}
-        listed = [common | {"num": i, "title": title} for i, title in enumerate(self._repo(name).pull_requests, 1)]
+    def _discussions(self, request, name):
+        asked = dict(parse_qsl(request["query"]))
+        common = {"isPullRequest": True, "createdAt": _DATE, "repo": {"name": name, "type": "model"}}
+        listed = [
+            common | {"num": i, "title": x.title, "status": x.status, "author": {"name": x.author}}
+            for i, x in enumerate(self._repo(name).pull_requests, 1)
+            if x.status == asked["status"] and x.author == asked.get("author", x.author)
+        ]
         return {"count": len(listed), "start": 0, "discussions": listed}
+
+    def _change_discussion(self, request, name, number, part):
+        repo = self._repo(name)
+        pull, event = repo.pull_requests[int(number) - 1], {"id": "1", "type": f"{part}-change", "createdAt": _DATE}
+        if pull.status != "open":
+            raise Refusal(400, f"It is {pull.status}")
+        if part == "merge":
+            base, ours, theirs = map(repo.files, (pull.base, f"refs/pr/{number}", pull.branch))
+            changed = {x: ours.get(x) for x in base | ours if ours.get(x) != base.get(x)}
+            if any(theirs.get(x) not in (base.get(x), data) for x, data in changed.items()):
+                raise Refusal(409, "It has conflicts")
+            repo.commit({x: data for x, data in (theirs | changed).items() if data is not None}, pull.branch)
+            pull.status = "merged"
+            return {}
+        old, new = getattr(pull, part), json.loads(request["body"])[part]
+        if not 3 <= len(new) <= 200:
+            raise Refusal(400, "A title has 3 to 200 characters")
+        setattr(pull, part, new)
+        return {f"new{part.title()}": event | {"data": {"from": old, "to": new, "status": pull.status}}}
 
     def _branch(self, request, name, branch):
         repo = self._repo(name)
-        repo.refs.setdefault(branch, repo.resolve(json.loads(request["body"]).get("startingPoint", "main")))
+        if branch in repo.refs:
+            raise Refusal(409, "The branch exists")
+        repo.refs[branch] = repo.resolve(json.loads(request["body"]).get("startingPoint", "main"))
+        repo.history.append((branch, repo.files(branch)))
         return {}
 
     def _preupload(self, request, name, revision):
@@ -219,10 +262,13 @@ class MockHub:
                 raise Refusal(400, f"Cannot apply {kind} to {value['path']}")
         reply = {}
         if "create_pr=1" in request["query"]:
-            repo.pull_requests.append(header["value"]["summary"])
+            if not repo.takes_pull_requests:
+                raise Refusal(403, "Discussions are disabled for this repo")
+            repo.pull_requests.append(PullRequest(header["value"]["summary"], revision, repo.resolve(revision)))
             revision = f"refs/pr/{len(repo.pull_requests)}"
             reply["pullRequestUrl"] = f"{self.endpoint}/{name}/discussions/{len(repo.pull_requests)}"
         sha = repo.commit(files, revision)
+        self.commit_sizes.append(len(lines))
         return reply | {"commitOid": sha, "commitUrl": f"{self.endpoint}/{name}/commit/{sha}"}
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,7 @@ from huggingface_hub import constants
 import mlaquant
 from mlaquant.checkpoint.headers import read_header
 from mlaquant.hub import contents, failures
-from tests.helpers.mock_hub import READ_TOKEN, SIGNATURE, TOKEN, Refusal, mock_hub, require_loopback
+from tests.helpers.mock_hub import READ_TOKEN, SIGNATURE, TOKEN, PullRequest, Refusal, mock_hub, require_loopback
 from tests.helpers.toys import editing_json, files_of
 
 REPO = "org/toy-nvfp4"
@@ -28,6 +29,7 @@ OLD_MODEL = {
     "pytorch_model.bin": b"pickle",
     "chat_template.jinja": b"old",
 }
+LARGE_OLD_MODEL = OLD_MODEL | {f"model-{i:05}-of-00150.safetensors": b"%d" % i for i in range(150)}
 OTHERS = {"NOTES.md": b"notes", ".gitignore": b"*.safetensors\n"}
 
 
@@ -197,6 +199,84 @@ def test_a_new_branch_holds_only_the_new_model(hub, push, folder):
     assert "no branch" in push("--create-pr", repo=f"{REPO}@nightly/1", code=2)
     push(repo=f"{REPO}@nightly/1")
     assert published(hub) == OLD_MODEL and published(hub, revision="nightly/1") == files_of(folder)
+
+
+@pytest.fixture
+def large(folder):
+    """With the old model's 150 shards, a push has over 250 additions and deletions."""
+    for number in range(100):
+        (folder / f"NOTICE-{number}.txt").write_text(str(number))
+    return files_of(folder)
+
+
+def seen_on(repo, branch="main"):
+    """All that a reader of the branch could ever have found."""
+    return [{x: y for x, y in files.items() if x != ".gitattributes"} for ref, files in repo.history if ref == branch]
+
+
+@pytest.mark.parametrize("same_config", [False, True])
+def test_a_large_model_replaces_another_in_small_commits_and_one_merge(hub, push, large, same_config):
+    others = {".gitignore": b"*.safetensors *.json"}
+    old = LARGE_OLD_MODEL | others | ({"config.json": large["config.json"]} if same_config else {})
+    repo = hub.add(REPO, old)
+    done = push("--overwrite", "--message", "v2")
+    assert seen_on(repo) == [old, large | others] and done.commit == repo.refs["main"] and not done.pull_request
+    assert max(hub.commit_sizes) == 99 and sum(hub.commit_sizes) > 250
+    assert ["config.json" in files for files in seen_on(repo, "refs/pr/1")] == [False, False, False, True]
+    assert [(x.title, x.status) for x in repo.pull_requests] == [("v2.", "merged")]
+
+
+def test_a_large_first_push_that_stops_shows_nothing_and_resumes(hub, push, large):
+    hub.faults = {"/commit/": [None, 500]}
+    push("--retries", "0", code=3)
+    repo, stored = hub.repos[REPO], list(hub.stored)
+    assert seen_on(repo) == [{}] and repo.pull_requests[0].title.startswith("Do not merge")
+    repo.pull_requests.append(PullRequest(repo.pull_requests[0].title, "main", repo.refs["main"], "someone"))
+    push()
+    assert seen_on(repo) == [{}, large] and hub.stored == stored
+    assert [x.status for x in repo.pull_requests] == ["closed", "open", "merged"]
+
+
+@pytest.mark.parametrize("branch", ["main", "new", "old"])
+@pytest.mark.parametrize("create_pr", [False, True])
+def test_whatever_fails_no_branch_holds_half_of_a_large_model(hub, folder, branch, create_pr):
+    chance, repo = random.Random(f"{branch}{create_pr}"), hub.add(REPO, LARGE_OLD_MODEL)
+    if branch == "old" or create_pr:
+        repo.refs[branch] = repo.refs["main"]
+    steps = ["/commit/", "/tree/refs", "/title", "/merge", "/status", "/branch/"]
+    hub.faults = {step: chance.sample([None, 500, "cut", "lost"], 4) for step in steps}
+    options = {"overwrite": branch != "new", "create_pr": create_pr, "retries": 2, "endpoint": hub.endpoint}
+    for _ in range(20):
+        with suppress(mlaquant.ResourceError):
+            done = mlaquant.push(folder, f"{REPO}@{branch}", **options)
+            break
+    moves = [ref for ref, _ in repo.history[1:] if not ref.startswith("refs/pr/")]
+    assert moves == [branch] * (not create_pr) and max(hub.commit_sizes) < 100
+    assert published(hub, revision=done.commit) == files_of(folder)
+    if create_pr:
+        finished = [x for x in repo.pull_requests if not x.title.startswith("Do not merge")]
+        assert finished == repo.pull_requests[-1:] and (finished[0].branch, finished[0].status) == (branch, "open")
+        assert done.pull_request.endswith(f"/{len(repo.pull_requests)}")
+    else:
+        assert seen_on(repo, branch)[-1] == files_of(folder)
+
+
+def test_a_large_model_is_not_merged_into_a_branch_that_moved(hub, push):
+    repo, theirs = hub.add(REPO, LARGE_OLD_MODEL), LARGE_OLD_MODEL | {"extra.safetensors": b"theirs"}
+    hub.faults = {"/commit/": [None, lambda: repo.commit(theirs) and None]}
+    assert "changed meanwhile" in push("--overwrite", code=3) and published(hub) == theirs
+    hub.faults = {"/merge": [lambda: repo.commit(theirs | {"late.safetensors": b"theirs"}) and None]}
+    assert "Push again" in push("--overwrite", code=3)
+
+
+def test_without_pull_requests_a_large_model_goes_in_one_commit(hub, push, folder):
+    repo = hub.add(REPO, LARGE_OLD_MODEL)
+    repo.takes_pull_requests = False
+    assert "Discussions are disabled" in push("--create-pr", code=2)
+    assert "one commit" in push("--overwrite").err and seen_on(repo) == [LARGE_OLD_MODEL, files_of(folder)]
+    repo, hub.faults = hub.add(REPO, LARGE_OLD_MODEL), {"/merge": [403]}
+    push("--overwrite")
+    assert seen_on(repo) == [LARGE_OLD_MODEL, files_of(folder)] and repo.pull_requests[0].status == "closed"
 
 
 def test_private_is_kept_or_refused(hub, push):
