@@ -134,6 +134,8 @@ class Manifest:
     """The versions that made the weights."""
     source_digests: dict[str, str] = field(default_factory=dict)
     """Of every stage, while a calibrated job is unfinished: a finished layer depends on those that are not."""
+    unverified: list[str] = field(default_factory=list)
+    """Small files that no longer matched the source's own checksums, through an edit or through damage."""
 
     @property
     def shards(self) -> list[str]:

@@ -11,9 +11,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
-from mlaquant.checkpoint.files import flush, leaves_folder
+from mlaquant.checkpoint.files import checksum, flush, leaves_folder
 from mlaquant.checkpoint.headers import BadHeader, Header, read_header
 from mlaquant.checkpoint.location import Location, Range, hub_errors
+from mlaquant.checkpoint.recorded import Recorded
 from mlaquant.checkpoint.remote import RETRY_SECONDS, RemoteLocation
 from mlaquant.checkpoint.shard_store import ShardStore, StreamedRef
 from mlaquant.utils.errors import InputError, ResourceError, explained
@@ -35,6 +36,10 @@ class StreamedLocation(RemoteLocation):
         if outside := list(filter(leaves_folder, names)):
             raise InputError(f"{self.name} lists a file outside its folder: {outside[0]}.")
         return ShardStore({self.scratch / name: self.sizes[name] for name in names}, self._download_shard)
+
+    @cached_property
+    def _recorded(self) -> Recorded:
+        return Recorded.of(self.folder)
 
     def fetch(self, only: str = "*") -> None:
         small = {name: size for name, size in self.sizes.items() if not name.endswith(".safetensors")}
@@ -70,14 +75,17 @@ class StreamedLocation(RemoteLocation):
         from huggingface_hub import hf_hub_download
 
         name = path.relative_to(self.scratch).as_posix()
+        arrived = self.scratch / _ARRIVING / name
 
         def download() -> None:
             assert self.repo
             with hub_errors(self.name):
                 hf_hub_download(self.repo, name, revision=self.commit, local_dir=self.scratch / _ARRIVING)
-            flush(self.scratch / _ARRIVING / name)  # a resumed run trusts a shard that has its name
+            if name in self._recorded.shards and checksum(arrived) != self._recorded.shards[name]:
+                raise InputError(f"{name} of {self.name} does not match its checksum. Push that checkpoint again.")
+            flush(arrived)  # a resumed run trusts a shard that has its name
             path.parent.mkdir(parents=True, exist_ok=True)
-            (self.scratch / _ARRIVING / name).replace(path)
+            arrived.replace(path)
 
         if not path.exists():
             retry(download, RETRY_SECONDS)

@@ -1,6 +1,6 @@
 """From a split back to one checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlaquant.checkpoint.files import CONFIG, INDEX, SPLIT_MANIFEST, digest_of, numbered_shards
@@ -8,6 +8,7 @@ from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.output.copying import Contents, Joined
 from mlaquant.checkpoint.output.folder import OutputFolder, check_destination
 from mlaquant.checkpoint.output.writer import write_output
+from mlaquant.checkpoint.recorded import Recorded
 from mlaquant.checkpoint.side_files.card import copied_card
 from mlaquant.checkpoint.side_files.copies import copy_side_files
 from mlaquant.checkpoint.split_reader import is_split_root, open_model
@@ -28,6 +29,9 @@ class MergeResult:
 
 
 class _MergeJob(CopyJob):
+    def recorded(self) -> Recorded:
+        return replace(super().recorded(), shards={})  # `merge` has verified every rank's
+
     def finish(self, output: OutputFolder) -> None:
         super().finish(output)
         copy_side_files(self.source, [CONFIG], output.folder)

@@ -14,6 +14,7 @@ from mlaquant.checkpoint import files
 from mlaquant.checkpoint.files import CONFIG, INDEX, LOCK, MANIFEST, PARTIAL, partial_of
 from mlaquant.checkpoint.manifest import FinishedStage, Manifest, checksums_of
 from mlaquant.checkpoint.output.shard_writer import write_index
+from mlaquant.checkpoint.recorded import could_be_edited
 from mlaquant.checkpoint.side_files.card import CARD, copied_card, read_card, write_card
 from mlaquant.checkpoint.side_files.card_edits import line_hashes, with_edits
 from mlaquant.checkpoint.side_files.copies import copy_side_files, side_checksum
@@ -98,7 +99,7 @@ class OutputFolder:
 
     def edited(self) -> list[str]:
         """The changed files that may hold someone's work."""
-        return [x for x in self._changed if _could_be_edited(self.folder / x)]
+        return [x for x in self._changed if could_be_edited(self.folder / x)]
 
     def can_link(self, source: Path) -> bool:
         """Try a hard link. A bind mount, or a file's owner, can forbid one even within a device."""
@@ -206,15 +207,6 @@ class OutputFolder:
         files.flush(old.folder)
         shutil.rmtree(self.folder)
         self.folder = old.folder
-
-
-def _could_be_edited(path: Path) -> bool:
-    """False for a shard, an empty file or JSON that does not parse: nothing is lost when those are written again."""
-    if path.suffix == ".json":
-        with suppress(InputError):
-            return files.read_json(path) is not None
-        return False
-    return path.suffix != ".safetensors" and path.stat().st_size > 0
 
 
 def output_files(shards: list[str], side_files: list[str], configs: Mapping[str, object]) -> list[str]:

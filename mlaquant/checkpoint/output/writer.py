@@ -15,6 +15,7 @@ from typing import Any
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.output import locked
 from mlaquant.checkpoint.output.folder import STAGING, OutputFolder, check_destination
+from mlaquant.checkpoint.recorded import Recorded
 from mlaquant.utils.errors import InputError, explained, first_of
 from mlaquant.utils.progress import Progress
 
@@ -43,6 +44,10 @@ class Job(ABC):
     @abstractmethod
     def write(self, todo: list[str], output: OutputFolder, progress: Progress) -> None:
         """Write these stages, and record each in `output` once it is on the disk."""
+
+    def recorded(self) -> Recorded:
+        """The checksums that the source must match."""
+        return Recorded.of(self.source)
 
     def finish(self, output: OutputFolder) -> None:
         """Write all that is not a shard. config.json comes last: no engine loads a folder without it."""
@@ -76,6 +81,7 @@ def write_output(job: Job, folder: Path, overwrite: bool, progress: Progress) ->
             if unfinished:
                 side_bytes = sum((job.source / name).stat().st_size for name in job.manifest.source.side_files)
                 needed_bytes = output.require_room(side_bytes + job.output_bytes(output))
+                output.manifest.unverified = job.recorded().verify(job.manifest.source.side_files)
                 with job.writing(todo, output, needed_bytes):
                     output.begin()
                     job.write(todo, output, progress)

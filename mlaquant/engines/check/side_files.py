@@ -37,6 +37,9 @@ def manifest_faults(folder: Path) -> Iterator[Fault]:
     for name in manifest.changed_files(folder):
         if name in needed:
             yield Fault("file-changed", name, f"it does not match its checksum in {MANIFEST}", fix)
+    for name in manifest.unverified:
+        effect = "it had been changed or removed in the checkpoint that this one was made from"
+        yield Fault("file-changed", name, effect, "restore it there and use --overwrite, or pass the gates with it")
 
 
 def encoding_faults(source: Location, to_serve: bool) -> Iterator[Fault]:

@@ -10,6 +10,7 @@ from mlaquant.checkpoint.files import checksum, numbered_shards
 from mlaquant.checkpoint.manifest import FinishedStage
 from mlaquant.checkpoint.output.copying import link_or_copy, write_shard
 from mlaquant.checkpoint.output.folder import OutputFolder
+from mlaquant.checkpoint.recorded import Recorded
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.models.rewrites import Wrapper
 from mlaquant.transforms.copy_job import CopyStep
@@ -26,10 +27,12 @@ class RenameStep(CopyStep):
     """By their new names."""
     source: Path
     unchanged: bool
+    recorded: str | None
+    """The source's checksum, which the writer verifies before any step runs."""
 
     @cached_property
     def source_digest(self) -> str:
-        return checksum(self.source)
+        return self.recorded or checksum(self.source)
 
     def is_linked(self, folder: Path) -> bool:
         return (folder / self.name).samefile(self.source)
@@ -68,4 +71,8 @@ def plan_shards(folder: Path, tensors: Mapping[str, TensorRef], wrapper: Wrapper
     # Engines look only for *.safetensors at the top, and a gap in the numbers would look like a lost file.
     if changed - kept.keys() or any(path.parent != folder or path.suffix != ".safetensors" for path in paths):
         names = numbered_shards(len(paths))
-    return [RenameStep(name, kept[path], path, path not in changed) for name, path in zip(names, paths, strict=True)]
+    recorded = {folder / name: digest for name, digest in Recorded.of(folder).shards.items()}
+    return [
+        RenameStep(name, kept[path], path, path not in changed, recorded.get(path))
+        for name, path in zip(names, paths, strict=True)
+    ]
