@@ -9,8 +9,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from mlaquant import quantize, validate
+from mlaquant.kernels.decode.reference import ReferenceKernels
+from tests.helpers.oracles import decoded, whole_model, with_weights
 from tests.helpers.processes import PIPES, ROOT
 
 SMALL = {
@@ -174,6 +177,21 @@ def test_split(load, printed, out):
     module.make_checkpoint(out, 1, **SMALL)
     table = printed(module, out, "--ranks", 2, "--repeats", 2)
     assert "medians of 2 turns" in table and column(table, "Job") == ["cp -r", "cp -r, then fsync", "split"]
+
+
+def test_marlin(load, toy, out, monkeypatch, capfd):
+    """Without a GPU, transformers' experts take Marlin's place, and nothing is timed."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    module = load("bench_marlin", TOKENS=[3], BATCHES=1, TritonKernels=ReferenceKernels, microseconds=len)
+    quantize(toy(), out, format="int4", method="rtn", device="cpu")
+    model = with_weights(whole_model(toy()), decoded(out))
+    experts, factor = model.get_submodule(module.EXPERTS), model.config.routed_scaling_factor
+
+    def marlin(inputs, routes, weights):
+        return factor * experts(inputs.float(), routes.long(), weights)
+
+    module.compare("int4", out, marlin, torch.device("cpu"))
+    assert re.search(r"\| int4 \| 3 \| 1.0 \| 1.0 \| 0.\d% \|", capfd.readouterr().out)
 
 
 def test_every_benchmark_has_its_test():
