@@ -41,7 +41,8 @@ def test_the_sizes_are_those_asked_for(toy, settings, vllm, sglang):
 
 def test_ktransformers_gets_physical_cores_and_what_w4a4_needs(toy):
     command = plan(toy(), format="nvfp4").engines["ktransformers"].command
-    assert command.startswith("KT_MXFP4_BACKEND=avx2 python ") and value(command, "--quantization") == "modelopt_fp4"
+    assert command.startswith("KT_MXFP4_BACKEND=avx2 SGLANG_APPLY_CONFIG_BACKUP=none python ")
+    assert value(command, "--quantization") == "modelopt_fp4"
     assert "lscpu -p=Core" in value(command, "--kt-cpuinfer")
     assert "lscpu -p=Node" in value(command, "--kt-threadpool-count")
 

@@ -14,6 +14,8 @@ from mlaquant.utils.faults import Fault, launch_with
 
 _COUNT = "\"$(lscpu -p={} | grep -v '^#' | sort -u | wc -l)\""
 """Of physical cores or of NUMA nodes. A thread for each hyperthread would be slower."""
+_OWN_CONFIG = "SGLANG_APPLY_CONFIG_BACKUP=none"
+"""Otherwise sglang-kt puts a packaged config of DeepSeek V4 in the place of any DeepSeek model's."""
 _PARSERS_LACKING = ("mimo",)
 
 
@@ -64,6 +66,7 @@ def _command(launch: Launch) -> str | None:
     if not d.routed:
         return None
     return launch.line(
+        _OWN_CONFIG,
         SERVER,
         launch.model,
         flag("--tp-size", d.tp),
