@@ -21,6 +21,6 @@ python -m zipfile -e sglang-$sglang-*.whl sources/sglang
 (cd sources && find vllm/vllm* vllm/csrc/{core,torch_*,moe/{torch_*,marlin*},quantization/marlin} sglang/sglang -type f) |
     grep -E '\.(py|cu|cuh|h|hpp|cpp)$|PKG-INFO|srt/[^=]*\.json$' |
     grep -Pv '/(test|benchmark|multimodal_gen|flash_attn)/|vllm/models/.*/(amd|nvidia)/' |
-    grep -Pv 'srt/models/(?!deepseek_v2|glm4_moe|registry|utils)\w+\.py' |
+    grep -Pv 'srt/models/(?!deepseek_v2|registry|utils)\w+\.py' |
     XZ_OPT=-2 tar -cJf bundle/sources.tar.xz -C sources -T -
 rm -r sources vllm-$vllm.tar.gz sglang-$sglang-*.whl
