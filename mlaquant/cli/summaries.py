@@ -179,7 +179,7 @@ def _tasks_summary(reports: list[TaskReport]) -> Iterator[str]:
 
 
 def _endpoint_summary(report: EndpointReport) -> Iterator[str]:
-    yield f"Compared {report.steps} steps of {report.model} at {report.url}."
+    yield f"Compared {report.steps} steps of {report.model} at {report.url}, at a limit of {report.max_distance:.4f}."
     yield f"  {'':24}Distance  Prefill  Decode  Worst prompt   Top-1"
     for name, x in (
         ("Runtime to reference", report.runtime_to_reference),

@@ -94,8 +94,11 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
     endpoint_model: str | None = option(
         Section.SERVER, "The model to ask for, if the server has several.", metavar="NAME"
     )
-    max_distance: float = option(
-        Section.SERVER, "How far the server may be from the runtime, on the same file.", default=0.1, ge=0, le=1
+    max_distance: float | None = option(
+        Section.SERVER,
+        "How far the server may be from the runtime, on the same file. [default: from the file's own distance]",
+        ge=0,
+        le=1,
     )
     cache: bool | File = option(None, default=True, parse=lambda _, value: value)
     """A folder for the reference's results, True for the usual one, or False."""

@@ -11,54 +11,85 @@ from typing import Literal
 from mlaquant.eval.results import Agreement, EndpointReport, Validation
 from mlaquant.eval.server import ServedToken, Server
 from mlaquant.eval.store.logits_file import Passage, SavedLogits, Top
-from mlaquant.utils.progress import Progress
+from mlaquant.utils.progress import Progress, log
 
 MAX_FILE_DISTANCE = 0.25
 """Between the reference and a file, which is meant to lose something."""
+SHARE_OF_OWN_DISTANCE = 0.75
+"""The default limit. A server with the unquantized model is at 1, and one with other roundings at about √2."""
+SHARE_WITH_ROUNDING = 1.1
+"""The same where activations or the cache are rounded: BF16 tips single roundings, until two runs share none."""
+_SAME_LOSS = 0.8
+"""A server that rounds as declared loses at least this share of what the file does."""
+BF16_DISTANCE = 0.008
+"""The least default limit: twice what SGLang's BF16 gave on a small trained model."""
 REQUESTS_A_PROMPT = 8
 _PARALLEL_REQUESTS = 16
 _SLACK = 3
 """How many times the limit a single prompt's distance, or the share of different top tokens, may be."""
+_RARER_LIMIT = 0.1
+"""The least default for those two, which a few ties between tokens or experts decide."""
+_TOO_NEAR = (
+    "The file is only {:.4f} from the reference, within the server's limit of {:.4f}. "
+    "So a server with the reference or another format could pass too"
+)
 
 Spellings = dict[int, str]
 
 
 @dataclass(frozen=True)
 class _Served:
+    index: int
     step: ServedToken
     prefilled: bool
 
 
-def compare_server(saved: SavedLogits, server: Server, limit: float, progress: Progress) -> Validation:
-    """The saved result, which is judged already, with the comparison added."""
+def compare_server(saved: SavedLogits, server: Server, given: float | None, progress: Progress) -> Validation:
+    """The saved result, which is judged already, with the comparison added. `given` is --max-distance."""
     progress.start(f"Asking {server.url} for {server.model}", len(saved.passages))
     served: list[list[_Served]] = []
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:  # together, so that the server forms ragged batches
         for steps in pool.map(partial(_follow, server, saved.spellings), saved.passages):
             served.append(steps)
             progress.advance(1, f"prompt {len(served) - 1}")
+    if not any(served):
+        raise server.no_logprobs()
 
     reference, runtime = [x.reference.top for x in saved.passages], [x.checkpoint.top for x in saved.passages]
     ours = [
-        [_Served(_as_served(top), theirs.prefilled) for top, theirs in zip(tops, steps, strict=False)]
+        [replace(theirs, step=_as_served(tops[theirs.index])) for theirs in steps]
         for tops, steps in zip(runtime, served, strict=True)
     ]
     file, engine = _agreement(reference, ours, saved.spellings), _agreement(runtime, served, saved.spellings)
     result = saved.validation
     bad_file = _differs(file, MAX_FILE_DISTANCE) if result.max_kl is None else not result.kl <= result.max_kl
+    to_reference = _agreement(reference, served, saved.spellings)
+    limit = _default_limit(file.distance, to_reference.distance, bool(result.simulated)) if given is None else given
+    bad_engine = _differs(engine, limit, max(limit, _RARER_LIMIT) if given is None else None)
     # A server that strays is asked again, so bad decode kernels bring in many sound prefills.
-    bad_engine = _differs(engine, limit) or (engine.decode_distance or 0) > limit
+    bad_engine |= (engine.decode_distance or 0) > limit
     report = EndpointReport(
         url=server.url,
         model=server.model,
         steps=sum(map(len, served)),
         runtime_to_reference=file,
         server_to_runtime=engine,
-        server_to_reference=_agreement(reference, served, saved.spellings),
+        server_to_reference=to_reference,
         max_distance=limit,
         fault=_fault(bad_file, bad_engine),
+        conclusive=bad_engine or file.distance > (BF16_DISTANCE if given is None else given),
     )
-    return replace(result, endpoint=report, passed=result.passed and report.fault is None)
+    warnings = [] if report.conclusive else [_TOO_NEAR.format(file.distance, limit)]
+    for warning in warnings:
+        log.warning("%s", warning)
+    passed = result.passed and report.fault is None
+    return replace(result, endpoint=report, passed=passed, warnings=result.warnings + warnings)
+
+
+def _default_limit(file: float, server: float, is_rounded: bool) -> float:
+    """From the file's and the server's distances to the reference."""
+    share = SHARE_WITH_ROUNDING if is_rounded and server > _SAME_LOSS * file else SHARE_OF_OWN_DISTANCE
+    return max(share * min(file, server), BF16_DISTANCE)
 
 
 def _follow(server: Server, spellings: Spellings, passage: Passage) -> list[_Served]:
@@ -66,14 +97,16 @@ def _follow(server: Server, spellings: Spellings, passage: Passage) -> list[_Ser
 
     Having it score the whole answer as a prompt would be simpler, but would never run its decode kernels.
     """
-    path, served = passage.reference.tokens, list[_Served]()
+    path, served, start = passage.reference.tokens, list[_Served](), 0
     for _ in range(REQUESTS_A_PROMPT):
-        if (start := len(served)) == len(path):
+        if start == len(path):
             break
-        for index, step in enumerate(server.complete(passage.prompt + path[:start], len(path) - start)):
-            served.append(_Served(step, prefilled=index == 0))
-            if not _is_token(step, path[start + index], spellings):
+        index = start  # a first step that it does not report is passed over
+        for index, step in enumerate(server.complete(passage.prompt + path[:start], len(path) - start), start):
+            served.append(_Served(index, step, prefilled=index == start))
+            if not _is_token(step, path[index], spellings):
                 break
+        start = index + 1
     return served
 
 
@@ -115,12 +148,13 @@ def _agreement(expected: list[list[Top]], got: list[list[_Served]], spellings: S
     prompts, prefill, decode, same = [], list[float](), list[float](), []
     for tops, steps in zip(expected, got, strict=True):
         distances = []
-        for top, served in zip(tops, steps, strict=False):
+        for served in steps:
+            top = tops[served.index]
             distances.append(_distance(top, served.step, spellings))
             (prefill if served.prefilled else decode).append(distances[-1])
             if (verdict := _is_token(served.step, top.tokens[0], spellings)) is not None:
                 same.append(verdict)
-        prompts.append(fmean(distances))
+        prompts.append(fmean(distances or [0]))
     return Agreement(
         distance=fmean(prefill + decode),
         top1_agreement=fmean(same) if same else 1.0,
@@ -131,9 +165,9 @@ def _agreement(expected: list[list[Top]], got: list[list[_Served]], spellings: S
     )
 
 
-def _differs(agreement: Agreement, limit: float) -> bool:
+def _differs(agreement: Agreement, limit: float, rarer_limit: float | None = None) -> bool:
     rarer = max(agreement.worst_prompt_distance, 1 - agreement.top1_agreement)
-    return agreement.distance > limit or rarer > _SLACK * limit
+    return agreement.distance > limit or rarer > _SLACK * (rarer_limit or limit)
 
 
 def _fault(file: bool, engine: bool) -> Literal["file", "engine", "both"] | None:

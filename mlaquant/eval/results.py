@@ -21,6 +21,9 @@ _VERDICTS = {
     "engine": "The engine is at fault, if it serves this very file: our runtime runs the file well, and it differs.",
     "both": "The file is far from the reference in our runtime, and the server differs from our runtime as well.",
 }
+_GARBAGE_DISTANCE = 0.25
+_OTHER_WEIGHTS = "It is nearer to the reference: it may run other weights, or leave W4A4's activations unrounded."
+_MORE_ROUNDING = "It may round activations or the KV cache, or have noisy kernels; --max-distance allows for that."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,9 +114,16 @@ class EndpointReport:
     server_to_reference: Agreement
     max_distance: float
     fault: Literal["file", "engine", "both"] | None
+    conclusive: bool = True
+    """False if the server passes, but one with the reference would too."""
 
     @property
     def verdict(self) -> str:
+        if self.fault is None and not self.conclusive:
+            return "The server shows no fault, but the file is too near the reference to tell which of them it runs."
+        if self.fault == "engine" and self.server_to_runtime.distance < _GARBAGE_DISTANCE:
+            nearer = self.server_to_reference.distance < self.server_to_runtime.distance
+            return f"{_VERDICTS[self.fault]} {_OTHER_WEIGHTS if nearer else _MORE_ROUNDING}"
         return _VERDICTS[self.fault]
 
 

@@ -1,4 +1,4 @@
-"""A client for the completions of an OpenAI-compatible server, such as vLLM or SGLang."""
+"""A client for the completions of an OpenAI-compatible server, such as vLLM's, SGLang's or llama.cpp's."""
 
 import math
 import os
@@ -46,7 +46,7 @@ class Server:
         self._proxied = address.host not in ("localhost", "127.0.0.1", "::1")
         self._tls = httpx.create_ssl_context()
         self.model, self._context = self._choose(model)
-        self.complete([0], 1)
+        self.complete([1], 1)
 
     def require_context(self, tokens: int) -> None:
         if isinstance(self._context, int) and tokens > self._context:
@@ -56,23 +56,22 @@ class Server:
             )
 
     def complete(self, prompt: list[int], count: int) -> list[ServedToken]:
-        """Ask for a greedy completion. It has at least one step."""
-        reply = self._request("completions", {"model": self.model, "prompt": prompt, "max_tokens": count} | _SETTINGS)
+        """Ask for a greedy completion. The steps end before any that the server does not report."""
+        sent = prompt if any(prompt) else [prompt]  # SGLang takes zeros for an empty prompt, unless in a batch
+        reply = self._request("completions", {"model": self.model, "prompt": sent, "max_tokens": count} | _SETTINGS)
         try:
-            choice = reply["choices"][0]
-            tokens = choice.get("token_ids") or [_token(name) for name in choice["logprobs"]["tokens"]]
-            steps = [
-                ServedToken(token, {_token(name): _probability(value) for name, value in top.items()})
-                for token, top in zip(tokens, choice["logprobs"]["top_logprobs"], strict=True)
-            ]
-        except (LookupError, TypeError, AttributeError, ValueError):
-            steps = []
-        if not steps or not all(step.probabilities for step in steps):
-            raise InputError(
-                f"{self.url}/completions gives no 'logprobs' with 'tokens' and 'top_logprobs' for each step. "
-                "The comparison needs them; speculative decoding turns them off in some servers."
-            )
+            steps = _steps_of_llama_cpp(reply["choices"][0]) if "timings" in reply else _steps(reply["choices"][0])
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise self.no_logprobs() from error
+        if not all(step.probabilities for step in steps):
+            raise self.no_logprobs()
         return steps[:count]
+
+    def no_logprobs(self) -> InputError:
+        return InputError(
+            f"{self.url}/completions gives no 'logprobs' with 'tokens' and 'top_logprobs' for each step. "
+            "The comparison needs them; speculative decoding turns them off in some servers."
+        )
 
     def _choose(self, wanted: str | None) -> tuple[str, Any]:
         reply = self._request("models", None)
@@ -133,6 +132,24 @@ def _address(url: str) -> httpx.URL:
     if address.userinfo or address.query or address.fragment:
         raise InputError(f"--endpoint takes no password or query. Put a key in {KEY_VARIABLE}.")
     return address.copy_with(path=re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", address.path) + "/v1")
+
+
+def _steps(choice: dict[str, Any]) -> list[ServedToken]:
+    tokens = choice.get("token_ids") or [_token(name) for name in choice["logprobs"]["tokens"]]
+    return [
+        ServedToken(token, {_token(name): _probability(value) for name, value in top.items()})
+        for token, top in zip(tokens, choice["logprobs"]["top_logprobs"], strict=True)
+    ]
+
+
+def _steps_of_llama_cpp(choice: dict[str, Any]) -> list[ServedToken]:
+    """It leaves out a token that ends inside a character, and puts its bytes before those of the next one."""
+    steps = []
+    for step in (choice["logprobs"] or {"content": []})["content"]:
+        if any(x["id"] == step["id"] and x["bytes"] != step["bytes"] for x in step["top_logprobs"]):
+            break
+        steps.append(ServedToken(step["id"], {x["id"]: _probability(x["logprob"]) for x in step["top_logprobs"]}))
+    return steps
 
 
 def _token(name: str) -> int | str:

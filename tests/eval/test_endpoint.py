@@ -2,14 +2,16 @@
 
 import json
 import socket
+from dataclasses import replace
 
 import pytest
 import torch
 
-from mlaquant import validate
-from mlaquant.eval import server
+from mlaquant import quantize, validate
+from mlaquant.eval import endpoint, server
+from mlaquant.eval.store.logits_file import SavedLogits
 from tests.helpers.mock_engine import serving
-from tests.helpers.oracles import whole_model
+from tests.helpers.oracles import decoded, whole_model, with_weights
 from tests.helpers.sessions import PlainSession, forbid_work, greedy, logits_along, quantized_pair, use_sessions
 from tests.helpers.toys import editing, editing_json, json_of
 
@@ -74,7 +76,7 @@ def test_distances_match_the_full_distributions(pair, mock, ask):
         logits = logits_along(pair.checkpoint, passage["prompt"], passage["reference"]["tokens"])
         p, q = ((logits * factor).softmax(-1).topk(20).values for factor in (1, 1.1))
         distances.append(((p - q).abs().sum(1) / (p + q).sum(1)).mean())
-    got, distances = ask().json["endpoint"]["server_to_runtime"], torch.stack(distances)
+    got, distances = ask("--max-distance", 1).json["endpoint"]["server_to_runtime"], torch.stack(distances)
     assert got["distance"] == pytest.approx(float(distances.mean()), rel=1e-3)
     assert got["worst_prompt"] == distances.argmax()
     assert got["worst_prompt_distance"] == pytest.approx(float(distances.max()), rel=1e-3)
@@ -84,6 +86,78 @@ def test_distances_match_the_full_distributions(pair, mock, ask):
 def test_the_noise_of_bf16_is_no_fault(pair, mock, ask):
     mock.spoil = lambda prompt, step, logits: logits.bfloat16().float()
     assert 0 < ask().json["endpoint"]["server_to_runtime"]["distance"] < 0.01
+
+
+@pytest.mark.parametrize("served", ["reference", "int4"])
+def test_other_weights_fail_by_default_and_pass_a_limit_that_is_given(pair, mock, ask, tmp_path, served):
+    mock.model = pair.reference
+    if served == "int4":
+        quantize(pair.source, tmp_path / "int4", format="int4", scope="all", method="rtn", calibration="none")
+        mock.model = with_weights(whole_model(pair.source), decoded(tmp_path / "int4"))
+    done = ask(code=1)
+    report = done.json["endpoint"]
+    assert report["fault"] == "engine" and "nearer to the reference" in done.err
+    assert report["max_distance"] < report["runtime_to_reference"]["distance"]
+    assert ask("--max-distance", 0.3).json["endpoint"]["max_distance"] == 0.3
+
+
+@pytest.mark.parametrize("size, code", [(0.4, 0), (1.2, 1)])
+def test_a_server_may_add_less_error_than_the_file_has(pair, mock, ask, size, code):
+    """As with BF16, and with rounded activations: the file's own error, and another that is independent of it."""
+    first = json_of(pair.saved)["passages"][0]
+    path = first["prompt"], first["reference"]["tokens"]
+    spread = size * (logits_along(pair.checkpoint, *path) - logits_along(pair.reference, *path)).std()
+    mock.spoil = lambda prompt, step, x: x + spread * torch.randn(len(x), generator=seeded(len(prompt) + step))
+    done = ask(code=code)
+    assert done.json["endpoint"]["conclusive"] and ("may round activations" in done.err) == bool(code)
+
+
+@pytest.mark.parametrize(
+    "file, served, rounded, distance, passes",
+    [
+        (0.0187, 0.0191, False, 0.0038, True),  # NVFP4, served
+        (0.0187, 0.0288, False, 0.0209, False),  # W4A4 in its place
+        (0.0288, 0.0288, True, 0.0188, True),  # W4A4, served
+        (0.0288, 0.0288, True, 2**0.5 * 0.0209, True),  # the same, if it shared no rounding with ours
+        (0.0288, 0.0191, True, 0.0206, False),  # NVFP4 in its place
+        (0.0288, 0.0202, True, 0.0354, False),  # INT4
+        (0.0288, 0.0034, True, 0.0290, False),  # the source
+    ],
+)
+def test_the_default_limit_parts_what_sglang_gave_on_a_trained_model(file, served, rounded, distance, passes):
+    assert (distance <= endpoint._default_limit(file, served, rounded)) == passes
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def test_a_file_that_cannot_be_told_from_its_reference_is_not_passed_silently(pair, mock, run, tmp_path):
+    saved = SavedLogits.load(pair.saved)
+    replace(saved, passages=[replace(x, checkpoint=x.reference) for x in saved.passages]).save(tmp_path / "near.json")
+    mock.model, mock.spoil = pair.reference, lambda prompt, step, logits: logits.bfloat16().float()
+    done = run("validate", "--load-logits", tmp_path / "near.json", "--endpoint", mock.url)
+    assert not done.json["endpoint"]["conclusive"] and "could pass too" in done.json["warnings"][-1]
+    assert "too near the reference" in done.err and "The server agrees" not in done.err
+
+
+def test_a_prompt_of_token_0_alone_is_answered(pair, mock):
+    """That is DeepSeek's first token, and SGLang takes a list of zeros for an empty prompt."""
+    steps = server.Server(mock.url, None).complete([0], 3)
+    assert [step.token for step in steps] == greedy(pair.checkpoint, [0], 3)
+
+
+def test_llama_cpp_is_understood_and_the_steps_that_it_leaves_out_are_passed_over(pair, mock, ask):
+    mock.llama_cpp = True
+    assert ask().json["endpoint"]["steps"] == 20
+    passages = json_of(pair.saved)["passages"]
+    chosen = [top["tokens"][0] for passage in passages for top in passage["checkpoint"]["top"]]
+    mock.fragments = {chosen[1], chosen[-1]}
+    report = ask().json["endpoint"]
+    assert report["steps"] == sum(token not in mock.fragments for token in chosen)
+    assert report["server_to_runtime"]["distance"] < 1e-4
+    mock.fragments = range(pair.checkpoint.config.vocab_size)
+    assert "no 'logprobs'" in ask(code=2).json["error"]
 
 
 @pytest.mark.parametrize(
