@@ -1,0 +1,109 @@
+"""SGLang's own server on a CPU, started with the command that mlaquant prints.
+
+Its config parsing, ignore lists, loaders, scale handling, models, scheduler and API are its own. The patches:
+
+- Packages that need a GPU, or that only images, audio and grammars use, are empty stand-ins.
+- Its processes are forked, not spawned.
+- The code that chooses kernels is told that there is a GPU of compute capability 12.0.
+- PyTorch does the work of Marlin, of CUTLASS's NVFP4 products and of the FP8 products.
+- PyTorch does that of its CPU attention backend, and of the kernels that keep a draft's books.
+- RoPE is built as on a GPU, since the CPU's takes only YaRN.
+- As on a GPU, the experts' kernel applies `routed_scaling_factor`. Shared experts are folded into the routed ones as
+  if there were 256 of those.
+- For a result that is only "loaded", it stops before it repacks the weights, and is not given a vision tower's.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from math import nan
+from subprocess import Popen
+
+import httpx
+import torch
+from engines.agreement import TOP, Complete, Step
+from engines.bench import served
+from engines.cases import Case
+from engines.contents import differences
+from engines.environment import environment
+from engines.forks import forked_server, forks
+from engines.outputs import Outputs
+from engines.results import Result
+from engines.server import HOST, Stopped
+
+ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": HOST,
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
+    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+CPU_FLAGS = [
+    "--device=cpu",
+    "--max-total-tokens=8192",
+    "--disable-overlap-schedule",
+    "--grammar-backend=none",
+    "--skip-server-warmup",
+    "--sleep-on-idle",
+]
+LAUNCHER = "engines.sglang_cpu.launch"
+START = ["python", "-m", "sglang.launch_server", "--model-path"]
+
+
+LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe")
+"""Their sparse or linear attention, or their vision tower, needs compiled kernels."""
+
+
+def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
+    variables = ENVIRONMENT | {"PATCHES": "engines.sglang_cpu.patches"}
+    with forks(environment("sglang"), LAUNCHER, variables, outputs.work / "sglang.log") as parent:
+        running = [case for case in cases if case.family not in LOADED]
+        yield from served("sglang", partial(serve, parent, outputs), running, outputs)
+        yield from (loaded(parent, outputs, case) for case in cases if case.family in LOADED or case.draft)
+
+
+def command(outputs: Outputs, case: Case) -> list[str]:
+    """Speculation is slow here, so it is left to the cases that are about it."""
+    words = outputs[case].command("sglang.launch_server") or []
+    if not words or "--kt-method" in words:
+        words = [*START, str(outputs[case].folder), f"--tp-size={case.ranks}"]
+    if "--speculative-algorithm" in words and not case.draft:
+        del words[(start := words.index("--speculative-algorithm")) : start + 2]
+    return on_cpu(words, case)
+
+
+def on_cpu(words: list[str], case: Case) -> list[str]:
+    return [f"SGLANG_CPU_OMP_THREADS_BIND={'|'.join('0' * case.ranks)}", *words, *CPU_FLAGS]
+
+
+@contextmanager
+def serve(parent: Popen, outputs: Outputs, case: Case) -> Iterator[Complete]:
+    with forked_server(parent, command(outputs, case), outputs.work / f"sglang-{case.name}.log") as client:
+        yield partial(complete, client)
+
+
+def loaded(parent: Popen, outputs: Outputs, case: Case) -> Result:
+    """A draft is judged so too, since the answers do not show a wrong one."""
+    file, log = (outputs.work / f"sglang-{case.name}-loaded.{x}" for x in ("pt", "log"))
+    file.unlink(missing_ok=True)
+    words = [f"SAVE_{'DRAFT' if case.draft else 'MODEL'}={file}", *command(outputs, case)]
+    try:
+        with forked_server(parent, words, log):
+            fault = "It starts without loading a draft"
+    except Stopped as error:
+        found = differences(outputs[case].sound, torch.load(file), case.draft) if file.exists() else iter([str(error)])
+        fault = next(found, "")
+    return Result("sglang", case.name, "loaded", not fault, note=fault)
+
+
+def complete(client: httpx.Client, prompt: list[int], steps: int) -> list[Step]:
+    """Through its own API, since the OpenAI one names tokens by their text."""
+    sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": steps}
+    request = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "top_logprobs_num": TOP}
+    found = client.post("/generate", json=request).raise_for_status().json()["meta_info"]
+    pairs = zip(found["output_token_logprobs"], found["output_top_logprobs"], strict=True)
+    return [(chosen[1], {token: nan if value is None else value for value, token, _ in top}) for chosen, top in pairs]
