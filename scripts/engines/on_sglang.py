@@ -73,6 +73,8 @@ def command(outputs: Outputs, case: Case) -> list[str]:
         words = [*START, str(outputs[case].folder), f"--tp-size={case.ranks}"]
     if "--speculative-algorithm" in words and not case.draft:
         del words[(start := words.index("--speculative-algorithm")) : start + 2]
+    if "--trust-remote-code" in words:  # the toys name their release's code, and do not have it
+        words[words.index("--trust-remote-code")] = "--skip-tokenizer-init"
     return on_cpu(words, case)
 
 

@@ -19,6 +19,8 @@ from engines.table import COLUMNS, table
 
 ENGINES = [
     "vllm",
+    "sglang",
+    "ktransformers",
     "marlin",
 ]
 """Each has a file on_NAME.py, whose `run(cases, outputs)` yields a `Result` for each case that it can try."""
