@@ -10,9 +10,10 @@ v1.worker.cpu.standalone_model_runner model_executor.models.deepseek_v2"""
 
 
 def main() -> None:
-    for variable in {"SAVE_MODEL", "SAVE_DRAFT"} & set(os.environ):
-        import_module("engines.vllm_cpu.loading").save_and_exit(os.environ[variable], variable == "SAVE_DRAFT")
-    import_module("vllm.entrypoints.cli.main").main()
+    if file := os.environ.get("SAVE_MODEL") or os.environ.get("SAVE_DRAFT"):
+        import_module("engines.vllm_cpu.loading").save(file, draft="SAVE_DRAFT" in os.environ)
+    else:
+        import_module("vllm.entrypoints.cli.main").main()
 
 
 import_module("vllm.plugins").load_general_plugins()

@@ -6,6 +6,7 @@ talk through Gloo. The kernels' code is unchanged.
 
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -32,7 +33,9 @@ def main(source: Path, package: Path) -> None:
     folder, torch = source / "csrc/cpu", Path(find_spec("torch").origin).parent
     generator = folder / "generate_cpu_attn_dispatch.py"
     text = re.sub(r"(?m)^HEAD_DIMS_32 = .*", f"HEAD_DIMS_32 = {HEAD_SIZES}", generator.read_text())
-    generator.write_text(re.sub(r"(?m)^HEAD_DIMS_16 = .*", "HEAD_DIMS_16 = []", text))
+    text = re.sub(r"(?m)^HEAD_DIMS_16 = .*", "HEAD_DIMS_16 = []", text)
+    # The kernel for an FP8 cache has code for AVX2, but is listed only for AVX-512.
+    generator.write_text(re.sub(r'(__AVX2__\)",\s*)\[.*\],\s*fp8=False', r'\1["VEC"], fp8=True', text))
     runpy.run_path(str(generator), run_name="__main__")
     # The real header also holds torch's C++ frontend, which takes most of the time to read.
     (folder / "torch").mkdir(exist_ok=True)
@@ -51,6 +54,8 @@ def main(source: Path, package: Path) -> None:
     includes.append(sysconfig.get_path("include"))
     command = ["g++", *FLAGS.split(), *(f"-D{x}" for x in DEFINED), *(f"-I{x}" for x in includes), folder / "all.cpp"]
     subprocess.run([*command, f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu", "-o", package / "_C.abi3.so"], check=True)
+    for name in ("_C_AVX2", "_C_AVX512"):  # it picks one of the three by the CPU
+        shutil.copy(package / "_C.abi3.so", package / f"{name}.abi3.so")
 
 
 if __name__ == "__main__":

@@ -1,35 +1,44 @@
-"""Ending a server once its loader has read the model or the draft, for what it cannot run on a CPU."""
+"""vLLM's loader alone, for what its server cannot run on a CPU, and for drafts, whose faults no answer shows."""
 
-import os
+import re
+import sys
 from unittest.mock import MagicMock
 
 import torch
-from engines.absent import StandIns
-from engines.parameters import poison
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.model_executor.layers.attention import attention, mla_attention
-from vllm.model_executor.model_loader import base_loader
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from engines.absent import StandIns
+from engines.groups import Group, alone
+from engines.parameters import poison
+
+TOWER = re.compile(r"vision_tower|mm_projector|visual")
+"""The toys' vision towers are no whole ones, so they are built and not loaded."""
 
 
-def save_and_exit(file: str, draft: bool) -> None:
-    """The draft is the second model that is loaded."""
-    create, finish, models = base_loader.BaseModelLoader.create_model, base_loader.process_weights_after_loading, []
+def save(file: str, draft: bool) -> None:
+    """Store the parameters that the command in `sys.argv` leaves the model, or the draft, with."""
+    StandIns("vllm", "torchvision")
+    backend = MagicMock(__name__="Backend")
+    backend.get_impl_cls()().dcp_world_size = 1
+    backend.get_name.return_value = "CPU_ATTN"
+    attention.get_attn_backend = mla_attention.get_attn_backend = lambda *_, **__: backend
+    parallel_state.GroupCoordinator = Group
 
-    def create_model(*args, **kwargs):
-        models.append(model := create(*args, **kwargs))
-        if len(models) > draft:
-            poison(model)
-        return model
-
-    def process_weights_after_loading(model, *args):
-        if len(models) <= draft:
-            return finish(model, *args)
-        torch.save({name: x.data for name, x in model.named_parameters()}, file)
-        os._exit(0)
-
-    base_loader.BaseModelLoader.create_model = create_model
-    base_loader.process_weights_after_loading = process_weights_after_loading
-    if not draft:
-        backend = MagicMock(__name__="Backend")
-        backend.get_impl_cls()().dcp_world_size = 1
-        attention.get_attn_backend = mla_attention.get_attn_backend = lambda *_, **__: backend
-        StandIns("vllm", "torchvision")
+    words = ["--model", *sys.argv[2:], "--skip-tokenizer-init", "--no-enable-prefix-caching"]
+    config = AsyncEngineArgs.from_cli_args(make_arg_parser(FlexibleArgumentParser()).parse_args(words))
+    config = config.create_engine_config()
+    wanted = config.speculative_config.draft_model_config if draft else config.model_config
+    with alone(0, 1), set_current_vllm_config(config), set_default_torch_dtype(wanted.dtype):
+        parallel_state._WORLD = Group([[0]])
+        parallel_state.initialize_model_parallel(1)
+        loader = get_model_loader(config.load_config)
+        poison(model := loader.create_model(config, wanted))
+        model.load_weights((name, x) for name, x in loader.get_all_weights(wanted, model) if not TOWER.search(name))
+    torch.save({name: x.data for name, x in model.named_parameters()}, file)

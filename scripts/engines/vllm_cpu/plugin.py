@@ -12,6 +12,7 @@ def register() -> None:
     from vllm.platforms.cpu import CpuPlatform
 
     products.install()
+    torch.cpu._is_amx_tile_supported = lambda: False  # its kernels are not built
     torch.compiler.set_stance("force_eager")  # the sampler compiles even under --enforce-eager
     check = CpuPlatform.check_and_update_config.__func__
 

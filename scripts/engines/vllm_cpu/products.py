@@ -75,12 +75,6 @@ class W4A4Experts(Experts):
         return activation_key is not None
 
 
-class WeightOnlyExperts(Experts):
-    @staticmethod
-    def _supports_quant_scheme(weight_key, activation_key):
-        return activation_key is None
-
-
 class Nvfp4Linear(linears.MarlinNvFp4LinearKernel):
     is_supported = _yes
 
@@ -123,7 +117,8 @@ def install() -> None:
         linears.PerTensorTorchFp8LinearKernel,
         linears.ChannelWiseTorchFp8LinearKernel,
     ]
-    backends = {nvfp4.NvFp4MoeBackend.MARLIN: [WeightOnlyExperts], nvfp4.NvFp4MoeBackend.EMULATION: [W4A4Experts]}
+    backends = {nvfp4.NvFp4MoeBackend.EMULATION: [W4A4Experts], nvfp4.NvFp4MoeBackend.MARLIN: [Experts]}
+    nvfp4.prioritize_humming = lambda _: list(backends)
     nvfp4.backend_to_kernel_cls = lambda backend: backends.get(backend, [])
     nvfp4.prepare_nvfp4_moe_layer_for_marlin = _unpacked
     int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.EMULATION]
