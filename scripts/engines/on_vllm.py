@@ -3,46 +3,39 @@
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import httpx
 import torch
 from engines.agreement import TOP, Complete, Step
 from engines.bench import served
-from engines.cases import Case
+from engines.cases import CASES, Case
 from engines.contents import differences
 from engines.environment import environment
 from engines.forks import forked_server, forks
 from engines.outputs import Outputs
 from engines.results import Result
-from engines.server import HOST, Stopped
+from engines.server import Stopped
+from engines.vllm_cpu.launch import CPU_FLAGS, ENVIRONMENT
 
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": HOST,
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "1",
-    "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",  # so that it keeps Triton without a GPU
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank runs in the engine's process
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
-CPU_FLAGS = [
-    "--enforce-eager",
-    '-cc.custom_ops=["none"]',
-    "--kv-cache-memory-bytes=64M",
-    "--max-model-len=512",
-]
+from mlaquant import validate
 
+ENDPOINT_CASES = ("nvfp4", "int4", "w4a4")
+"""These and the controls are also given to `validate --endpoint`."""
 LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe", "mimo_v2_flash")
 """Their sparse or linear attention, or their vision tower, needs kernels that are not built."""
 
 
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
+    endpoints = dict[str, bool]()
     with forks(environment("vllm"), "engines.vllm_cpu", ENVIRONMENT, outputs.work / "vllm.log") as parent:
-        yield from served("vllm", partial(serve, parent, outputs), list(filter(runs, cases)), outputs)
+        for result in served("vllm", partial(serve, parent, outputs, endpoints), list(filter(runs, cases)), outputs):
+            passed = endpoints.get(result.case)
+            if passed is not None:  # a sound checkpoint must pass both, and a damaged one neither
+                works = (any if CASES[result.case].damage else all)([result.works, passed])
+                result = replace(result, works=works, note=f"validate --endpoint {'passes' if passed else 'fails'}")
+            yield result
         yield from (loaded(parent, outputs, case) for case in cases if case.draft or not runs(case))
 
 
@@ -60,9 +53,15 @@ def command(outputs: Outputs, case: Case) -> list[str]:
 
 
 @contextmanager
-def serve(parent: subprocess.Popen, outputs: Outputs, case: Case) -> Iterator[Complete]:
+def serve(parent: subprocess.Popen, outputs: Outputs, endpoints: dict[str, bool], case: Case) -> Iterator[Complete]:
     with forked_server(parent, command(outputs, case), outputs.work / f"vllm-{case.name}.log") as client:
         yield partial(complete, client)
+        if case.damage or case.name in ENDPOINT_CASES:
+            sizes = {"samples": 4, "seq_len": 128, "decode_samples": 8, "decode_tokens": 8}
+            found = validate(
+                outputs[case].sound, outputs.source(case), endpoint=str(client.base_url), cache=False, **sizes
+            )
+            endpoints[case.name] = found.passed
 
 
 def loaded(parent: subprocess.Popen, outputs: Outputs, case: Case) -> Result:
@@ -72,10 +71,10 @@ def loaded(parent: subprocess.Popen, outputs: Outputs, case: Case) -> Result:
     words = [f"SAVE_{'DRAFT' if case.draft else 'MODEL'}={file}", *command(outputs, case)]
     try:
         with forked_server(parent, words, log):
-            fault = "It starts without loading a draft"
+            raise AssertionError("the loader alone serves nothing")
     except Stopped as error:
         found = differences(outputs[case].sound, torch.load(file), case.draft) if file.exists() else iter([str(error)])
-        fault = next(found, "")
+    fault = next(found, "")
     return Result("vllm", case.name, "loaded", not fault, note=fault)
 
 

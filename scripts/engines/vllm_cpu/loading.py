@@ -5,6 +5,9 @@ import sys
 from unittest.mock import MagicMock
 
 import torch
+from engines.absent import StandIns
+from engines.groups import Group, alone
+from engines.parameters import poison
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -13,10 +16,6 @@ from vllm.model_executor.layers.attention import attention, mla_attention
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
-
-from engines.absent import StandIns
-from engines.groups import Group, alone
-from engines.parameters import poison
 
 TOWER = re.compile(r"vision_tower|mm_projector|visual")
 """The toys' vision towers are no whole ones, so they are built and not loaded."""
@@ -31,7 +30,7 @@ def save(file: str, draft: bool) -> None:
     attention.get_attn_backend = mla_attention.get_attn_backend = lambda *_, **__: backend
     parallel_state.GroupCoordinator = Group
 
-    words = ["--model", *sys.argv[2:], "--skip-tokenizer-init", "--no-enable-prefix-caching"]
+    words = ["--model", *sys.argv[2:], "--skip-tokenizer-init", "--reasoning-parser=", "--no-enable-prefix-caching"]
     config = AsyncEngineArgs.from_cli_args(make_arg_parser(FlexibleArgumentParser()).parse_args(words))
     config = config.create_engine_config()
     wanted = config.speculative_config.draft_model_config if draft else config.model_config

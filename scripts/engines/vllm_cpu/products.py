@@ -21,13 +21,14 @@ def _yes(*_, **__):
     return True, None
 
 
-def _decode(codes, scales, global_scale):
-    return dequantize_to_dtype(codes, scales, global_scale, torch.float32, swizzle=False)
+def _decode(codes, scales):
+    """BF16 holds each code times its block's scale exactly."""
+    return dequantize_to_dtype(codes, scales, 1.0, torch.bfloat16, swizzle=False)
 
 
-def _product(x, weight, bias=None):
+def _product(x, weight, global_scale=1.0, bias=None):
     """Like the kernels, it sums in float32 and rounds once."""
-    return linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    return (linear(x.float(), weight.float()) * global_scale + (0 if bias is None else bias)).to(x.dtype)
 
 
 def _rounded(x, global_scale):
@@ -52,10 +53,10 @@ class Experts(CPUUnquantizedExperts):
     @cache  # noqa: B019
     def _weights(self, w1, w2, expert):
         if w1.dtype != torch.uint8:
-            return w1[expert], w2[expert]
+            return [w1[expert]], [w2[expert]]
         config = self.quant_config
-        first = _decode(w1[expert], config.w1_scale[expert], config.g1_alphas[expert])
-        return first, _decode(w2[expert], config.w2_scale[expert], config.g2_alphas[expert])
+        first = _decode(w1[expert], config.w1_scale[expert]), config.g1_alphas[expert]
+        return first, (_decode(w2[expert], config.w2_scale[expert]), config.g2_alphas[expert])
 
     def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, expert_map, **_):
         assert activation.value == "silu" and self.moe_config.swiglu_limit is None
@@ -63,8 +64,8 @@ class Experts(CPUUnquantizedExperts):
         inputs, total = _rounded(hidden_states, self.quant_config.a1_gscale), torch.zeros(output.shape)
         for expert in local[local >= 0].unique().tolist():
             (rows, places), (first, second) = torch.where(local == expert), self._weights(w1, w2, expert)
-            gate, up = _product(inputs[rows], first).chunk(2, -1)
-            result = _product(_rounded(silu(gate) * up, self.quant_config.a2_gscale), second)
+            gate, up = _product(inputs[rows], *first).chunk(2, -1)
+            result = _product(_rounded(silu(gate) * up, self.quant_config.a2_gscale), *second)
             total.index_add_(0, rows, result * topk_weights[rows, places, None].float())
         output.copy_(total)
 
@@ -79,10 +80,10 @@ class Nvfp4Linear(linears.MarlinNvFp4LinearKernel):
     is_supported = _yes
 
     def process_weights_after_loading(self, layer):
-        self.weight = _decode(layer.weight, layer.weight_scale, layer.weight_global_scale)
+        self.weight = _decode(layer.weight, layer.weight_scale)
 
     def apply_weights(self, layer, x, bias=None):
-        return _product(x, self.weight, bias)
+        return _product(x, self.weight, layer.weight_global_scale, bias)
 
 
 class Int4Linear(MPLinearKernel):
@@ -93,7 +94,7 @@ class Int4Linear(MPLinearKernel):
         self.weight = int_wna16._unpack_and_dequant_int4_gptq(codes, scales, None, transpose_output=True)[0]
 
     def apply_weights(self, layer, x, bias=None):
-        return _product(x, self.weight, bias)
+        return _product(x, self.weight, bias=bias)
 
 
 class Fp8BlockLinear(Fp8BlockLinearKernel):
