@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from mlaquant.checkpoint.files import CONFIG, INDEX
+from mlaquant.checkpoint.files import CONFIG
 
 
 def swap_nibbles(folder: Path) -> None:
     """Of NVFP4 codes, as a packer with the other order would write them."""
-    _edit(folder, lambda name, x: (name, x << 4 | x >> 4 if x.dtype == torch.uint8 else x))
+    _edit(folder, lambda _, x: x << 4 | x >> 4 if x.dtype == torch.uint8 else x)
 
 
 def invert_global_scales(folder: Path) -> None:
     """As if the modelopt layout held them as compressed-tensors does."""
-    _edit(folder, lambda name, x: (name, 1 / x if name.endswith(".weight_scale_2") else x))
+    _edit(folder, lambda name, x: 1 / x if name.endswith(".weight_scale_2") else x)
 
 
 def ignore_attention(folder: Path) -> None:
@@ -30,18 +30,6 @@ def ignore_attention(folder: Path) -> None:
     (folder / "hf_quant_config.json").write_text(json.dumps(side))
 
 
-def remove(folder: Path, prefix: str) -> None:
-    _edit(folder, lambda name, x: None if name.startswith(prefix) else (name, x))
-
-
-def exchange(folder: Path, one: str, other: str) -> None:
-    _edit(folder, lambda name, x: (name.replace(one, other) if one in name else name.replace(other, one), x))
-
-
-def _edit(folder: Path, change: Callable[[str, torch.Tensor], tuple[str, torch.Tensor] | None]) -> None:
-    index, listed = json.loads((folder / INDEX).read_text()), {}
-    for shard in set(index["weight_map"].values()):
-        tensors = dict(filter(None, (change(name, x.clone()) for name, x in load_file(folder / shard).items())))
-        save_file(tensors, folder / shard, {"format": "pt"})
-        listed |= dict.fromkeys(tensors, shard)
-    (folder / INDEX).write_text(json.dumps(index | {"weight_map": listed}))
+def _edit(folder: Path, change: Callable[[str, torch.Tensor], torch.Tensor]) -> None:
+    for shard in folder.glob("*.safetensors"):
+        save_file({name: change(name, x.clone()) for name, x in load_file(shard).items()}, shard, {"format": "pt"})

@@ -1,4 +1,4 @@
-"""What scripts/check_engines.py showed the engines' loaders to need."""
+"""What the engines' loaders were seen to need."""
 
 import re
 
