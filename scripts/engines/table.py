@@ -24,24 +24,25 @@ def table(results: list[Result]) -> str:
 
 
 def _cell(cases: dict[str, list[Result]]) -> str:
-    """One verdict, or one for each group of the row's cases that fared alike."""
+    """One verdict with the evidence that all of the row's cases have, or else one for each group that fared alike."""
+    verdicts = {name: _verdict(results) for name, results in cases.items()}
+    words, evidence = zip(*verdicts.values(), strict=True)
+    if len(set(words)) == 1 and ((shared := frozenset.intersection(*evidence)) or not any(evidence)):
+        return _worded(words[0], shared)
     groups = defaultdict(list)
-    for name, results in cases.items():
-        groups[_verdict(results)].append(name)
-    if len(groups) == 1:
-        return next(iter(groups))
-    return "; ".join(f"{verdict} for {', '.join(f'`{x}`' for x in names)}" for verdict, names in groups.items())
+    for name, verdict in verdicts.items():
+        groups[_worded(*verdict)].append(f"`{name}`")
+    return "; ".join(f"{verdict} for {', '.join(names)}" for verdict, names in groups.items())
 
 
-def _verdict(results: list[Result]) -> str:
+def _verdict(results: list[Result]) -> tuple[str, frozenset[Evidence]]:
     results = [x for x in results if x.evidence != "read"] or results
-    if not results:
-        return "Not run"
     if failed := [x for x in results if not x.works]:
-        return f"No ({_evidence(failed)})"
-    return f"{'Unknown' if results[0].evidence == 'read' else 'Yes'} ({_evidence(results)})"
+        return "No", frozenset(x.evidence for x in failed)
+    evidence = frozenset(x.evidence for x in results)
+    return "Yes" if evidence - {"read"} else "Not run", evidence
 
 
-def _evidence(results: list[Result]) -> str:
-    kinds = [kind for kind in get_args(Evidence) if any(x.evidence == kind for x in results)]
-    return ", ".join(kind for kind in kinds if kind != "loaded" or "served" not in kinds)
+def _worded(word: str, evidence: frozenset[Evidence]) -> str:
+    kinds = [kind for kind in get_args(Evidence) if kind in evidence]
+    return f"{word} ({', '.join(kinds)})" if kinds else word
