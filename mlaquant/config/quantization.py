@@ -12,6 +12,7 @@ from mlaquant.formats.base import Format
 from mlaquant.formats.registry import REST_FORMATS, format_options, group_size_options, named_scheme
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 from mlaquant.models.described import clean_description
+from mlaquant.utils.engine_names import SGLANG
 from mlaquant.utils.errors import InputError
 
 SOLVERS = ("gptq", "guided")
@@ -39,7 +40,7 @@ class QuantizationConfig(TargetConfig):
     )
     layout: str | None = option(
         Section.OUTPUT,
-        "The files' convention. [default: compressed-tensors; modelopt for --format nvfp4 or --eplb]",
+        "The files' convention. [default: modelopt; compressed-tensors for INT4, --rest fp8 or --engine sglang]",
         choices=(MODELOPT, COMPRESSED_TENSORS),
     )
     scope: str = option(
@@ -124,10 +125,10 @@ class QuantizationConfig(TargetConfig):
     def scheme(self) -> Scheme:
         """Of the modules in the scope.
 
-        Weights alone go into compressed-tensors' layout, the only one in which SGLang leaves their inputs unrounded on
-        every GPU. vLLM's EPLB takes them only in modelopt's.
+        For SGLang, weights alone go into compressed-tensors' layout, the only one in which it leaves their inputs
+        unrounded on every GPU without a flag. vLLM's EPLB takes them only in modelopt's.
         """
-        wants_modelopt = self.eplb or named_scheme(self.format).static_inputs
+        wants_modelopt = SGLANG not in self.engine or self.eplb or named_scheme(self.format).static_inputs
         layout = self.layout or (MODELOPT if wants_modelopt and self._fits_modelopt else COMPRESSED_TENSORS)
         return named_scheme(self.format, self.group_size, layout)
 

@@ -131,7 +131,7 @@ def test_the_files_are_those_of_any_other_method(toy, tmp_path, data, method):
     for module, matrix in decoded(tmp_path / "a").items():
         assert relative_error(matrix, original[f"{module}.weight"]) < 0.2, module
         if module.endswith("up_proj"):
-            assert same_bits(got[f"{module}.weight_global_scale"], got[f"{module[:-7]}gate_proj.weight_global_scale"])
+            assert same_bits(got[f"{module}.weight_scale_2"], got[f"{module[:-7]}gate_proj.weight_scale_2"])
     assert result.experts_per_rank == [4] and not list(tmp_path.glob("*work*"))
 
 

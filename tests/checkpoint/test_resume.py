@@ -126,7 +126,7 @@ def test_another_recipe_changes_only_our_lines_of_the_card(inputs, out, tmp_path
     (out / "README.md").write_text((out / "README.md").read_text(), "utf-16", newline="\r\n")
     quantize(inputs / "source", out, method="rtn", overwrite=True)
     card = ModelCard.load(out / "README.md")
-    assert card.data.tags == ["mine", "mlaquant", "nvfp4", "compressed-tensors"] and "int4" not in card.text.lower()
+    assert card.data.tags == ["mine", "mlaquant", "nvfp4", "modelopt"] and "int4" not in card.text.lower()
     assert "# My model" in card.text and "# A checkpoint" not in card.text and "My introduction." in card.text
 
 

@@ -66,7 +66,7 @@ def test_the_kv_scales_of_grouped_attention_are_found(toy, out, data, layout):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_default_output_has_no_warning(toy, out, family):
     quantize(toy(family), out, method="rtn")
-    assert not check(out, sample=0).findings and not check(out, engine=["vllm", "sglang"], sample=0).findings
+    assert not check(out, sample=0).findings and not check(out, engine="vllm", sample=0).findings
 
 
 def test_tp_must_fit_the_kv_heads(toy, tmp_path):

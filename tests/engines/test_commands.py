@@ -35,7 +35,7 @@ def value(command, flag):
     ids=str,
 )
 def test_the_sizes_are_those_asked_for(toy, settings, vllm, sglang):
-    engines = plan(toy(), **settings).engines
+    engines = plan(toy(), layout="compressed-tensors", **settings).engines
     assert (engines["vllm"].command, engines["sglang"].command) == (f'vllm serve "$MODEL"{vllm}', SGLANG + sglang)
 
 

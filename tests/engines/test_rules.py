@@ -32,10 +32,12 @@ def sized(toy, tmp_path):
     "family, settings, loading",
     [
         ("deepseek_v3", {}, BOTH),
-        ("deepseek_v3", {"layout": "modelopt"}, BOTH),
+        ("deepseek_v3", {"layout": "compressed-tensors"}, BOTH),
+        ("deepseek_v3", W4A4 | {"layout": "compressed-tensors"}, {"vllm"}),
         ("deepseek_v3", W4A4, ALL - {"transformers"}),
         ("deepseek_v3", W4A4 | {"layout": "modelopt", "rest": "fp8"}, BOTH),
         ("deepseek_v3", INT4, ALL),
+        ("deepseek_v3", INT4 | {"scope": "all"}, ALL - {"ktransformers"}),
         ("deepseek_v3", INT4 | {"rest": "fp8"}, ALL - {"ktransformers"}),
         ("deepseek_v3", INT4 | {"group_size": 64}, ALL - {"ktransformers"}),
         ("deepseek_v3", {"include": ["*kv_b_proj"]}, {"vllm"}),
@@ -92,17 +94,17 @@ def test_sglangs_int4_linears_need_whole_tiles(sized):
 @pytest.mark.parametrize(
     "settings, layout",
     [
-        ({}, "compressed-tensors"),
-        ({"eplb": True}, "modelopt"),
-        (W4A4, "modelopt"),
-        (W4A4 | {"rest": "fp8"}, "compressed-tensors"),
+        ({}, "modelopt"),
+        ({"engine": "sglang"}, "compressed-tensors"),
+        ({"engine": "sglang", "eplb": True}, "modelopt"),
+        ({"rest": "fp8"}, "compressed-tensors"),
     ],
     ids=str,
 )
-def test_the_default_layout_needs_no_flag_unless_eplb_needs_the_other(toy, settings, layout):
+def test_sglang_gets_the_layout_or_the_flag_that_keeps_activations_whole(toy, settings, layout):
     planned = plan(toy(), **settings)
     assert planned.recipe["layout"] == layout
-    assert planned.engines["sglang"].flags == ["--moe-runner-backend marlin"] * ("eplb" in settings)
+    assert planned.engines["sglang"].flags == ["--moe-runner-backend marlin"] * (layout == "modelopt")
 
 
 def test_what_no_engine_loads_is_written_only_on_demand(release, refused, run, out):
@@ -134,7 +136,7 @@ def test_a_choice_that_one_engine_cannot_load_works_and_warns(toy, run, out):
     "flags, cause, way_out",
     [
         ("--engine sglang --include *kv_b_proj", "kv_b_proj", "--format int4 --group-size 32"),
-        ("--engine vllm --engine TRANSFORMERS", "global scale", "--format int4"),
+        ("--engine vllm --engine TRANSFORMERS", "modelopt layout", "--format int4"),
         ("--engine ktransformers", "sglang-kt", "--format int4 --group-size 32"),
         ("--engine vllm --eplb --layout compressed-tensors", "EPLB", "--layout modelopt"),
         ("--engine sglang --tp 4", "not 32", "--ep"),

@@ -80,7 +80,7 @@ def swap(tensors, first, second):
 DAMAGE = {
     f"{EXPERT}3.": lambda x: scramble(x, rf"{EXPERT}3\..*weight$"),
     f"{EXPERT}2.": lambda x: swap(x, f"{EXPERT}2.", f"{EXPERT}3."),
-    f"{EXPERT}3.down_proj": lambda x: x[f"{EXPERT}3.down_proj.weight_global_scale"].div_(0.7),
+    f"{EXPERT}3.down_proj": lambda x: x[f"{EXPERT}3.down_proj.weight_scale_2"].mul_(0.7),
     f"{EXPERT}3.up_proj": lambda x: x[f"{EXPERT}3.up_proj.weight_scale"].view(torch.uint8).add_(8),
     f"{EXPERT}0.down_proj": lambda x: x[f"{EXPERT}0.down_proj.weight"][5:8].zero_(),
     "model.layers.2.mlp.experts.1.up_proj": lambda x: scramble(x, r"layers\.2\.mlp\.experts\.1\.up_proj"),

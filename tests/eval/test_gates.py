@@ -201,7 +201,7 @@ def test_a_baseline_in_each_form(toy, own, text, tmp_path, run):
     assert "another text" in run(*command, "--text", other, "--baseline", old, code=1).err
     assert "other tokens" in run(*command, "--text", other, "--baseline", page, code=2).err
     with editing(own) as tensors:
-        tensors["model.layers.1.mlp.experts.0.down_proj.weight_global_scale"] /= 3
+        tensors["model.layers.1.mlp.experts.0.down_proj.weight_scale_2"] *= 3
     assert "worse than the baseline's" in run(*command, "--baseline", page, code=1).err
     assert evidence(own).status == "failed"
 
@@ -253,7 +253,7 @@ def test_several_checkpoints_each_get_a_verdict(toy, own, text, tmp_path, run, m
     with editing(broken) as tensors:
         tensors["model.layers.1.input_layernorm.weight"].fill_(torch.nan)
     with editing(worse) as tensors:
-        tensors["model.layers.1.mlp.experts.0.down_proj.weight_global_scale"] /= 1.2
+        tensors["model.layers.1.mlp.experts.0.down_proj.weight_scale_2"] *= 1.2
     alone = validate(own, toy(), text=text, **SMALL)
     (summary := tmp_path / "step").write_text("Earlier output")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))

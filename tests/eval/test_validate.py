@@ -94,7 +94,7 @@ def test_results_are_tied_to_the_files_they_were_measured_on(toy, out, text):
     first, second = (validate(out, toy(), text=text, samples=count, seq_len=32).kl for count in (1, 2))
     assert recorded() == [first, second] and str(text.parent) not in (out / "mlaquant.json").read_text()
     with editing(out) as tensors:
-        tensors["model.layers.1.mlp.experts.0.down_proj.weight_global_scale"] /= 3
+        tensors["model.layers.1.mlp.experts.0.down_proj.weight_scale_2"] *= 3
     third = validate(out, toy(), text=text, **SMALL).kl
     assert recorded() == [third] and third > 2 * second
 
@@ -103,7 +103,7 @@ def test_faults_in_the_checkpoint_are_named(toy, out, text):
     quantize(toy(), out)
     stem = "model.layers.1.mlp.experts.0"
     with editing(out) as tensors:
-        tensors[f"{stem}.up_proj.weight_global_scale"] /= 1.1
+        tensors[f"{stem}.up_proj.weight_scale_2"] *= 1.1
     result = validate(out, toy(), text=text, **SMALL)
     assert f"{stem}.gate_up_proj" in result.faults["weights"]
     with editing(out) as tensors:
@@ -111,7 +111,7 @@ def test_faults_in_the_checkpoint_are_named(toy, out, text):
     with pytest.raises(CheckFailed, match="layer 1"):
         validate(out, toy(), text=text, **SMALL)
     with editing(out) as tensors:
-        del tensors[f"{stem}.up_proj.weight_global_scale"]
+        del tensors[f"{stem}.up_proj.weight_scale_2"]
     with pytest.raises(InputError, match=f"{stem}.up_proj is not a whole"):
         validate(out, toy(), text=text, **SMALL)
 

@@ -46,7 +46,7 @@ def test_an_unknown_moe_is_pointed_to_recipes(mixtral, refused):
 def test_the_output_needs_no_recipe(mixtral, recipe, out, tmp_path, text, data, calibrated):
     quantize(mixtral, out, recipe=recipe, scope="all", **data if calibrated else {})
     recipe.unlink()
-    assert "model.layers.1.block_sparse_moe.experts.3.w3.weight_global_scale" in tensors_of(out)
+    assert "model.layers.1.block_sparse_moe.experts.3.w3.weight_scale_2" in tensors_of(out)
     ids = sequences_of(mixtral, text, 2, 32)
     expected = token_kl(judge(mixtral)(ids).logits, judge(out)(ids).logits).mean()
     assert validate(out, reference=mixtral, text=text, samples=2, seq_len=32).kl == pytest.approx(
@@ -57,8 +57,7 @@ def test_the_output_needs_no_recipe(mixtral, recipe, out, tmp_path, text, data, 
     dequantize(out, tmp_path / "plain")
     assert tensors_of(tmp_path / "plain").keys() == tensors_of(mixtral).keys()
     with editing(out) as tensors:
-        lost = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
-        del tensors[f"{lost}_packed"]
+        del tensors[lost := "model.layers.0.block_sparse_moe.experts.1.w2.weight"]
     assert [x.subject for x in check(out, sample=0).findings if x.severity == "error"] == [lost]
 
 

@@ -229,7 +229,7 @@ def test_an_output_that_fails_check_exits_1_and_is_not_pushed(hub, job, monkeypa
 
     def damaged_check(folder, **options):
         with editing(folder) as tensors:
-            tensors["model.layers.1.mlp.experts.0.gate_proj.weight_global_scale"] *= 2
+            tensors["model.layers.1.mlp.experts.0.gate_proj.weight_scale_2"] *= 2
         return mlaquant.check(folder, **options)
 
     monkeypatch.setattr("mlaquant.quantization.quantize.check", damaged_check)

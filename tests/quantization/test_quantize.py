@@ -22,7 +22,7 @@ from tests.helpers.toys import (
 )
 
 EXPERT = "model.layers.1.mlp.experts.0"
-SCHEMES = [{"layout": "modelopt"}, {}, {"format": "int4"}, {"format": "int4", "group_size": 64}]
+SCHEMES = [{}, {"layout": "compressed-tensors"}, {"format": "int4"}, {"format": "int4", "group_size": 64}]
 
 
 def unstacked(tensors):
@@ -156,7 +156,7 @@ def test_block_scales_stay_in_the_range_that_marlin_holds(source, out, method):
     scales = torch.cat([x.float().flatten() for name, x in written.items() if name.endswith("weight_scale")])
     assert scales.min() == 2**-6 and scales.max() == 448
     assert list(result.fallbacks.values()) == [(scales == 2**-6).sum()]
-    assert written[f"{EXPERT}.down_proj.weight_global_scale"] == 1 and not decoded(out)[f"{EXPERT}.down_proj"].any()
+    assert written[f"{EXPERT}.down_proj.weight_scale_2"] == 1 and not decoded(out)[f"{EXPERT}.down_proj"].any()
 
 
 def test_search_spends_its_precision_on_inputs_with_a_large_norm_gain(source, tmp_path):

@@ -204,7 +204,7 @@ def test_nvfp4_is_copied_into_either_layout(toy, tmp_path, out, first, second):
 def test_unequal_global_scales_are_mended(toy, tmp_path, out):
     quantize(toy(), source := tmp_path / "first")
     with editing(source) as tensors:
-        tensors[f"{EXPERT}.weight_global_scale"] *= 1.7
+        tensors[f"{EXPERT}.weight_scale_2"] *= 1.7
     result = quantize(source, out, format="nvfp4a16")
     assert rounded_twice(result)[0].startswith("Double rounding: 1 NVFP4 fused groups")
     assert not check(source, sample=0).passed and check(out, sample=0).passed

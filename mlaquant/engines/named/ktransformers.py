@@ -52,6 +52,9 @@ def _format_faults(d: Deployment) -> Iterator[Fault]:
     elif d.routed and support.kt_group_size not in (None, scheme.group_size):
         problem = f"its AVX-512 kernel computes {title} groups of {scheme.group_size} wrongly"
         yield Fault(KTRANSFORMERS, d.routed[0], problem, f"quantize with --group-size {support.kt_group_size}")
+    elif not scheme.static_inputs and (latents := [x for x in d.quantized if x.endswith(".q_a_proj")]):
+        problem = f"sglang-kt fails on packed {first_of(latents)} (use --scope mlp)"
+        yield Fault(KTRANSFORMERS, latents[0], problem, "quantize again, leaving attention out")
     elif scheme.static_inputs:
         advice = "it needs a Blackwell GPU, and its CPU kernel does not round the activations"
         yield Fault(KTRANSFORMERS, "quant_algo", advice, f"on other GPUs, {to_int4}", blocks=False)

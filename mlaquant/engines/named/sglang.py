@@ -68,6 +68,10 @@ def _moe_kernels(d: Deployment) -> Iterator[Fault]:
     if d.scheme.layout == MODELOPT and not d.scheme.static_inputs:
         advice = "launch with {}; otherwise it rounds the activations to FP4 too, on Blackwell"
         yield launch_with("moe-kernel", "quant_algo", advice, SGLANG, "--moe-runner-backend marlin")
+    factor = d.architecture.config.get("routed_scaling_factor")
+    if d.scheme.layout != MODELOPT and d.scheme.static_inputs and factor not in (None, 1):
+        problem = "on Blackwell it omits routed_scaling_factor for W4A4 in this layout (use --layout modelopt)"
+        yield Fault("moe-kernel", "routed_scaling_factor", problem, "quantize with --layout modelopt")
 
 
 def linear_faults(d: Deployment, mlp_ranks: int) -> Iterator[Fault]:
