@@ -18,7 +18,7 @@ HOW_TO_MERGE = (
 def adapter_files(folder: Path) -> list[str]:
     """As deep as Trainer's `output/checkpoint-500/name/`."""
     patterns = ("*/" * depth + "adapter_model*" for depth in range(4))  # Path.glob fails if a folder goes meanwhile
-    return [name for pattern in patterns for name in glob(pattern, root_dir=folder, include_hidden=True)]
+    return [name for pattern in patterns for name in glob(pattern, root_dir=folder, include_hidden=True)]  # noqa: PTH207
 
 
 def adapter_among(files: Iterable[str]) -> str | None:
