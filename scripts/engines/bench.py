@@ -15,6 +15,8 @@ FACTOR = 2
 Where activations or the cache are rounded, BF16's errors tip single roundings, and two runs round ever more
 independently. So the cost of that rounding is added to the engine's own difference.
 """
+MAX_TOY_KL = 5e-4
+"""BF16 gives about 1e-6 on a toy, and swapped nibbles 4e-3. An engine that is off on the source would pass anything."""
 
 Serve = Callable[[Case], AbstractContextManager[Complete]]
 """Starts the engine on a case, and raises Stopped if it gives up."""
@@ -38,5 +40,6 @@ def served(engine: str, serve: Serve, cases: list[Case], outputs: Outputs) -> It
             note = f"{'' if case.family in own else 'Even unquantized: '}{error}"
             yield Result(engine, case.name, "served", False, note=note)
         else:
-            works = kl <= FACTOR * (own[case.family] + rounding)
+            sound = own[case.family] <= MAX_TOY_KL or not outputs.source(case).is_relative_to(outputs.work)
+            works = sound and kl <= FACTOR * (own[case.family] + rounding)
             yield Result(engine, case.name, "served", works, kl, own[case.family], rounding_kl=rounding or None)

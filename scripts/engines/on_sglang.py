@@ -4,12 +4,13 @@ Its config parsing, ignore lists, loaders, scale handling, models, scheduler and
 
 - Packages that need a GPU, or that only images, audio and grammars use, are empty stand-ins.
 - Its processes are forked, not spawned.
-- The code that chooses kernels is told that there is a GPU of compute capability 12.0.
+- The code that chooses kernels is told that there is a GPU of compute capability 12.0. Qwen3 takes its plain RoPE.
 - PyTorch does the work of Marlin, of CUTLASS's NVFP4 products and of the FP8 products.
 - PyTorch does that of its CPU attention backend, and of the kernels that keep a draft's books.
-- RoPE is built as on a GPU, since the CPU's takes only YaRN.
+- RoPE and an FP8 cache are built as on a GPU, since the CPU's take only YaRN and no MLA.
 - As on a GPU, the experts' kernel applies `routed_scaling_factor`. Shared experts are folded into the routed ones as
   if there were 256 of those.
+- V4's class reads SGLANG_OPT_FP8_WO_A_GEMM when it is built, not when it is imported.
 - For a result that is only "loaded", it stops before it repacks the weights, and is not given a vision tower's.
 """
 

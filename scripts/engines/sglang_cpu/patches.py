@@ -26,7 +26,8 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import (
 )
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.mem_cache import kv_cache_configurator
-from sglang.srt.models import deepseek_v2, deepseek_v4, glm4_moe, glm4_moe_lite
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+from sglang.srt.models import deepseek_v2, deepseek_v4, glm4_moe, glm4_moe_lite, qwen3_moe
 from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.platforms import current_platform
 
@@ -52,7 +53,7 @@ def replace_kernels() -> None:
 def pretend_gpu() -> None:
     """Only the code that chooses a layer's scheme and kernel, and the cache's type, is told so."""
     torch.cuda.synchronize, torch.Tensor.cuda = lambda *_: None, lambda tensor: tensor
-    compressed_tensors._is_cpu = compressed_tensors_w8a8_fp8._is_cpu = False
+    compressed_tensors._is_cpu = compressed_tensors_w8a8_fp8._is_cpu = qwen3_moe._is_cpu = False
     deepseek_weight_loader._is_cuda = True  # elsewhere it rounds a block FP8 kv_b_proj again
     kv_cache_configurator.current_platform = copy(current_platform)
     kv_cache_configurator.current_platform.is_cpu = lambda: False
@@ -101,4 +102,6 @@ def patch() -> None:
     pretend_gpu()
     mix_experts_as_on_a_gpu()
     runtime_context.override_platform(has_amx=True).install()  # the other CPU backend runs neither MLA nor drafts
+    store = MLATokenToKVPool.set_kv_buffer  # the CPU backend hands it scales, which MLA's FP8 cache does not take
+    MLATokenToKVPool.set_kv_buffer = lambda *more, k_scale=None, v_scale=None, **options: store(*more, **options)
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])  # its own takes only YaRN
