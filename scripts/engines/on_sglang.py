@@ -93,7 +93,7 @@ def loaded(parent: Popen, outputs: Outputs, case: Case) -> Result:
     """A draft is judged so too, since the answers do not show a wrong one."""
     file, log = (outputs.work / f"sglang-{case.name}-loaded.{x}" for x in ("pt", "log"))
     file.unlink(missing_ok=True)
-    words = [f"SAVE_{'DRAFT' if case.draft else 'MODEL'}={file}", *command(outputs, case)]
+    words = [f"SAVE_{'DRAFT' if case.draft else 'MODEL'}={file}", *command(outputs, case), "--skip-tokenizer-init"]
     try:
         with forked_server(parent, words, log):
             fault = "It starts without loading a draft"

@@ -53,6 +53,8 @@ def replace_kernels() -> None:
 def pretend_gpu() -> None:
     """Only the code that chooses a layer's scheme and kernel, and the cache's type, is told so."""
     torch.cuda.synchronize, torch.Tensor.cuda = lambda *_: None, lambda tensor: tensor
+    torch.cuda.Stream = torch.cuda.Event = type("Idle", (), {"__init__": lambda *_, **__: None})
+    deepseek_v4.DeepseekV4ForCausalLM._prewarm_mhc_kernels = lambda _: None
     compressed_tensors._is_cpu = compressed_tensors_w8a8_fp8._is_cpu = qwen3_moe._is_cpu = False
     deepseek_weight_loader._is_cuda = True  # elsewhere it rounds a block FP8 kv_b_proj again
     kv_cache_configurator.current_platform = copy(current_platform)
