@@ -86,6 +86,8 @@ class Assignment:
         trees += [prefix.removesuffix(".") for prefix in closed]
         # Engines move Qwen's tower out of `model`.
         trees += [x for tower in family.towers for x in (tower, tower.removeprefix("model."))]
+        if self.layout != COMPRESSED_TENSORS:  # vLLM's name for a draft's head, which it builds even with no tensor
+            names += [f"{prefix}head" for prefix in sorted(filter(None, opened))]
         if HEAD not in self.quantized and HEAD not in names:  # a tied head has no tensor
             names.append(HEAD)
         return self.spelled(names), [f"{tree}." for tree in self.spelled(trees)]

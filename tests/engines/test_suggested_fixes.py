@@ -5,7 +5,7 @@ import re
 import pytest
 
 from mlaquant import quantize
-from tests.helpers.toys import json_of, tensors_of
+from tests.helpers.toys import add_mtp_layer, json_of, make_toy, tensors_of
 
 LATENTS = [f"model.layers.0.self_attn.{name}" for name in ("q_a_proj", "kv_a_proj_with_mqa")]
 
@@ -26,3 +26,10 @@ def test_the_fused_latent_projections_have_scalar_scales(toy, out, data, part):
     first, second = (tensors[f"{module}.{part}"] for module in LATENTS)
     assert first.shape == second.shape == () and first == second
     assert tensors[f"model.layers.0.self_attn.o_proj.{part}"].shape == (1,)
+
+
+def test_the_head_of_a_quantized_draft_is_ignored_under_vllms_name(tmp_path, out):
+    source = add_mtp_layer(make_toy(tmp_path / "source"))
+    quantize(source, out, layout="modelopt", quantize_mtp=True, method="rtn")
+    assert "model.layers.2.head" in json_of(out / "config.json")["quantization_config"]["ignore"]
+    assert "model.layers.2.head" in json_of(out / "hf_quant_config.json")["quantization"]["exclude_modules"]
