@@ -14,7 +14,8 @@ install vllm==$version \
     prometheus-fastapi-instrumentator==8.1.0 propcache==0.5.4 protobuf==7.37.1 py-cpuinfo==9.0.0 pybase64==1.5.4 \
     pycountry==26.2.16 pydantic-extra-types==2.11.1 python-json-logger==4.2.0 python-multipart==0.0.37 pyzmq==27.3.0 \
     semantic-version==2.10.0 sentencepiece==0.2.3 setproctitle==1.3.8 setuptools-rust==1.12.0 setuptools-scm==9.2.2 \
-    sniffio==1.3.1 starlette==1.11.2 uvicorn==0.58.0 uvloop==0.24.0 watchfiles==1.3.0 xgrammar==0.2.9 yarl==1.25.1
+    sniffio==1.3.1 starlette==1.11.2 supervisor==4.3.0 uvicorn==0.58.0 uvloop==0.24.0 watchfiles==1.3.0 \
+    xgrammar==0.2.9 yarl==1.25.1
 
 # pip runs a source package's setup.py even to download it.
 VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$version \
