@@ -16,7 +16,7 @@ from tests.helpers.toys import tensors_of
 TOWER = re.compile(r"vision_tower|mm_projector|visual")
 # The engines have defaults for the first ones. V4 keeps input scales that Marlin does not read. SGLang reorders `ape`.
 UNREAD = re.compile(r"\.([qkv]_scale|prob_scale|[qkv]_zero_point|w(13|2)_input_\w*scale|ape)$|g_idx|weight_shape")
-BORROWED = re.compile(r"embed_tokens|head\.weight")
+BORROWED = re.compile(r"embed_tokens|head\.(weight|input_scale)")
 """What a draft takes from the model."""
 
 

@@ -4,7 +4,7 @@ Its config parsing, ignore lists, loaders, scale handling, models, scheduler and
 
 - Packages that need a GPU, or that only images, audio and grammars use, are empty stand-ins.
 - Its processes are forked, not spawned.
-- The code that chooses kernels is told that there is a GPU of compute capability 12.0. Qwen3 takes its plain RoPE.
+- The code that chooses kernels is told that there is a GPU of compute capability 12.0.
 - PyTorch does the work of Marlin, of CUTLASS's NVFP4 products and of the FP8 products.
 - PyTorch does that of its CPU attention backend, and of the kernels that keep a draft's books.
 - RoPE and an FP8 cache are built as on a GPU, since the CPU's take only YaRN and no MLA.
@@ -12,6 +12,7 @@ Its config parsing, ignore lists, loaders, scale handling, models, scheduler and
   if there were 256 of those.
 - V4's class reads SGLANG_OPT_FP8_WO_A_GEMM when it is built, not when it is imported.
 - For a result that is only "loaded", it stops before it repacks the weights, and is not given a vision tower's.
+  MiMo then has no RoPE, and keeps its `o_proj` as it was stored.
 """
 
 from collections.abc import Iterator
@@ -57,6 +58,8 @@ START = ["python", "-m", "sglang.launch_server", "--model-path"]
 
 LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe")
 """Their sparse or linear attention, or their vision tower, needs compiled kernels."""
+LOADED += ("mimo_v2_flash", "qwen3_moe")
+"""SGLang refuses the MiMo toy's RoPE settings. Here it runs even the unquantized Qwen3 toy wrongly (a KL of 0.008)."""
 
 
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:

@@ -128,6 +128,14 @@ def test_sglang_must_not_fold_packed_shared_experts_into_plain_ones(toy, out):
     assert verdict.flags == ["--disable-shared-experts-fusion"] and verdict.flags[0] in verdict.notes[0]
 
 
+@pytest.mark.parametrize(
+    "settings, folds", [({}, False), ({"format": "int4"}, False), ({"rest": "fp8"}, False), ({"scope": "mlp"}, True)]
+)
+def test_sglang_may_fold_the_shared_experts_of_glm_4_5_only_if_they_are_packed_too(toy, settings, folds):
+    command = plan(toy("glm4_moe"), **settings).engines["sglang"].command
+    assert ("--disable-shared-experts-fusion" not in command) == folds
+
+
 def test_a_choice_that_one_engine_cannot_load_works_and_warns(toy, run, out):
     assert "Warning: sglang will not load" in run("quantize", toy(), out, "--include", "*kv_b_proj").err
 

@@ -1,5 +1,6 @@
 """SGLang 1.0.1. Its `--tp-size` counts all ranks, and divides the dense and shared MLPs whatever attention does."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from mlaquant.engines.deployment import Deployment
@@ -13,6 +14,8 @@ from mlaquant.utils.errors import first_of
 from mlaquant.utils.faults import Fault, launch_with
 
 SERVER = "python -m sglang.launch_server --model-path"
+_ALWAYS_FOLDS = "Glm4MoeForCausalLM"
+"""Unlike the others, this class folds shared experts into the routed ones even if the ignore list names them."""
 
 
 def _faults(d: Deployment) -> Iterator[Fault]:
@@ -88,7 +91,11 @@ def linear_faults(d: Deployment, mlp_ranks: int) -> Iterator[Fault]:
 
 def _shared_experts(d: Deployment) -> Iterator[Fault]:
     plain_layers = {split_layer(module)[0] for module in d.plain_experts}
-    if modules := [module for module in d.having(Role.SHARED) if split_layer(module)[0] in plain_layers]:
+    modules = [module for module in d.having(Role.SHARED) if split_layer(module)[0] in plain_layers]
+    if _ALWAYS_FOLDS in d.architecture.family.classes:
+        packed = Counter(split_layer(module)[0] for module in d.having(Role.SHARED))
+        modules += [module for module in d.routed if packed[split_layer(module)[0]] < 3]  # gate, up and down
+    if modules:
         advice = "launch with {}: a layer's shared and routed experts differ in format"
         yield launch_with("shared-experts", modules[0], advice, SGLANG, "--disable-shared-experts-fusion")
 

@@ -27,7 +27,7 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import (
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
-from sglang.srt.models import deepseek_v2, deepseek_v4, glm4_moe, glm4_moe_lite, qwen3_moe
+from sglang.srt.models import deepseek_v2, deepseek_v4, glm4_moe, glm4_moe_lite, mimo_v2
 from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.platforms import current_platform
 
@@ -55,7 +55,7 @@ def pretend_gpu() -> None:
     torch.cuda.synchronize, torch.Tensor.cuda = lambda *_: None, lambda tensor: tensor
     torch.cuda.Stream = torch.cuda.Event = type("Idle", (), {"__init__": lambda *_, **__: None})
     deepseek_v4.DeepseekV4ForCausalLM._prewarm_mhc_kernels = lambda _: None
-    compressed_tensors._is_cpu = compressed_tensors_w8a8_fp8._is_cpu = qwen3_moe._is_cpu = False
+    compressed_tensors._is_cpu = compressed_tensors_w8a8_fp8._is_cpu = False
     deepseek_weight_loader._is_cuda = True  # elsewhere it rounds a block FP8 kv_b_proj again
     kv_cache_configurator.current_platform = copy(current_platform)
     kv_cache_configurator.current_platform.is_cpu = lambda: False
@@ -101,6 +101,8 @@ def patch() -> None:
     deepseek_v4.DeepseekV4ForCausalLM.__init__ = partialmethod(_build_v4, deepseek_v4.DeepseekV4ForCausalLM.__init__)
     replace_kernels()
     loading.patch()
+    mimo_v2.get_rope = torch.nn.Identity
+    mimo_v2.MiMoV2ForCausalLM._fold_attention_value_scale_into_o_proj = lambda _: None
     pretend_gpu()
     mix_experts_as_on_a_gpu()
     runtime_context.override_platform(has_amx=True).install()  # the other CPU backend runs neither MLA nor drafts
