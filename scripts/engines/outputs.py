@@ -21,7 +21,7 @@ TEXT = Path(__file__).resolve().parents[2] / "mlaquant/data/smoke.txt"
 _MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _ROUTED = ROUTING | {"n_routed_experts": 8, "n_group": 2, "topk_group": 2}
 _SIZES = {
-    "deepseek_v2": _MLA | {"topk_method": "greedy"},
+    "deepseek_v2": _MLA | {"topk_method": "greedy", "moe_layer_freq": 1, "scoring_func": "softmax"},
     "deepseek_v3": _MLA | _ROUTED | {"num_hidden_layers": 3, "moe_intermediate_size": 256},
     "deepseek_v32": _MLA | ROUTING | {"index_head_dim": 128},
     "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128},
