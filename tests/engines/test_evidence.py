@@ -1,0 +1,50 @@
+"""What mlaquant says that an engine loads, against what scripts/test-engines stored of the real engines."""
+
+import shutil
+from collections import defaultdict
+from importlib import import_module
+
+import pytest
+
+from mlaquant import plan
+from tests.helpers.processes import ROOT
+from tests.helpers.toys import FAMILIES, add_mtp_layer
+
+
+@pytest.fixture
+def cases(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return import_module("engines.cases")
+
+
+@pytest.fixture
+def works(cases):
+    """By engine and case, whether each run of the engine itself went well."""
+    found = defaultdict(list)
+    for result in import_module("engines.results").stored():
+        if result.evidence != "read" and not cases.CASES[result.case].damage:
+            found[result.engine, result.case].append(result.works)
+    return found
+
+
+@pytest.fixture
+def verdicts(toy, release, tmp_path):
+    def get(case):
+        source = toy(case.family) if case.family in FAMILIES else release(case.family, quantized=False)
+        if case.draft:
+            source = add_mtp_layer(shutil.copytree(source, tmp_path / "drafted", dirs_exist_ok=True))
+        sizes = {"tp": case.ranks, "ep": case.ranks} if case.split else {}
+        return plan(source, **case.options | sizes, method="rtn", allow_unloadable=True).engines
+
+    return get
+
+
+def test_nothing_is_said_to_load_that_the_engine_only_failed_on(cases, works, verdicts):
+    failed = [key for key, outcomes in works.items() if not any(outcomes)]
+    assert works and not [(engine, name) for engine, name in failed if verdicts(cases.CASES[name])[engine].loads]
+
+
+def test_a_format_is_said_to_load_only_where_the_engine_took_it(cases, works, verdicts):
+    said = [(engine, name) for name in cases.FORMATS for engine, x in verdicts(cases.CASES[name]).items() if x.loads]
+    tried = {engine for engine, _ in works}  # transformers is tried in tests/formats
+    assert {"vllm", "sglang"} <= tried and not [key for key in said if key[0] in tried and not any(works[key])]
