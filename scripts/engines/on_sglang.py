@@ -59,7 +59,7 @@ START = ["python", "-m", "sglang.launch_server", "--model-path"]
 LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe")
 """Their sparse or linear attention, or their vision tower, needs compiled kernels."""
 LOADED += ("mimo_v2_flash", "qwen3_moe", "glm4_moe")
-"""SGLang refuses the MiMo toy's RoPE settings. On the other two toys it is off here even unquantized, by a KL of 0.007."""
+"""SGLang refuses the MiMo toy's RoPE settings. On the other two it is off here even unquantized, by a KL of 0.007."""
 
 
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
