@@ -43,9 +43,8 @@ def vllm() -> Parse:
 
 def _sglang_parser() -> argparse.ArgumentParser:
     sys.modules["kernels"] = None  # ours is newer than the engines' transformers can use
-    transformers = import_module("transformers")  # before it could take a stand-in for an installed package
+    import_module("transformers")  # before it could take a stand-in for an installed package
     StandIns("sglang", "sgl_kernel")
-    transformers.AutoImageProcessor = Mock()  # it needs the real torchvision
     parser = argparse.ArgumentParser(allow_abbrev=False)
     import_module("sglang.srt.server_args").ServerArgs.add_cli_args(parser)
     return parser
@@ -64,6 +63,7 @@ def sglang() -> Parse:
 
 
 def ktransformers() -> Parse:
+    sys.modules["sglang.srt.configs.utils"] = Mock()  # it registers image processors, which need torchvision
     parser = _sglang_parser()
 
     def parse(words: list[str]) -> dict:
