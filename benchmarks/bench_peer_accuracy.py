@@ -21,23 +21,17 @@ from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 
 SAME_TENSORS = "--pure --token-embedding-type bf16"
-AFTER_GPTQ = {"start": "gptq", "reobserve_weights": False, "batch_size": 2, "num_epochs": 6}
-AFTER_RTN = AFTER_GPTQ | {"start": "rtn"}
-EXTENDED = {"iters": 200, "enable_alg_ext": True}
+SHORT = {"reobserve_weights": False, "batch_size": 2, "num_epochs": 6, "layers": 4}
 # Tool, settings
 PEERS = {
-    "gptq": ("qad", AFTER_GPTQ | {"num_epochs": 0}),
+    "gptq": ("qad", {"start": "gptq", "num_epochs": 0, "batch_size": 2}),
     "qad-defaults": ("qad", {"start": "rtn", "observer": "memoryless_minmax", "num_epochs": 1}),
-    "qad-rtn-3e-5": ("qad", AFTER_RTN | {"lr": 3e-5}),
-    "qad-rtn-2e-4": ("qad", AFTER_RTN | {"lr": 2e-4, "layers": 4}),
-    "qad-gptq-1e-4": ("qad", AFTER_GPTQ | {"lr": 1e-4}),
-    "qad-gptq-5e-5-jointly": ("qad", AFTER_GPTQ | {"lr": 5e-5, "layers": 4}),
-    "qad-gptq-2e-4-jointly": ("qad", AFTER_GPTQ | {"lr": 2e-4, "layers": 4}),
+    "qad-rtn-3e-5-by-layer": ("qad", SHORT | {"start": "rtn", "lr": 3e-5, "layers": 1}),
+    "qad-rtn-2e-4": ("qad", SHORT | {"start": "rtn", "lr": 2e-4}),
+    "qad-gptq-5e-5": ("qad", SHORT | {"start": "gptq", "lr": 5e-5}),
+    "qad-gptq-2e-4": ("qad", SHORT | {"start": "gptq", "lr": 2e-4}),
     "autoround-defaults": ("autoround", {"iters": 200}),
-    "autoround-extended": ("autoround", EXTENDED),
-    "autoround-jointly": ("autoround", EXTENDED | {"nblocks": 4}),
-    "autoround-lfq": ("autoround", EXTENDED | {"enable_lfq": True}),
-    "autoround-400": ("autoround", EXTENDED | {"iters": 400}),
+    "autoround-extended": ("autoround", {"iters": 200, "enable_alg_ext": True}),
     "q4_k_m": ("llama.cpp", "Q4_K_M"),
     "q4_k": ("llama.cpp", f"{SAME_TENSORS} Q4_K_M"),
     "iq4_nl": ("llama.cpp", f"{SAME_TENSORS} IQ4_NL"),
