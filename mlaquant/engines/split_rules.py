@@ -14,7 +14,7 @@ from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.judge import Verdict, obstacles, verdicts
 from mlaquant.engines.placement import SplitLayout
 from mlaquant.models import Architecture
-from mlaquant.utils.engine_names import ENGINES, KTRANSFORMERS, SERVERS, SGLANG, VLLM
+from mlaquant.utils.engine_names import ENGINES, KTRANSFORMERS, LLAMA_CPP, SERVERS, SGLANG, VLLM
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault, launch_with
 
@@ -88,6 +88,7 @@ class SplitDeployment:
         if not layout.all_experts and self.nodes > 1:
             for engine in (engine for engine in ENGINES if engine not in SERVERS):
                 yield self._fault(engine, "it needs every expert in one folder (use --all-experts)")
+        yield replace(self._fault(LLAMA_CPP, "it was not run on a split", blocks=False), unknown=True)
         if self.has_loads:
             flags = f"--kt-expert-placement-strategy frequency --init-expert-location {self._path(KTRANSFORMERS_LOAD)}"
             yield self._flags(KTRANSFORMERS, flags, "so that --kt-num-gpu-experts takes the busiest")

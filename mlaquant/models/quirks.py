@@ -41,6 +41,10 @@ class Quirks:
     """SGLang can run its attention in several replicas, as an --ep above --tp needs."""
     in_sglang_kt: bool = True
     """KTransformers' fork of SGLang has a class for it."""
+    llama_cpp_converts: bool | None = True
+    """llama.cpp's converter takes its experts in other formats than the release's. None if it was not served."""
+    llama_cpp_drops_mtp: bool = False
+    """That converter leaves out its MTP layer, and fails if that is in NVFP4."""
     transformers_naming: Naming | None = None
     """The names by which transformers matches an ignore list, where they are not the disk's."""
     transformers_maps_experts: bool = True

@@ -1,7 +1,8 @@
 """The engines, as flags and results spell them."""
 
 VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS = "vllm", "sglang", "ktransformers", "transformers"
-ENGINES = (VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS)
+LLAMA_CPP = "llama.cpp"
+ENGINES = (VLLM, SGLANG, KTRANSFORMERS, TRANSFORMERS, LLAMA_CPP)
 """Each has a file in engines/named/."""
 SERVERS = (VLLM, SGLANG)
 ON_SGLANG = (SGLANG, KTRANSFORMERS)

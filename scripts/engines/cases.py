@@ -89,6 +89,7 @@ _CASES = [
     ),
     *(Case(f"{family}-nvfp4", title, DEFAULT, family) for family, title in FAMILIES.items()),
     *(Case(f"{x}-int4-all", title, INT4 | ALL, x) for x, title in FAMILIES.items() if x != "deepseek_v4"),
+    *(Case(f"{x}-nvfp4-all", None, DEFAULT | ALL, x) for x in ("glm4_moe", "qwen3_moe", "granitemoe")),
     Case("swapped-nibbles", None, NVFP4, damage="swap_nibbles"),
     Case("inverted-global-scale", None, NVFP4, damage="invert_global_scales"),
     Case("wrong-ignore-list", None, NVFP4 | ALL, damage="ignore_attention"),

@@ -21,6 +21,7 @@ ENGINES = [
     "vllm",
     "sglang",
     "ktransformers",
+    "llama_cpp",
     "marlin",
 ]
 """Each has a file on_NAME.py, whose `run(cases, outputs)` yields a `Result` for each case that it can try."""

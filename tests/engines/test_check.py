@@ -22,7 +22,7 @@ def assert_as_promised(source, out, **settings):
     quantize(source, out, method="rtn", **settings)
     result = check(out, sample=0)
     assert result.passed and not result.not_checked, result.findings
-    assert result.engines == {engine: verdict.loads for engine, verdict in promised.items()}, result.findings
+    assert result.engines == {engine: x.loads is not False for engine, x in promised.items()}, result.findings
     assert [x.command for x in result.verdicts.values()] == [x.command for x in promised.values()]
     assert not {x.rule for x in result.findings} & {"tensor-unexpected", "kv-scale", "input-scale", "modelopt-configs"}
 
@@ -107,7 +107,7 @@ def test_a_sample_says_what_it_left_out_and_thorough_reads_it(source, monkeypatc
 
 def test_the_manual_lists_every_rule():
     manual = (Path(__file__).parents[2] / "docs/check.md").read_text()
-    assert set(re.findall(r"^\| `([a-z0-9][a-z0-9-]+)` \| [EW]\b", manual, re.MULTILINE)) == set(RULES)
+    assert set(re.findall(r"^\| `([a-z0-9][a-z0-9.-]+)` \| [EW]\b", manual, re.MULTILINE)) == set(RULES)
 
 
 def test_as_many_tensors_as_deepseek_v3_take_seconds(toy, tmp_path):

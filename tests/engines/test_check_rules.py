@@ -323,6 +323,7 @@ CASES = [
     on("sglang", "mtp-quantized", L2, "mtp"),
     on("ktransformers", "ktransformers", "quantization_config", "ct"),
     on("transformers", "transformers", "quant_method", "modelopt"),
+    on("llama.cpp", "llama.cpp", "_proj", "kv_b"),
 ]
 
 
@@ -392,8 +393,8 @@ def test_all_faults_are_reported_and_repeats_are_folded(base, tmp_path, run):
 
 
 def test_the_engine_decides_between_a_warning_and_an_error(base, run):
-    flags = ["check", base("kv_b"), "--sample", 0]
-    assert run(*flags).json["engines"] == {"vllm": True, "sglang": False, "ktransformers": False, "transformers": False}
+    flags, others = ["check", base("kv_b"), "--sample", 0], ["sglang", "ktransformers", "transformers", "llama.cpp"]
+    assert run(*flags).json["engines"] == {"vllm": True} | dict.fromkeys(others, False)
     assert run(*flags, "--engine", "VLLM").json["findings"] == []
     assert run(*flags, "--engine", "vllm", "--engine", "sglang", code=1).json["errors"] == 1
 
@@ -409,7 +410,7 @@ def test_a_split_passes_whole_and_by_rank_but_not_without_its_manifest(base, tmp
 
 def test_check_and_split_agree_on_which_engines_load_a_placement(base, tmp_path):
     made = split(base("int4"), tmp_path / "parts", ranks=2, ranks_per_node=1, placement="round-robin")
-    loads = {engine: launch.loads for engine, launch in made.engines.items()}
+    loads = {engine: launch.loads is not False for engine, launch in made.engines.items()}
     result = check(made.output, sample=0)
     assert result.passed and result.engines == loads and loads["sglang"] and not loads["vllm"]
     assert not check(tmp_path / "parts" / "rank-01", engine="vllm", sample=0).passed

@@ -102,7 +102,7 @@ def test_a_folder_is_not_credited_to_its_own_base_model(carded, out):
     mlaquant.quantize(carded, out, method="rtn", format="int4")
     metadata = metadata_of(out)
     assert "base_model" not in metadata and metadata["library_name"] == "transformers"
-    assert list(commands_of(out)) == ["vLLM", "SGLang", "KTransformers", "transformers"]
+    assert list(commands_of(out)) == ["vLLM", "SGLang", "KTransformers", "transformers", "llama.cpp"]
     assert "RAWINT4" in commands_of(out)["KTransformers"]
 
 
@@ -112,6 +112,7 @@ def test_only_engines_that_load_it_get_a_command_with_the_flags_that_they_need(s
     result = mlaquant.quantize(source, out, method="rtn", tp=2, ep=2, layout="modelopt")
     commands = commands_of(out)
     assert {name.lower() for name in commands} == {name for name, x in result.engines.items() if x.loads}
+    assert commands.pop("llama.cpp")[-1] == "model.gguf"
     assert "transformers" not in commands and all(x[-1] == "--trust-remote-code" for x in commands.values())
     assert " ".join(commands["vLLM"][:-1]) == "vllm serve $MODEL --tensor-parallel-size 2 --enable-expert-parallel"
     assert " ".join(commands["SGLang"][:-1]).endswith("--tp-size 2 --ep-size 2 --moe-runner-backend marlin")

@@ -87,7 +87,7 @@ def test_check_passes_the_release_and_the_output(made, name):
 def test_other_settings_declare_what_they_wrote(made, name, settings):
     source, folder, result = made(name, **settings)
     verdicts = check(folder, sample=0).engines
-    assert verdicts == {engine: verdict.loads for engine, verdict in result.engines.items()}
+    assert verdicts == {engine: verdict.loads is not False for engine, verdict in result.engines.items()}
     assert {rule for rule, _ in errors_of(folder, engine=["vllm", "sglang"])} <= {"family-class", "moe-kernel"}
     assert verdicts["sglang"] == (name != "deepseek_v4" and (name, settings["format"]) != ("kimi_k3", "int4"))
     before, after = plain_tensors(source), plain_tensors(folder)

@@ -10,6 +10,7 @@ from mlaquant.models.config import Config
 from mlaquant.models.family import Family
 from mlaquant.models.linears import MLA, MLPS
 from mlaquant.models.parsers import Parser
+from mlaquant.models.quirks import Quirks
 from mlaquant.models.rewrites import Rewrite
 from mlaquant.utils.engine_names import ON_SGLANG, SERVING, VLLM
 from mlaquant.utils.faults import Fault, launch_with
@@ -87,6 +88,7 @@ V3 = Deepseek(
     has_draft_class=True,
     tool_parsers=_TOOLS,
     reasoning_parsers=_REASONING,
+    quirks=Quirks(llama_cpp_drops_mtp=True),
 )
 
 _V32_NOTES = (
@@ -102,6 +104,7 @@ FAMILIES = {
         title="DeepSeek V2",
         routing={"scoring_func": "softmax"},
         has_draft_class=False,
+        quirks=Quirks(llama_cpp_converts=None),
         engine_count_keys=V3.expert_count_keys,
         why_no_rewrite="it routes by softmax, and transformers' V3 always routes by sigmoid and a bias",
     ),
@@ -112,6 +115,7 @@ FAMILIES = {
         tool_parsers=(_V31_TOOLS, Parser(DEEPSEEK_TOKENIZER, "deepseek_v32", "deepseekv32")),
         reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v3", "deepseek-v3"),),
         engine_count_keys=V3.expert_count_keys,
+        quirks=Quirks(),
         rewrites={"deepseek_v3": Rewrite("deepseek_v32", sparse=True, notes=_V32_NOTES)},
     ),
 }

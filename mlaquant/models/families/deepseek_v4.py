@@ -187,6 +187,7 @@ FAMILIES = {
             experts_beside_fp8=True,
             expert_dtype="fp4",
             own_kv_cache=True,
+            llama_cpp_converts=False,
             need_release_keys=ON_SGLANG,
             # It calls the blocks `self_attn` and `mlp`, as in every family.
             sglang_naming=Naming(local={f"self_attn.{x}": f"self_attn.{disk}" for x, disk in _ATTENTION.items()}),

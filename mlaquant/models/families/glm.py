@@ -46,6 +46,7 @@ FAMILIES = {
         V3,
         title="GLM-5",
         mtp_has_head=False,
+        quirks=Quirks(),
         engine_count_keys=V3.expert_count_keys,
         why_no_rewrite="transformers rotates GLM-5's indexer by another RoPE than V3.2's, and vLLM keeps its router in "
         "FP32 only under its own model_type",

@@ -84,7 +84,13 @@ _LINEAR = KimiLinear(
     native_attention=False,
     moves_experts=(),
     tool_parsers=KIMI_TOOLS,
-    quirks=Quirks(fuses_attention=True, sglang_naming=Naming(), sglang_unnamed_shared=True, sglang_attention_dp=False),
+    quirks=Quirks(
+        fuses_attention=True,
+        sglang_naming=Naming(),
+        sglang_unnamed_shared=True,
+        llama_cpp_converts=None,
+        sglang_attention_dp=False,
+    ),
     why_no_rewrite="most of its layers use linear attention, which DeepSeek's code does not have",
 )
 
@@ -110,6 +116,12 @@ FAMILIES = {
         moves_experts=(SGLANG,),  # vLLM does only with its MegaMoE backend
         tool_parsers=_K3_PARSERS,
         reasoning_parsers=_K3_PARSERS,
-        quirks=Quirks(fuses_attention=True, sglang_naming=Naming(), sglang_maps_gate_up=True, needs_modelopt=True),
+        quirks=Quirks(
+            fuses_attention=True,
+            sglang_naming=Naming(),
+            sglang_maps_gate_up=True,
+            llama_cpp_converts=None,
+            needs_modelopt=True,
+        ),
     ),
 }

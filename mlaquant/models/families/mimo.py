@@ -107,6 +107,6 @@ FAMILIES = {
         counts_dense_layers=False,
         tool_parsers=(Parser(("<function=",), "mimo", "mimo"),),
         reasoning_parsers=(_REASONING,),
-        quirks=Quirks(sglang_maps_gate_up=True),
+        quirks=Quirks(sglang_maps_gate_up=True, llama_cpp_converts=None),
     ),
 }

@@ -71,7 +71,7 @@ _TEXT = Qwen35(
     has_draft_class=True,
     tool_parsers=_TOOLS,
     reasoning_parsers=_REASONING,
-    quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, in_sglang_kt=False),
+    quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, in_sglang_kt=False, llama_cpp_converts=None),
 )
 
 FAMILIES = {
@@ -93,7 +93,9 @@ FAMILIES = {
         respellings={r"^model\.(language_model\.)+(?=visual\.|language_model\.)": "model."},
         build_as="qwen3_5_moe_text",
         text_model="qwen3_5_moe_text",
-        quirks=Quirks(fuses_attention=True, vllm_moves="model.language_model.", sglang_maps_gate_up=True),
+        quirks=Quirks(
+            fuses_attention=True, vllm_moves="model.language_model.", sglang_maps_gate_up=True, llama_cpp_converts=None
+        ),
     ),
     "qwen3_5_moe_text": _TEXT,
 }
