@@ -57,7 +57,7 @@ def sized(toy, tmp_path):
         ("granitemoe", {"ep": 2}, {"vllm"}),
         ("granitemoe", {"tp": 2, "eplb": True}, set()),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_verdicts(toy, family, settings, loading):
     engines = verdicts(toy(family), **settings)
