@@ -23,6 +23,7 @@ ENGINES = [
     "ktransformers",
     "llama_cpp",
     "marlin",
+    "commands",
 ]
 """Each has a file on_NAME.py, whose `run(cases, outputs)` yields a `Result` for each case that it can try."""
 
