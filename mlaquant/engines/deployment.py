@@ -18,6 +18,8 @@ class Deployment:
     quantized: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Module name to (outputs, inputs). Expert 0 may stand for its layer."""
     in_fp8: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    other_formats: bool = False
+    """Whether some matrices are packed in a way that neither of those two holds, such as MXFP4."""
     plain_experts: tuple[str, ...] = ()
     """The `....experts` modules of the decoder that stay unquantized."""
     mixed_experts: bool = False

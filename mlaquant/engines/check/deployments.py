@@ -21,7 +21,7 @@ def deployments(
     declared = quantization.by_engine.get(VLLM)
     layout = MODELOPT if declared and declared.method == MODELOPT else COMPRESSED_TENSORS
     schemes: dict[Scheme, dict[str, tuple[int, ...]]] = defaultdict(dict)
-    in_fp8, plain_experts = {}, []
+    in_fp8, plain_experts, other_formats = {}, [], False
     by_channel = bool(declared and any(x.group == "channel" and x.format.bits == 4 for x in declared.targets.values()))
     for name, unit in model.units.items():
         experts = unit[0].role is Role.EXPERT
@@ -29,12 +29,12 @@ def deployments(
             if not isinstance(weight := module.weight, Packed):
                 if experts and not architecture.mtp_prefix(name):
                     plain_experts.append(name)
-            elif weight.is_four_bit:
-                if not weight.format.options:  # only releases have it, as the engines' own classes expect it
-                    continue
+            elif weight.is_four_bit and weight.format.options:
                 schemes[_scheme(module, weight, by_channel and weight.scales.shape[1] == 1)][module.name] = weight.shape
-            elif layout == MODELOPT or weight.has_blocks:
+            elif not weight.is_four_bit and (layout == MODELOPT or weight.has_blocks):
                 in_fp8[module.name] = weight.shape
+            else:  # as in releases, which the engines' own classes expect
+                other_formats = True
     if declared and declared.experts:  # V4's draft layer is built as released
         in_fp8 = {name: shape for name, shape in in_fp8.items() if not architecture.mtp_prefix(name)}
     routed = {name: unit[0] for name, unit in model.units.items() if unit[0].role is Role.EXPERT}
@@ -45,6 +45,7 @@ def deployments(
         architecture=architecture,
         scheme=BF16.scheme(layout),
         in_fp8=in_fp8,
+        other_formats=other_formats,
         plain_experts=tuple(dict.fromkeys(plain_experts)) if schemes else (),
         mixed_experts=len({x.storage for name, x in routed.items() if not architecture.mtp_prefix(name)}) > 1,
         kv_cache=bool(declared and declared.kv_cache),

@@ -23,7 +23,7 @@ _OTHER = "use another engine"
 
 def _faults(d: Deployment) -> Iterator[Fault]:
     family, format = d.architecture.family, d.scheme.format
-    if format not in (NVFP4, INT4) and (d.quantized or d.in_fp8):
+    if d.other_formats or (format not in (NVFP4, INT4) and (d.quantized or d.in_fp8)):
         yield _not_run("quantization_config", "this format")
     elif family.quirks.llama_cpp_converts is False:
         problem = f"its converter takes the experts of {family.title} only in their release's format"
@@ -56,6 +56,8 @@ def _nvfp4_faults(d: Deployment) -> Iterator[Fault]:
         yield Fault(LLAMA_CPP, drafts[0], problem, "keep the MTP layer in BF16")
     elif drafts:
         yield _not_run(drafts[0], "this family's MTP layer in NVFP4")
+    if d.scheme.static_inputs and d.scheme.layout != MODELOPT:
+        yield _not_run("quantization_config", "W4A4 in the compressed-tensors layout")
     if d.in_fp8 and d.scheme.layout == MODELOPT:
         problem = "its converter fails on FP8 beside NVFP4 in the modelopt layout (drop --rest fp8)"
         yield Fault(LLAMA_CPP, next(iter(d.in_fp8)), problem, "use the compressed-tensors layout")
