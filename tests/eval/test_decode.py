@@ -96,7 +96,7 @@ def test_flags_reach_the_runtime_and_lost_acceptance_is_named(pair, source, monk
     done = run("validate", other, "--reference", source, "--seq-len", 8, "--decode-tokens", 1, *flags)
     options = RuntimeConfig(draft="mtp", draft_tokens=3, context_parallel=2, gpu_experts=0, batch_size=5)
     assert opened == [(source, options), (other, options)]
-    assert "acceptance 80.0% -> 0.0%" in done.err and "accepts 0%" in done.json["warnings"][0]
+    assert "acceptance 80.0% -> 0.0%" in done.err and "accepts 0%" in done.json["warnings"][-1]
 
 
 def test_prompts_leave_room_in_the_context(pair, source, text, monkeypatch):

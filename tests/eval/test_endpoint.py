@@ -52,10 +52,11 @@ def test_the_file_holds_what_transformers_computes(pair):
         prompt = passage["prompt"]
         for name in ("reference", "checkpoint"):
             model, answer = getattr(pair, name), passage[name]
-            top = logits_along(model, prompt, passage["reference"]["tokens"]).log_softmax(-1).topk(20)
+            expected = logits_along(model, prompt, passage["reference"]["tokens"]).log_softmax(-1)
             assert answer["tokens"] == greedy(model, prompt, 5)
-            assert [step["tokens"] for step in answer["top"]] == top.indices.tolist()
-            assert torch.allclose(torch.tensor([step["logprobs"] for step in answer["top"]]), top.values, atol=1e-4)
+            tokens, logprobs = (torch.tensor([step[key] for step in answer["top"]]) for key in ("tokens", "logprobs"))
+            assert torch.allclose(logprobs, expected.topk(20).values, atol=1e-4)
+            assert torch.allclose(logprobs, expected.gather(1, tokens), atol=1e-4)  # near ties may come in any order
 
 
 @pytest.mark.parametrize("no_ids", [None, "top", "all"])

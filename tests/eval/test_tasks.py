@@ -338,7 +338,7 @@ def test_chat_templates_thoughts_and_limits(source, tmp_path, monkeypatch):
     assert model.limits == [12, 256, 256, 512 - 504]
     (report,) = result.tasks
     assert [flip.place for flip in report.flips] == ["line 1", "line 2"] and report.reference_cut_off == 1
-    assert "--task-max-tokens" in result.warnings[0]
+    assert any("--task-max-tokens" in warning for warning in result.warnings)
 
 
 def test_through_the_runtime(toy, out, tmp_path):

@@ -32,6 +32,6 @@ def lost_share(reference: Tensor, first_states: Tensor) -> float:
 def advice(share: float, layer: int) -> str:
     return (
         f"{share:.1%} of first tokens no longer become an attention sink in layer {layer}, so a text that starts with "
-        "one of them can collapse. Use --method guided, or keep the layers up to there out of 4 bits: "
-        f"--exclude 'model.layers.[0-{min(layer, 9)}].self_attn', --rest fp8 or --scope experts"
+        "one of them can collapse. Use --method guided with enough text, or keep the layers up to there out of 4 "
+        f"bits: --exclude 'model.layers.[0-{min(layer, 9)}].self_attn', --rest fp8 or --scope experts"
     )
