@@ -95,7 +95,7 @@ def test_a_linear_computes_what_modelopts_own_does(made, name):
 def test_modelopts_mxfp4_is_measured_but_no_server_is_said_to_load_it(made):
     folder, _ = made("MXFP4_DEFAULT_CFG")
     result = check(folder, sample=0)
-    assert result.passed and not any(result.engines.values())
+    assert result.passed and not any(verdict.loads for verdict in result.verdicts.values())
     assert rounding_of(folder).rule(f"{EXPERT}up_proj") == Rule("mxfp4", group=32)
 
 
