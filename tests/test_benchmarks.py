@@ -199,7 +199,7 @@ def test_every_benchmark_has_its_test():
     assert names and all(any(test.startswith(name) for test in globals()) for name in names)
 
 
-@pytest.mark.parametrize("name", ["engines", "families", "placement", "renames", "runtime"])
+@pytest.mark.parametrize("name", ["placement", "renames", "runtime"])
 def test_a_script_that_needs_an_engine_or_a_real_model_starts(python, name):
     done = subprocess.run([python, ROOT / f"scripts/check_{name}.py", "--help"], **PIPES)
     assert done.returncode == 0 and done.stdout.startswith("usage:"), done.stderr

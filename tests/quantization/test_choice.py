@@ -19,8 +19,8 @@ from mlaquant.quantization.calibrated import Calibrated
 from mlaquant.quantization.cost import needs
 from mlaquant.utils import devices
 from mlaquant.utils.retry import TransientError
-from tests.estimate.test_plan import V3
 from tests.helpers.interrupting import interrupt
+from tests.helpers.real_sizes import V3
 from tests.helpers.toys import editing, files_of, json_of, shards_of
 
 SHIPPED = choice.Chooser._reason_to_calibrate

@@ -117,7 +117,7 @@ def test_activations_and_the_cache_are_rounded_as_declared(toy, out, data, famil
 
 
 def test_unequal_global_scales_are_fused_as_engines_fuse_them(toy, tmp_path):
-    made = case(toy("deepseek_v2"), layout="modelopt")
+    made = case(toy("deepseek_v2"), layout="modelopt", scope="mlp")
     changed = shutil.copytree(made.folder, tmp_path / "changed")
     with editing(changed) as tensors:
         tensors["model.layers.1.mlp.experts.0.up_proj.weight_scale_2"] *= 10

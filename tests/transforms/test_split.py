@@ -427,7 +427,7 @@ def test_quantize_renames_and_splits_afterwards(toy, out, run, data):
     [
         ("--rename-to deepseek_v3", "MLA"),
         ("--ranks 3 --engine sglang", "--redundant 2"),
-        ("--ranks 2 --placement balanced", "measured load"),
+        ("--ranks 2 --placement balanced --calibration none", "measured load"),
         ("--redundant 2", "need --ranks"),
     ],
 )

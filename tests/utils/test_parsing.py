@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import shlex
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -297,7 +298,9 @@ def test_names_stay_text_in_messages_and_commands(job, source, tmp_path, out, ru
     odd = "$(touch x); `y` 'z' \x1b[31m"
     done = run("split", shutil.copytree(job[1][0] / "out", tmp_path / odd), tmp_path / f"{odd}2", "--ranks", 2)
     commands = re.findall(r'"command": (".*?[^\\]")', json.dumps(done.json))
-    assert commands and not any("touch" in command for command in commands)
+    node = str(tmp_path / f"{odd}2" / "node-00")
+    assert commands and all(node in shlex.split(json.loads(command)) for command in commands)
+    assert not [path for path in Path(node).parent.rglob("*") if path.is_file() and b"touch x" in path.read_bytes()]
     with editing_json(source / INDEX) as index:
         index["weight_map"]["lm_head.weight"] = odd
     refused = run("quantize", source, out, code=2)
