@@ -62,7 +62,7 @@ def sized(toy, tmp_path):
 def test_verdicts(toy, family, settings, loading):
     engines = verdicts(toy(family), **settings)
     assert {engine for engine in ALL if engines[engine].loads} == loading
-    assert all(bool(x.command) == x.loads == (not x.problems) for x in engines.values())
+    assert all(bool(x.command) == (x.loads is not False) == (not x.problems) for x in engines.values())
 
 
 def test_sglang_divides_an_expert_by_tp_over_ep(sized):

@@ -23,13 +23,15 @@ _OTHER = "use another engine"
 
 def _faults(d: Deployment) -> Iterator[Fault]:
     family, format = d.architecture.family, d.scheme.format
-    if d.other_formats or (format not in (NVFP4, INT4) and (d.quantized or d.in_fp8)):
+    if format not in (NVFP4, INT4) and (d.quantized or d.in_fp8 or d.other_formats):
         yield _not_run("quantization_config", "this format")
     elif family.quirks.llama_cpp_converts is False:
         problem = f"its converter takes the experts of {family.title} only in their release's format"
         yield Fault(LLAMA_CPP, "model_type", problem, "convert the release")
     elif family.quirks.llama_cpp_converts is None:
         yield _not_run("model_type", family.title)
+    elif d.other_formats:
+        yield _not_run("quantization_config", "this mix of formats")
     elif family.is_mla and not d.architecture.config.get("q_lora_rank"):
         yield _not_run("q_lora_rank", "MLA without q_lora_rank, which it knows only in some released sizes")
     elif d.quantized:
