@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from mlaquant import quantize
-from mlaquant.algorithms import calibrated, cholesky, hessian, products, solver
+from mlaquant.algorithms import calibrated, hessian, solver
 from mlaquant.calibrate import passes, tokens
 from mlaquant.formats import int4, nvfp4
 
@@ -55,7 +55,6 @@ WITHOUT = {
     "logit-probe": [(passes, "logit_probe", sampled_labels)],
     "router-probe": [(calibrated, "ROUTER_PROBE", 0)],
     "probes": [(passes, "logit_probe", sampled_labels), (calibrated, "ROUTER_PROBE", 0)],
-    "float32-feedback": [(x, "OPERANDS", {"cpu": torch.float16}) for x in (products, cholesky)],
     "first_token_samples": [(tokens, "FIRST_TOKEN_SHARE", 0)],
 }
 
