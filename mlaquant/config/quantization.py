@@ -11,6 +11,7 @@ from mlaquant.config.target import TargetConfig
 from mlaquant.formats.base import Format
 from mlaquant.formats.registry import REST_FORMATS, format_options, group_size_options, named_scheme
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
+from mlaquant.models import Family
 from mlaquant.models.described import clean_description
 from mlaquant.utils.engine_names import SGLANG
 from mlaquant.utils.errors import InputError
@@ -57,7 +58,7 @@ class QuantizationConfig(TargetConfig):
         choices=tuple(REST_FORMATS),
     )
     kv_cache: str | None = option(
-        Section.OUTPUT, "Write scales for a KV cache of this type, from calibration.", choices=("fp8",)
+        Section.OUTPUT, "Declare a KV cache of this type. Without MLA, its scales need calibration.", choices=("fp8",)
     )
     quantize_mtp: bool = option(Section.OUTPUT, "Treat MTP layers like the other layers.", default=False)
     method: str | None = option(
@@ -116,10 +117,13 @@ class QuantizationConfig(TargetConfig):
     def format_given(self) -> bool:
         return not isinstance(self.format, Default)
 
-    @property
-    def measures_ranges(self) -> bool:
+    def scales_cache(self, family: Family) -> bool:
+        """MLA gets no scales, so engines use 1. vLLM would drop them, and SGLang would apply them only on reading."""
+        return bool(self.kv_cache) and not family.is_mla and not family.quirks.own_kv_cache
+
+    def measures_ranges(self, family: Family) -> bool:
         """Whether the output has scales that come from the data, whatever becomes of the weights."""
-        return any(scheme.static_inputs for scheme in (self.scheme, self.rest_scheme) if scheme) or bool(self.kv_cache)
+        return any(x.static_inputs for x in (self.scheme, self.rest_scheme) if x) or self.scales_cache(family)
 
     @property
     def scheme(self) -> Scheme:

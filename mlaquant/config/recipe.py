@@ -11,6 +11,7 @@ from mlaquant.config.options import Section, flag_of, option, reject_unknown, re
 from mlaquant.config.push import PushConfig, RepositoryConfig
 from mlaquant.config.quantization import SOLVERS, QuantizationConfig
 from mlaquant.config.target import TargetConfig
+from mlaquant.models import Family
 from mlaquant.utils.errors import InputError
 
 _TURN_ON_VALIDATION = ("gates", "eval_text", "smoke_test", "decode", "tasks", "draft", "report", "junit", "summary")
@@ -148,26 +149,25 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
         """Whether the model may write its own text where no data is given. Naming a method without data forbids it."""
         return self.method in (None, *SOLVERS)
 
-    @property
-    def data_needs(self) -> dict[str, str]:
-        """The settings that cannot do without calibration, each with the way to drop it."""
+    def data_needs(self, family: Family | None) -> dict[str, str]:
+        """The settings that cannot do without calibration, each with the way to drop it. None is for any family."""
         scheme, rest = self.scheme, self.rest_scheme
         weight_only = f"use --format {scheme.format.options[0]}, which quantizes only the weights"
         needs = [
             (self.method in SOLVERS, f"--method {self.method}", "drop it"),
             (scheme.static_inputs, f"--format {self.format}", weight_only),
-            (bool(self.kv_cache), "--kv-cache", "drop it"),
+            (bool(family and self.scales_cache(family)), "--kv-cache", "drop it"),
             (bool(rest and rest.static_inputs), f"--rest {self.rest} in the {scheme.layout} layout", "drop --layout"),
         ]
         return {flag: way_out for is_given, flag, way_out in needs if is_given}
 
-    def require_data(self) -> None:
+    def require_data(self, family: Family | None) -> None:
         """Refuse settings that need calibration data and can get none. A recipe file may leave the data to a flag."""
         if self.calibration:
             if self.self_text and not self.self_calibrates:
                 raise InputError("--self-text is for --calibration self. Add that to the data, or drop the flag.")
             return
-        needs = {} if self.allows_data else self.data_needs
+        needs = {} if self.allows_data else self.data_needs(family)
         for key in ("column",) if self.allows_data else _OF_DATA:
             if getattr(self, key):
                 has_twin = self.validates and key != "self_text"

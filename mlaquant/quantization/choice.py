@@ -66,15 +66,15 @@ class Chooser:
     require_disk: Callable[[Work, Needs], None] = lambda *_: None
 
     def choose(self) -> Choice:
-        recipe = self.recipe
-        recipe.require_data()
+        recipe, family = self.recipe, self.sample.source.architecture.family
+        recipe.require_data(family)
         if recipe.self_calibrates:
             return self._own_text("")
         if recipe.calibration:
             return self._given_data()
         if not recipe.allows_data:
             return Choice("")
-        if flags := [*recipe.data_needs, *(["--placement balanced"] if self.needs_load else [])]:
+        if flags := [*recipe.data_needs(family), *(["--placement balanced"] if self.needs_load else [])]:
             return self._own_text(f"{flags[0]} needs data, and none is given.")
         return self._default()
 
@@ -120,7 +120,7 @@ class Chooser:
         return "That is the default on a GPU." if self.machine.kind in SELF_BY_DEFAULT else None
 
     def _search(self, reason: str) -> Choice:
-        replace(self.recipe, method="search").require_data()
+        replace(self.recipe, method="search").require_data(self.sample.source.architecture.family)
         return Choice(reason)
 
     def _offer(self) -> str:

@@ -58,7 +58,7 @@ def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
     """Open a source, after refusing what its config and index rule out, since a download may take hours."""
     recipe = recipe or Recipe()
     config, architecture = read_config(location, recipe.family)
-    if recipe.calibration or recipe.data_needs:
+    if recipe.calibration or recipe.data_needs(architecture.family):
         architecture.family.require_runnable()
     if location.repo and not recipe.format_given and (four_bits := sources.declared_four_bits(config)):
         location.fetch(only=INDEX)
@@ -113,7 +113,7 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     quantized = [x for x in steps if isinstance(x, Quantize | Copy) and _is_selected(x.scheme)]
     rounded = [(matrix, x.scheme) for x in quantized if type(x) is Quantize for matrix in x.matrices.values()]
     if not rounded:
-        recipe, idle = sources.without_idle_data(recipe, needs_load)
+        recipe, idle = sources.without_idle_data(recipe, needs_load or recipe.measures_ranges(architecture.family))
         warnings += idle
     warnings += sources.source_warnings(source, rounded)
 
@@ -167,12 +167,12 @@ def _cached_layers(source: Checkpoint, assignment: Assignment, recipe: Recipe) -
         raise InputError(
             f"--quantize-mtp finds nothing to quantize in an MTP layer of {source.location.name}. Drop it."
         )
-    if not recipe.kv_cache:
-        return []
-    if architecture.family.quirks.own_kv_cache:
+    if recipe.kv_cache and architecture.family.quirks.own_kv_cache:
         raise InputError(
             f"{architecture.family.title}'s cache has an FP8 format of its own, which takes no scales. Drop --kv-cache."
         )
+    if not recipe.scales_cache(architecture.family):
+        return []
     return [*architecture.cached_layers, *(layer for layer in drafts if layer is not None)]
 
 

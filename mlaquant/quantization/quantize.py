@@ -100,6 +100,7 @@ class _Job:
         if earlier and earlier.recipe.get("layout") == MODELOPT:  # an output keeps its layout, unless one is named
             self._recipe = self._recipe.preferring_modelopt()
         self._source_config, architecture = read_config(location, self._recipe.family)
+        self._recipe.require_data(architecture.family)
         if self._config.rename_to is None:
             require_sound_config(architecture, location.name, self._recipe)
         else:  # the rewrite mends some faults
@@ -110,7 +111,7 @@ class _Job:
         self._on_rank_0(
             lambda: self._validate.require_source(location, architecture, streamed) if self._validate else None
         )
-        if self._recipe.calibration or self._recipe.data_needs:
+        if self._recipe.calibration or self._recipe.data_needs(architecture.family):
             work_folder(self._folder, self._config.work_dir, location.folder)
 
     def plan(self, location: Location, progress: Progress) -> Plan:
@@ -221,7 +222,7 @@ def _recipe(given: Recipe | File | None, settings: dict[str, Any]) -> Recipe:
     """The recipe with the settings in place, if its data and libraries are there."""
     recipe = resolve_recipe(given).override(settings).without_none()
     recipe.require_steps(settings)
-    recipe.require_data()
+    recipe.require_data(None)
     if recipe.calibration:
         from mlaquant.data.sources import find_source
 

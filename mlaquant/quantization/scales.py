@@ -28,8 +28,7 @@ def scale_steps(assignment: Assignment, cached: Iterable[int]) -> list[Scales]:
             add(f"{module}.input_scale", (), scale)
         else:
             add(f"{module}.input_global_scale", reciprocal_shape(module), scale)
-    # MLA gets none, so engines use 1. vLLM would drop them, and SGLang would apply them only on reading the cache.
-    for layer in () if architecture.family.is_mla else cached:
+    for layer in cached:
         attention = f"{layer_prefix(layer)}self_attn"
         for part in "kv":
             scale = Scale(f"{attention}.{part}", FP8)

@@ -47,13 +47,13 @@ def first_four_bit(source: Checkpoint) -> Packed | None:
     return next((x for x in source.weights.values() if isinstance(x, Packed) and x.is_four_bit), None)
 
 
-def without_idle_data(recipe: Recipe, needs_load: bool) -> tuple[Recipe, list[str]]:
-    """The recipe for a job in which no weight is rounded, and a warning if it had calibration data."""
+def without_idle_data(recipe: Recipe, measures: bool) -> tuple[Recipe, list[str]]:
+    """The recipe for a job that rounds no weight, and a warning if it had data, which stays only if it `measures`."""
     if not recipe.calibration:
         return recipe, []
     plain = replace(recipe, method="search") if recipe.chosen_method in SOLVERS else recipe
     note = "The source's 4-bit weights are carried over as they are, so calibration has nothing to do"
-    if recipe.measures_ranges or needs_load:
+    if measures:
         return plain, [f"{note} for them; the data only measures activations"]
     return plain.without_data(), [f"{note}, and is skipped"]
 

@@ -212,7 +212,6 @@ def test_nan_is_an_error_that_names_its_place(source, tmp_path, out, data, metho
     [
         (["--method", "gptq", "--calibration", "none"], "--method gptq needs calibration data"),
         (["--format", "nvfp4", "--calibration", "none"], "nvfp4a16"),
-        (["--kv-cache", "fp8", "--method", "search"], "--kv-cache needs"),
         (["--samples", 4], "--samples needs"),
         (["--rest", "fp8", "--layout", "modelopt", "--method", "rtn"], "drop --layout"),
         (["--max-memory", "lots"], "such as 24GiB"),

@@ -173,7 +173,7 @@ def test_deepseek_v3_at_full_size(bare):
     assert counts == pytest.approx((671e9, 37e9, 14e9), abs=0.6e9)
     assert planned.quantized_matrices == 58 * 256 * 3 and planned.seq_len == SEQ_LEN
     assert planned.quantized[0].output_bytes == 58 * 256 * 3 * (7168 * 2048 * 9 // 16 + 4)
-    assert "quantize needs --calibration" in plan(bare(V3), method="rtn", kv_cache="fp8").warnings[0]
+    assert "quantize needs --calibration" in plan(bare(V3), method="rtn", format="nvfp4").warnings[0]
 
     needs, streaming = planned.needs, planned.streaming
     assert 1 < needs.work_bytes / (61 * 128 * 2048 * 7168 * 2) < 1.25  # each layer's input, and the first-token samples

@@ -81,7 +81,7 @@ def free_disk(monkeypatch, size):
         ("cpu", {"recipe": "int4-smallest"}, "guided", True, "INT4 attention"),
         ("cpu", {"format": "int4", "include": "*o_proj"}, "guided", True, "INT4 attention"),
         ("cpu", {"format": "nvfp4"}, "guided", True, "--format nvfp4 needs data"),
-        ("cpu", {"kv_cache": "fp8"}, "guided", True, "--kv-cache needs data"),
+        ("cpu", {"kv_cache": "fp8"}, "search", False, "default on a CPU"),
         ("cpu", {"rest": "fp8", "layout": "modelopt"}, "guided", True, "--rest fp8"),
         ("cpu", {"method": "gptq"}, "gptq", True, "--method gptq needs data"),
         ("cuda", {"calibration": "none"}, "search", False, ""),
@@ -163,7 +163,6 @@ def test_none_is_no_file_and_turns_off_a_recipes_data(toy, out, made, tmp_path, 
         ({"calibration": ["none", "self"]}, "cannot be mixed"),
         ({"calibration": "none", "method": "gptq"}, "--method gptq needs calibration data"),
         ({"calibration": "none", "format": "nvfp4"}, "Give --calibration self or a file, or use --format nvfp4a16"),
-        ({"method": "rtn", "kv_cache": "fp8"}, "--kv-cache needs"),
         ({"method": "rtn", "ranks": 2, "placement": "balanced"}, "needs measured load"),
         ({"samples": 4}, "--samples needs"),
         ({"self_text": "streamed"}, "--self-text needs"),
@@ -175,6 +174,16 @@ def test_settings_that_rule_out_what_they_need(toy, out, settings, words):
     with pytest.raises(InputError, match=words):
         quantize(toy(), out, **settings, **CPU)
     assert not out.exists()
+
+
+def test_an_fp8_cache_needs_data_only_where_it_gets_scales(toy, release, out, data):
+    assert "--kv-cache needs data" in plan(toy("qwen3_moe"), kv_cache="fp8", **CPU).method_reason
+    with pytest.raises(InputError, match="--kv-cache needs"):
+        quantize(toy("qwen3_moe"), out, method="rtn", kv_cache="fp8", **CPU)
+    assert quantize(toy(), out, method="rtn", kv_cache="fp8", **CPU).calibration is None
+    assert json_of(out / "config.json")["quantization_config"]["kv_cache_scheme"]["num_bits"] == 8
+    carried = plan(release("kimi_k25"), format="int4", kv_cache="fp8", **data, **CPU)
+    assert carried.samples is None and any("is skipped" in warning for warning in carried.warnings)
 
 
 def test_settings_that_need_data_get_it(toy, out):
