@@ -21,7 +21,7 @@ SUMS_DTYPE = {"cpu": "F64", "cuda": "BF16"}
 """Of the sum over a token's experts. In float64 their order leaves no mark. A GPU sums as transformers does."""
 
 _FEWEST_EXPERT_TOKENS = 256
-_IN_LAYER = frozenset({"routed", "grad_outputs", "sums"})
+_IN_LAYER = frozenset({"routed", "grad_outputs", "sums", "outputs"})
 
 Shape = tuple[int, int]
 
@@ -88,19 +88,26 @@ class Sizes:
         return cls(source.architecture, vocabulary, *_outside_experts(source), solved, width)
 
 
+def adds_experts(architecture: Architecture, width: int) -> bool:
+    """Whether rows of this width are the hidden state, to which a layer just adds its routed experts' output."""
+    return architecture.family.adds_experts and width == architecture.hidden
+
+
 def buffer_bytes(sizes: Sizes, tokens: int, guided: bool, ranks: int = 1, device: str = "cuda") -> dict[str, int]:
     """The size of each of a rank's activation buffers, in the order of their claim to the device.
 
     Every chunk of experts goes through their inputs, their gradient and a sum, for all ranks' tokens.
     The hidden state is read once a layer. A spare copy lets it move to and from the disk in the background.
     """
-    hidden = sizes.architecture.hidden
-    whole, own = tokens * hidden, -(-tokens // ranks) * (sizes.width or hidden)
+    architecture, width = sizes.architecture, sizes.width or sizes.architecture.hidden
+    whole, own = tokens * architecture.expert_inputs, -(-tokens // ranks) * width
     sums = DTYPES[SUMS_DTYPE[device]].itemsize * whole
     states = {"hidden": 2 * own, "spare": 2 * own}
     if not guided:
         return {"routed": 2 * whole, "sums": sums} | states
-    if ranks == 1 and own == whole:  # the experts take the layer's own gradient
+    if not adds_experts(architecture, width):
+        states = {"outputs": 2 * whole} | states
+    elif ranks == 1:  # the experts take the layer's own gradient
         return {"routed": 2 * whole, "grad": 2 * own, "sums": sums} | states
     return {"routed": 2 * whole, "grad_outputs": 2 * whole, "sums": sums, "grad": 2 * own} | states
 
@@ -142,6 +149,7 @@ class Footprint:
         self._outside = itemsize * sizes.held + hessians * summing_dtype(device).itemsize // 4 + max(running, solving)
         self._head = sizes.vocabulary * (hidden * (2 + itemsize) + 20 * logits if guided else 2 * hidden)
 
+        hidden = architecture.expert_inputs
         shapes = ((2 * width, hidden), (hidden, width))
         self._weights = 3 * hidden * width * (4 if on_gpu else 8)  # as stored, the next chunk's, and a CPU's floats
         self._gathering = self._weights + sum(_hessian_bytes(shape, guided) for shape in shapes)

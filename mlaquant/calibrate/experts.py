@@ -60,7 +60,7 @@ class RoutedExperts:
             if self._solving:
                 counts = counts[self._local_experts.start : self._local_experts.stop]
                 stats.fallbacks[COLD_EXPERTS] += counts.count(0)
-                stats.fallbacks[RARE_EXPERTS] += sum(0 < count < self._architecture.hidden for count in counts)
+                stats.fallbacks[RARE_EXPERTS] += sum(0 < count < self._architecture.expert_inputs for count in counts)
 
     def run(self, sums: ActivationBuffer | None, grad: ActivationBuffer | None = None) -> Tensor:
         """Add the experts' outputs to `sums` or, given the gradient of those outputs, the gradient of their inputs.
@@ -184,7 +184,7 @@ class RoutedExperts:
             tokens.sums.index_add_(0, rows, added.to(tokens.sums.dtype))
 
     def _layer_hessians(self, grad: ActivationBuffer | None) -> Pooled:
-        hidden, dtype = self._architecture.hidden, self._layer.dtype
+        hidden, dtype = self._architecture.expert_inputs, self._layer.dtype
         pool = LinearStatistics(hidden, hidden, grad is not None, self._routed.routes.device, combined=False)
         for span in self._tokens.spans(self._budget.chunk_tokens, whole_sequences=False):
             outputs = _read(grad, span)

@@ -1,11 +1,12 @@
 """One decoder layer over all calibration tokens, forward or backward.
 
-transformers' layer runs on a few sequences at a time, with a stand-in for the routed experts that returns zeros.
-Their part is added apart, which is exact because a layer adds their output to its own, or to each stream.
+transformers' layer runs on a few sequences at a time, with a stand-in for the routed experts, which run apart on all.
+Where a layer just adds their output to its own, the stand-in returns zeros and that output is added afterwards. Any
+other layer first runs up to its router, and then again with a stand-in that returns what the experts gave.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 
 from mlaquant.algorithms.calibrated import LinearStatistics, router_probe
 from mlaquant.calibrate.activation_buffer import ActivationBuffer, WorkFolder
-from mlaquant.calibrate.budget import SUMS_DTYPE, Budget
+from mlaquant.calibrate.budget import SUMS_DTYPE, Budget, adds_experts
 from mlaquant.calibrate.expert_parallel import ExpertParallelGroup
 from mlaquant.calibrate.experts import RoutedExperts, RoutedTokens
 from mlaquant.calibrate.statistics import LayerStatistics
 from mlaquant.calibrate.tokens import Span
 from mlaquant.layerwise.attention import watching_cache
+from mlaquant.layerwise.experts import ExpertsFunction
 from mlaquant.layerwise.model import HeldLayer
 from mlaquant.utils.errors import InputError
 
@@ -44,86 +46,65 @@ class LayerPass:
         self._groups = {k: x for k, x in stats.groups.items() if k in self._linears} if stats else {}
         self._captured: dict[str, tuple[Tensor, Tensor]] = {}
         self._routing: list[tuple[Tensor, Tensor]] = []
-        self._mixings: list[Tensor | None] = []
+        self._adds_experts = adds_experts(layer.architecture, layer.row_layout.width)
+        self._multiplier = layer.residual_multiplier if self._adds_experts else 1.0
         self._sums_dtype = SUMS_DTYPE[layer.device.type]
         if layer.experts and budget.reads_early:
             solving = bool(stats and f"{layer.experts.name}.0.gate_proj" in stats.groups)
             layer.experts.prefetch(budget.first_chunk(ep.ranks.share(layer.architecture.experts), solving))
-        self._is_plain = layer.row_layout.width == layer.architecture.hidden
-        """Whether a row is just the hidden state."""
 
     def forward(self, hidden: ActivationBuffer) -> None:
         """Turn the layer's inputs into its outputs, in place."""
-        hessians = self._new_hessians(guided=False)
-        if self._layer.experts:
+        adds, outputs = bool(self._layer.experts) and self._adds_experts, None
+        if adds:
             inputs, sums = self._expert_buffer("routed", "BF16"), self._expert_buffer("sums", self._sums_dtype)
+        elif self._layer.experts:
+            inputs, outputs = self._route(hidden)
+            self._run_experts(inputs, outputs, self._stats)
+        hessians = self._new_hessians(guided=False)
         for span in self._spans:
             with self._capturing(span):
-                experts_stub = partial(self._capture_routing, inputs, span, False) if self._layer.experts else None
-                result = self._layer(self._sequences(hidden, span), experts_stub).flatten(0, 1)
-            if self._layer.experts and self._is_plain:
-                sums[self._global_rows(span)] = self._require_finite(result)
-            else:
-                hidden[span.rows] = self._require_finite(result)
-                if self._layer.experts:
-                    sums[self._global_rows(span)] = torch.zeros_like(inputs[self._global_rows(span)])
+                experts_stub = partial(self._capture_routing, inputs, span, False) if adds else None
+                result = self._layer(self._sequences(hidden, span), experts_stub or self._known(outputs, span, []))
+            target, rows = (sums, self._global_rows(span)) if adds else (hidden, span.rows)
+            target[rows] = self._require_finite(result.flatten(0, 1))
             for name, accumulator in hessians.items():
                 accumulator.add(self._captured[name][0].flatten(0, -2))
             self._captured.clear()
         self._solve(hessians)
-        if self._layer.experts:
-            self._run_experts(inputs, sums)
-            for span, mixing in zip(self._spans, self._mixings, strict=True):
-                result = sums[self._global_rows(span)]
-                if not self._is_plain:
-                    result = self._layer.row_layout.add_output(hidden[span.rows], result, mixing)
-                hidden[span.rows] = self._require_finite(result)
+        if adds:
+            self._run_experts(inputs, sums, self._stats)
+            for span in self._spans:
+                hidden[span.rows] = self._require_finite(sums[self._global_rows(span)])
 
     def backward(self, hidden: ActivationBuffer, grad: ActivationBuffer, generator: torch.Generator) -> None:
         """Turn the gradient of the layer's outputs into that of its inputs, in place."""
+        outputs, grad_experts = None, []
         if self._layer.experts:
-            inputs, grad_inputs = self._expert_buffer("routed", "BF16"), self._expert_buffer("sums", self._sums_dtype)
-            grad_outputs = (
-                grad if self._is_plain and self._ep.ranks.size == 1 else self._expert_buffer("grad_outputs", "BF16")
-            )
-            for span in self._spans:
-                try:
-                    self._layer(self._sequences(hidden, span), partial(self._capture_routing, inputs, span, True))
-                except _RouterDone:
-                    grad_inputs[self._global_rows(span)] = torch.zeros_like(inputs[self._global_rows(span)])
-                if grad_outputs is not grad:
-                    grad_outputs[self._global_rows(span)] = self._layer.row_layout.output_grad(
-                        grad[span.rows], self._mixings[-1]
-                    )
-            grad_weights = self._run_experts(inputs, grad_inputs, grad_outputs)
+            inputs, sums = self._route(hidden)
+            if not self._adds_experts:
+                outputs = self._expert_outputs(inputs, sums)
+            grad_weights = self._run_experts(inputs, sums, self._stats, self._grad_outputs(hidden, grad, outputs))
             self._ep.ranks.all_reduce(grad_weights)
-            grad_weights = router_probe(grad_weights, generator) * self._layer.residual_multiplier
-            del inputs, grad_outputs
+            grad_experts = [sums, router_probe(grad_weights, generator) * self._multiplier]
+            del inputs
 
         hessians = self._new_hessians(guided=True)
         members = [module for group in self._groups.values() for module in group]
         for span in self._spans:
             ends: list[Tensor] = []
-
-            def experts_stub(states: Tensor, _: Tensor, weights: Tensor, ends: list[Tensor] = ends) -> Tensor:
-                ends += [states, weights]
-                return torch.zeros_like(states)
-
             sequences = self._sequences(hidden, span).detach().requires_grad_()
             with torch.enable_grad(), self._capturing(span):
-                ends.append(self._layer(sequences, experts_stub))
-            known = (
-                [grad_inputs[self._global_rows(span)], grad_weights[self._global_rows(span)]]
-                if self._layer.experts
-                else []
-            )
-            grad_ends = [x.view_as(end).to(end.dtype) for x, end in zip([*known, grad[span.rows]], ends, strict=True)]
+                ends.append(self._layer(sequences, self._known(outputs, span, ends)))
+            known = [*(x[self._global_rows(span)] for x in grad_experts), grad[span.rows]]
+            grad_ends = [x.view_as(y).to(y.dtype) for x, y in zip(known, ends, strict=True) if y.requires_grad]
+            ends = [end for end in ends if end.requires_grad]
             wanted = [sequences, *(self._captured[name][1] for name in members)]
             grad_hidden, *found = torch.autograd.grad(ends, wanted, grad_ends, materialize_grads=True)
             grad_by_module = dict(zip(members, found, strict=True))
             for name, group in self._groups.items():
-                outputs = torch.cat([grad_by_module[module].flatten(0, -2) for module in group], 1)
-                hessians[name].add(self._captured[name][0].flatten(0, -2), outputs)
+                grads = torch.cat([grad_by_module[module].flatten(0, -2) for module in group], 1)
+                hessians[name].add(self._captured[name][0].flatten(0, -2), grads)
             # Only now, since in BF16 the gradient of an MLP's down_proj is these very rows.
             grad[span.rows] = self._require_finite(grad_hidden.flatten(0, 1))
             self._captured.clear()
@@ -133,12 +114,57 @@ class LayerPass:
         rows = hidden[span.rows]
         return rows.to(self._layer.dtype).view(-1, span.length, rows.shape[1])
 
+    def _route(self, hidden: ActivationBuffer) -> tuple[ActivationBuffer, ActivationBuffer]:
+        """Run the layer up to its router. It gives the experts' inputs, and zeros for them to add to."""
+        inputs, sums = self._expert_buffer("routed", "BF16"), self._expert_buffer("sums", self._sums_dtype)
+        for span in self._spans:
+            with suppress(_RouterDone):
+                self._layer(self._sequences(hidden, span), partial(self._capture_routing, inputs, span, True))
+            sums[self._global_rows(span)] = torch.zeros_like(inputs[self._global_rows(span)])
+        return inputs, sums
+
+    def _expert_outputs(self, inputs: ActivationBuffer, sums: ActivationBuffer) -> ActivationBuffer:
+        """Run the experts forward, without solving them. `sums` holds zeros before and after."""
+        self._run_experts(inputs, sums, None)
+        outputs = self._expert_buffer("outputs", "BF16")
+        for rows in map(self._global_rows, self._spans):
+            outputs[rows] = sums[rows]
+            sums[rows] = torch.zeros_like(outputs[rows])
+        return outputs
+
+    def _grad_outputs(
+        self, hidden: ActivationBuffer, grad: ActivationBuffer, outputs: ActivationBuffer | None
+    ) -> ActivationBuffer:
+        """The gradient of the experts' outputs. Where the layer just adds them, they are None and it is `grad`."""
+        if outputs is None and self._ep.ranks.size == 1:
+            return grad
+        grad_outputs = self._expert_buffer("grad_outputs", "BF16")
+        for span in self._spans:
+            rows, found = self._global_rows(span), grad[span.rows]
+            if outputs is not None:
+                given = outputs[rows].to(self._layer.dtype).detach().requires_grad_()
+                with torch.enable_grad():
+                    result = self._layer(self._sequences(hidden, span), lambda *_, given=given: given.clone())
+                (found,) = torch.autograd.grad(result, given, found.view_as(result).to(result.dtype))
+            grad_outputs[rows] = found
+        return grad_outputs
+
+    def _known(self, outputs: ActivationBuffer | None, span: Span, ends: list[Tensor]) -> ExpertsFunction:
+        """A stand-in that returns the experts' outputs or zeros, and adds their inputs and weights to `ends`."""
+
+        def experts_stub(states: Tensor, _: Tensor, weights: Tensor) -> Tensor:
+            ends.extend([states, weights])
+            if outputs is None:
+                return torch.zeros_like(states)
+            return outputs[self._global_rows(span)].to(states.dtype, copy=True)
+
+        return experts_stub
+
     def _capture_routing(
         self, inputs: ActivationBuffer, span: Span, stop: bool, states: Tensor, routes: Tensor, weights: Tensor
     ) -> Tensor:
         inputs[self._global_rows(span)] = states
-        self._routing.append((routes, weights.float() * self._layer.residual_multiplier))
-        self._mixings.append(self._layer.mixing)
+        self._routing.append((routes, weights.float() * self._multiplier))
         if self._stats and self._layer.experts and span.real:
             self._stats.update_amax(f"{self._layer.experts.name}.gate_up_proj", states)
         if stop:
@@ -146,10 +172,14 @@ class LayerPass:
         return torch.zeros_like(states)
 
     def _expert_buffer(self, name: str, dtype: str) -> ActivationBuffer:
-        return self._work.scratch(name, dtype, (len(self._ep.tokens.whole), self._layer.architecture.hidden))
+        return self._work.scratch(name, dtype, (len(self._ep.tokens.whole), self._layer.architecture.expert_inputs))
 
     def _run_experts(
-        self, inputs: ActivationBuffer, sums: ActivationBuffer, grad: ActivationBuffer | None = None
+        self,
+        inputs: ActivationBuffer,
+        sums: ActivationBuffer,
+        stats: LayerStatistics | None,
+        grad: ActivationBuffer | None = None,
     ) -> Tensor:
         """Call `RoutedExperts.run` on every rank, and sum all ranks' experts into this rank's rows of `sums`."""
         self._budget.trim_cache(self._layer.device)
@@ -158,7 +188,7 @@ class LayerPass:
         if grad is not None:
             self._ep.all_gather_rows(grad)
         self._ep.zero_other_ranks(sums)
-        experts = RoutedExperts(self._layer, RoutedTokens(inputs, routes, weights), self._ep, self._budget, self._stats)
+        experts = RoutedExperts(self._layer, RoutedTokens(inputs, routes, weights), self._ep, self._budget, stats)
         grad_weights = experts.run(sums, grad)
         self._ep.reduce_scatter(sums)
         return grad_weights

@@ -48,8 +48,6 @@ class HeldLayer:
         key = self.architecture.family.residual_key
         self.residual_multiplier: float = getattr(model.config, key) if key else 1.0
         self.row_layout = model.row_layout
-        self.mixing: Tensor | None = None
-        """float32 [tokens, streams]: how much of the MLP's output each stream takes, in the call that is running."""
         self._model, self._layer = model, layer
         self._arguments: dict[torch.Size, tuple[Any, Any]] = {}
 
@@ -67,15 +65,11 @@ class HeldLayer:
                 stack.callback(setattr, self.experts, "override", None)
             if indices is not None and "input_ids" in kwargs:
                 kwargs = kwargs | {"input_ids": indices[..., 0]}
-                stack.enter_context(self._layer.get_submodule("ffn_hc").register_forward_hook(self._note_mixing))
             elif self.architecture.shared_indices:
                 kwargs = kwargs | {"prev_topk_indices": _topk_indices(hidden, indices)}
             result = self._layer(self._model.layer_input(hidden), *args, **kwargs)
         values, indices = result if isinstance(result, tuple) else (result, indices)
         return layout.rows(values.flatten(2), indices)
-
-    def _note_mixing(self, _: nn.Module, __: Any, results: tuple[Tensor, ...]) -> None:
-        self.mixing = results[0].detach().flatten(0, 1).float()
 
 
 def _topk_indices(rows: Tensor, indices: Tensor | None) -> Tensor:

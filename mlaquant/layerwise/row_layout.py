@@ -55,16 +55,5 @@ class RowLayout:
             tail[..., : indices.shape[-1] * self.digits] = (indices[..., None] >> self._shifts(tail) & 255).flatten(-2)
         return torch.cat([values, tail], -1)
 
-    def add_output(self, rows: Tensor, outputs: Tensor, mixing: Tensor | None) -> Tensor:
-        """Add the experts' outputs [tokens, hidden] to a float32 copy of the rows, by `mixing` [tokens, streams]."""
-        joined = rows.to(torch.float32, copy=True)
-        self.values(joined).add_(outputs if mixing is None else (mixing[:, :, None] * outputs[:, None]).flatten(1))
-        return joined
-
-    def output_grad(self, gradient: Tensor, mixing: Tensor | None) -> Tensor:
-        """The gradient of the experts' outputs, from that of the rows that `add_output` made."""
-        streams = self.values(gradient)
-        return streams if mixing is None else (streams.unflatten(1, (self.streams, -1)) * mixing[:, :, None]).sum(1)
-
     def _shifts(self, like: Tensor) -> Tensor:
         return 8 * torch.arange(self.digits, device=like.device)

@@ -100,6 +100,8 @@ class Family:
     """The transformers model type to build, where the family's own needs remote code."""
     text_model: str | None = None
     """The model type of a multimodal family's language model, saved by itself."""
+    adds_experts: bool = True
+    """Whether a layer just adds its routed experts' output to the hidden state. Then calibration runs it less often."""
     native_attention: bool = True
     """Whether the runtime has kernels for its attention. Otherwise that runs in transformers' layers."""
 

@@ -86,7 +86,7 @@ def test_gradients_pass_through_streams_and_shared_indices(tmp_path, out, data, 
     stacks = [x for name, x in model.named_parameters() if name.endswith("experts.gate_up_proj")][::-1]
     for i, expected in enumerate(torch.autograd.grad(logits, stacks, logits.detach().softmax(-1) * direction)):
         errors = torch.tensor([relative_error(gathered[e][i], expected[e]) for e in gathered])
-        assert errors.median() < 0.15, i
+        assert errors.median() < 0.02, i
 
 
 def test_the_logit_probe_has_the_hessian_of_the_kl_as_its_covariance():

@@ -296,7 +296,3 @@ def test_rows_carry_whole_numbers_through_bf16():
     numbers, values = torch.randint(2**24, (50, 3), generator=generator), torch.randn(50, 16, generator=generator)
     rows = state.rows(values, numbers).bfloat16()
     assert rows.shape[1] == state.width and torch.equal(state.indices(rows), numbers)
-    outputs, mixing = torch.randn(50, 8, generator=generator).requires_grad_(), torch.rand(50, 2, generator=generator)
-    joined, gradient = state.add_output(rows, outputs, mixing), torch.randn(50, state.width, generator=generator)
-    assert torch.equal(state.indices(joined), numbers)
-    torch.testing.assert_close(state.output_grad(gradient, mixing), torch.autograd.grad(joined, outputs, gradient)[0])

@@ -179,6 +179,7 @@ FAMILIES = {
         streams_key="hc_mult",
         counts_dense_layers=False,
         routing={"scoring_func": "sqrtsoftplus"},
+        adds_experts=False,
         native_attention=False,
         tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseekv4"),),
         reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseek-v4"),),

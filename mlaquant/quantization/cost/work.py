@@ -137,6 +137,7 @@ class Work:
         operations = 2 * self._layer_products + sum(self._uses(module) * k * k for module, (_, k) in self.solved)
         if self.guided:
             operations += self._layer_products + 2 * self._head_products
+            operations += 0 if self.sample.source.architecture.family.adds_experts else self._layer_products
             operations += sum(self._uses(module) * n * n for module, (n, _) in self.solved)
         return 2 * self.tokens * operations
 
