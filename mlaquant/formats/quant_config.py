@@ -1,4 +1,4 @@
-"""The one parser of quantization configs: modelopt's two, compressed-tensors' and DeepSeek's FP8."""
+"""The one parser of quantization configs: modelopt's two, compressed-tensors', and those of the releases."""
 
 import re
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.encoding import Encoding, QuantizationArgs
 from mlaquant.formats.fp8 import BLOCK, FP8
 from mlaquant.formats.mxfp4 import MXFP4
+from mlaquant.formats.mxfp8 import MXFP8
 from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.registry import FORMATS
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, DEEPSEEK_FP8, MODELOPT
@@ -35,7 +36,9 @@ _MXFP4 = Encoding(MXFP4, "weight_scale", mxfp4.BLOCK)
 V4_EXPERTS = replace(_MXFP4, scale="scale", inputs=Rule("mxfp8", group=mxfp4.BLOCK))
 """As DeepSeek V4 was released. Engines always build its MTP layer so."""
 _BLOCKS = Encoding(FP8, "weight_scale_inv", "block", inputs=Rule("fp8", group=BLOCK))
+_MXFP8 = Encoding(MXFP8, "weight_scale", mxfp4.BLOCK, inputs=Rule("mxfp8", group=mxfp4.BLOCK))
 _BOTH = {
+    "MXFP8": _MXFP8,
     "W4A16_NVFP4": _W4A16,
     "NVFP4": replace(_W4A16, inputs=Rule("nvfp4"), input_scale="input_scale"),
     "FP8": Encoding(FP8, "weight_scale", "tensor", inputs=Rule("fp8"), input_scale="input_scale"),
@@ -113,6 +116,10 @@ def declare(model: Config, side: Config, engine: str = VLLM) -> Declared:
         family = FAMILIES.get(str(model.get("model_type")))
         default = family.quirks.expert_dtype if family else None
         declared = _fp8(config, model.get("expert_dtype", default) if default else None)
+    elif method == MXFP8.name:
+        declared = Declared(DEEPSEEK_FP8, _not_converted(config), replace(_MXFP8, scale=_BLOCKS.scale))
+    elif method == MXFP4.name:  # the routed experts alone
+        declared = Declared(DEEPSEEK_FP8, experts=_MXFP4)
     elif method:
         raise UnknownFormat(f"weights of the 'quant_method' {method!r:.60}")
     else:
@@ -282,8 +289,12 @@ def _fp8(config: Config, expert_dtype: str | None) -> Declared:
         encoding = replace(encoding, input_scale=None)
     elif config.get("scale_fmt") == "ue8m0":
         encoding = replace(encoding, inputs=Rule("mxfp8", group=BLOCK))
-    ignore = _patterns(config, "ignored_layers") or _patterns(config, "modules_to_not_convert")
-    return Declared(DEEPSEEK_FP8, ignore, encoding, experts=_v4_experts(config) if expert_dtype == "fp4" else None)
+    experts = _v4_experts(config) if expert_dtype == "fp4" else None
+    return Declared(DEEPSEEK_FP8, _not_converted(config), encoding, experts=experts)
+
+
+def _not_converted(config: Config) -> tuple[str, ...]:
+    return _patterns(config, "ignored_layers") or _patterns(config, "modules_to_not_convert")
 
 
 def _v4_experts(config: Config) -> Encoding:

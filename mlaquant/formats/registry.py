@@ -7,7 +7,7 @@ from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.scheme import Scheme
 
-_FILES = ("nvfp4", "int4", "mxfp4", "fp8")
+_FILES = ("nvfp4", "int4", "mxfp4", "mxfp8", "fp8")
 """Each holds its format under the same name in capitals."""
 
 FORMATS: list[Format] = [getattr(import_module(f"mlaquant.formats.{name}"), name.upper()) for name in _FILES]

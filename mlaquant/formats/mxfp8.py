@@ -1,0 +1,49 @@
+"""MXFP8: E4M3 weights with MXFP4's scales, a power of two for every 32 inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from mlaquant.formats import fp8
+from mlaquant.formats.base import EXPONENT_SCALES, Format, Load, Parts, Shape, group_count
+from mlaquant.formats.encoding import Encoding, QuantizationArgs
+from mlaquant.formats.mxfp4 import BLOCK, powers
+from mlaquant.formats.scheme import Scheme
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mlaquant.formats.layouts import Packed
+    from mlaquant.formats.tensors import TensorRef
+
+
+class Mxfp8(Format):
+    """It is read, but not written."""
+
+    name = "mxfp8"
+    bits = 8
+    group_sizes = (BLOCK,)
+
+    def parts(self, module: str, shape: Shape, scheme: Scheme) -> Parts:
+        return {"weight": ("F8_E4M3", shape), "weight_scale": ("U8", (shape[0], shape[1] // BLOCK))}
+
+    def declared_parts(self, module: str, shape: Shape, encoding: Encoding) -> Parts:
+        codes, scales = super().declared_parts(module, shape, encoding).values()
+        return {"weight": codes, encoding.scale: scales}
+
+    def recognise(self, codes: TensorRef, scales: TensorRef, others: Mapping[str, TensorRef]) -> Shape | None:
+        if codes.dtype != "F8_E4M3" or scales.dtype not in EXPONENT_SCALES or others:
+            return None
+        return codes.shape if 0 < BLOCK * group_count(codes, scales) == codes.shape[1] else None
+
+    def decode(self, weight: Packed, load: Load) -> Tensor:
+        return fp8.decode(load(weight.codes).view(-1, BLOCK), powers(load(weight.scales)).view(-1, 1)).view(
+            weight.shape
+        )
+
+    def declared(self, args: QuantizationArgs) -> Encoding | None:
+        return super().declared(args) if args.group == BLOCK and args.exponents else None
+
+
+MXFP8 = Mxfp8()
