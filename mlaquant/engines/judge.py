@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mlaquant.engines.deployment import Deployment
+from mlaquant.engines.evidence import evidence_faults
 from mlaquant.engines.findings import LIMITS, Finding, fold
 from mlaquant.engines.launch import Launch
 from mlaquant.engines.named import BY_NAME
@@ -14,7 +15,6 @@ from mlaquant.utils.engine_names import ENGINES, SERVERS
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
 
-_UNEXAMINED = ("family-unknown", "format-unknown")
 _INSIST = "To write it all the same, for mlaquant's own runtime, add --allow-unloadable."
 
 
@@ -44,7 +44,7 @@ def deployment_faults(deployment: Deployment) -> Iterator[Fault]:
     yield from general_faults(deployment)
     engines = defaultdict(list)
     for name, engine in BY_NAME.items():
-        for fault in engine.faults(deployment):
+        for fault in (*evidence_faults(deployment, name), *engine.faults(deployment)):
             engines[replace(fault, engines=())].append(name)
     yield from (replace(fault, engines=tuple(names)) for fault, names in engines.items())
 
@@ -54,9 +54,9 @@ def verdicts(faults: Iterable[Fault]) -> dict[str, Verdict]:
     faults, result = list(faults), {}
     for engine in ENGINES:
         own = [fault for fault in faults if engine in fault.engines]
-        advice = [fault for fault in own if not fault.blocks and fault.rule in (*LIMITS, *_UNEXAMINED)]
+        advice = [fault for fault in own if not fault.blocks and (fault.rule in LIMITS or fault.unknown)]
         problems = list(map(describe, fold([fault for fault in own if fault.blocks], [engine])))
-        unknown = any(fault.unknown or fault.rule in _UNEXAMINED for fault in advice)
+        unknown = any(fault.unknown for fault in advice)
         result[engine] = Verdict(
             loads=None if unknown and not problems else not problems,
             problems=problems,
@@ -117,4 +117,7 @@ def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
         if fitting
         else "No other format fits: change --scope, --exclude, --tp, --ep or --engine."
     )
+    if all(found[engine].loads is not False for engine in engines or SERVERS):
+        way_out = f"{way_out}\n" * bool(fitting) + "To write it and try it, leave that --engine out."
+        raise InputError("\n  ".join(["The result is not known to load.", *problems]) + f"\n{way_out}")
     raise InputError("\n  ".join(["The result would not load.", *problems]) + f"\n{way_out}\n{_INSIST}")

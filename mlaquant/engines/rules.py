@@ -21,10 +21,7 @@ def general_faults(d: Deployment) -> Iterator[Fault]:
     family, role = d.architecture.family, d.architecture.role
     if d.quantized and d.scheme.format not in SUPPORT:
         yield Fault("moe-kernel", "quantization_config", f"it has no kernels for {d.scheme.format.title}", DEQUANTIZE)
-    if family.described:
-        effect = "the family is described by a recipe, so whether it has a class for this model is not known"
-        yield Fault("family-class", "model_type", effect, "try it, and name no --engine", blocks=False, unknown=True)
-    elif d.quantized:
+    if d.quantized and not family.described:
         modules = QuantizedModules(
             four_bit=Counter(map(role, d.quantized)),
             fp8=Counter(map(role, d.in_fp8)),

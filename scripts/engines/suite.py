@@ -22,6 +22,7 @@ ENGINES = [
     "sglang",
     "ktransformers",
     "llama_cpp",
+    "transformers",
     "marlin",
     "commands",
 ]
@@ -77,6 +78,7 @@ def main() -> None:
         if asked.record:
             said = [Result(x, case.name, "read", outputs.says(case, x)) for case in cases for x in COLUMNS]
             results.store("read", said)
+            import_module("engines.evidence").record(outputs)
     if not asked.case:
         print(f"\n{table(results.stored())}")
     sys.exit(not all(passed))

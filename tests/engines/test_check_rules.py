@@ -230,6 +230,7 @@ CASES = [
     on("transformers", "split-placement", "placement", "split", also=("transformers",)),
     on("vllm", "family-class", "model_type", "modelopt", config(mlaquant_family={"attention": "mla"})),
     warning("family-unknown", "model_type", "modelopt", config(model_type="llama")),
+    on("vllm", "family-unknown", "model_type", "modelopt", config(model_type="llama")),
     warning("format-unknown", "quantization_config", "int4", declare(quant_method="awq")),
     warning("format-unknown", "quantization_config", "int4", group(weights=lambda x: x | {"num_bits": 8})),
     on("sglang", "config-architectures", "architectures", "int4", config(architectures=ABSENT)),

@@ -6,9 +6,10 @@ from importlib import import_module
 
 import pytest
 
-from mlaquant import plan
+from mlaquant import check, plan, quantize, split
+from mlaquant.engines.evidence import loaded
 from tests.helpers.processes import ROOT
-from tests.helpers.toys import FAMILIES, add_mtp_layer
+from tests.helpers.toys import FAMILIES, add_mtp_layer, editing_json
 
 
 @pytest.fixture
@@ -46,5 +47,24 @@ def test_nothing_is_said_to_load_that_the_engine_only_failed_on(cases, works, ve
 
 def test_a_format_is_said_to_load_only_where_the_engine_took_it(cases, works, verdicts):
     said = [(engine, name) for name in cases.FORMATS for engine, x in verdicts(cases.CASES[name]).items() if x.loads]
-    tried = {engine for engine, _ in works}  # transformers is tried in tests/formats
+    tried = {engine for engine, _ in works}
     assert {"vllm", "sglang"} <= tried and not [key for key in said if key[0] in tried and not any(works[key])]
+
+
+def test_a_class_is_listed_for_the_engines_that_took_it(cases, works):
+    for family, name in {"granitemoe": "GraniteMoeForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}.items():
+        took = {engine for (engine, case), x in works.items() if cases.CASES[case].family == family and all(x)}
+        assert loaded()[name].keys() == took
+
+
+def test_a_class_that_was_never_run_is_unknown_and_passes_no_engine_flag(source, out, tmp_path, run, refused):
+    with editing_json(source / "config.json") as config:
+        config["architectures"] = ["NovelForCausalLM"]
+    message = refused(source, "--engine", "vllm", "--method", "rtn")
+    assert "not known to load" in message and "NovelForCausalLM" in message
+    made = quantize(source, out, method="rtn")
+    assert made.check.passed and [made.engines[x].loads for x in ("vllm", "sglang")] == [None, None]
+    assert not check(out, engine=["sglang"], sample=0).passed
+    assert split(out, tmp_path / "parts", ranks=2).engines["vllm"].loads is None
+    for command in (["plan", source], ["split", out, tmp_path / "refused", "--ranks", 2]):
+        assert "NovelForCausalLM" in run(*command, "--engine", "vllm", code=2).json["error"]

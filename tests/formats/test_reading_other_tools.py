@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from mlaquant import InputError, check, dequantize, quantize, validate
+from mlaquant import InputError, check, dequantize, plan, quantize, validate
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.checkpoint.tensor_io import TensorIO
@@ -17,7 +17,7 @@ from mlaquant.layerwise.activation_quantizer import ActivationQuantizer
 from tests.helpers.oracles import relative_error, sequences_of, token_kl, whole_model
 from tests.helpers.other_tools import by_compressed_tensors, by_modelopt
 from tests.helpers.runtime_toys import followed, session_of
-from tests.helpers.toys import editing, editing_json, json_of
+from tests.helpers.toys import editing, editing_json, json_of, tensors_of
 
 quantization = pytest.importorskip("compressed_tensors.quantization")
 
@@ -66,7 +66,9 @@ def edited(source, folder, change):
     return folder
 
 
-@pytest.mark.parametrize("name", ["NVFP4", "MXFP4", "MXFP4XFP8", "FP8", "FP8_BLOCK", "FP8_DYNAMIC", "by layer"])
+@pytest.mark.parametrize(
+    "name", ["NVFP4", "MXFP4", "MXFP4XFP8", "MXFP8", "FP8", "FP8_BLOCK", "FP8_DYNAMIC", "by layer"]
+)
 def test_the_kl_is_that_of_compressed_tensors_own_model(toy, made, text, name):
     folder, model = made(name)
     ids = sequences_of(toy(), text, **SMALL)
@@ -124,13 +126,27 @@ def test_the_inputs_of_an_fp8_release(keys, rule):
     assert declare({"quantization_config": config}, {}).default.inputs == rule
 
 
+def test_mxfp8_as_minimax_releases_it_decodes_as_in_modelopt(source, out, tmp_path):
+    theirs = pytest.importorskip("modelopt.torch.quantization.qtensor").MXFP8QTensor
+    with editing(source) as tensors, editing_json(source / "config.json") as config:
+        expected = {}
+        for name in [name for name in tensors if "_proj" in name]:
+            packed, scales = theirs.quantize(tensors[name])
+            tensors[name], tensors[f"{name}_scale_inv"] = packed._quantized_data, scales
+            expected[name] = packed.dequantize(scale=scales)
+        config["quantization_config"] = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    dequantize(source, out)
+    assert all(torch.equal(x, expected[name]) for name, x in tensors_of(out).items() if "_proj" in name)
+    assert check(source, sample=0).passed and plan(source / "config.json").source_bytes < 0.7 * plan(out).source_bytes
+    assert quantize(source, tmp_path / "nvfp4", method="rtn").check.passed
+
+
 @pytest.mark.parametrize(
     "name, cause",
     [
         ("W8A16", "INT8 in groups of 128"),
         ("W2A16", "INT2"),
         ("W8A8", "INT8 per channel"),
-        ("MXFP8", "MXFP8"),
         ("W4A16 uncompressed", "'dense'"),
         ("INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "W4A16_AWQ"),
         ("NVFP4_MLP_WEIGHT_ONLY_CFG", "NVFP4 weights in groups of 32"),
@@ -143,6 +159,7 @@ def test_weights_that_are_not_read_are_refused_by_name_and_pass_check(toy, made,
             command(folder, other)
     result = check(folder, sample=0)
     assert result.passed and any(x.rule == "format-unknown" and cause in x.detail for x in result.findings)
+    assert result.verdicts["vllm"].loads is None and not check(folder, sample=0, engine=["vllm"]).passed
 
 
 def group(**changes):

@@ -46,7 +46,7 @@ def read_quantization(read: ReadConfig, config: Config) -> Quantization:
     if unread:
         effect = "mlaquant does not read this: such matrices and their scales were not checked"
         fix, result.unread = "rely on the engine's own checks for them", True
-        result.faults.append(Fault("format-unknown", origin, effect, fix, blocks=False, detail=unread[0]))
+        result.faults.append(Fault("format-unknown", origin, effect, fix, blocks=False, detail=unread[0], unknown=True))
     return result
 
 

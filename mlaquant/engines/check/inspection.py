@@ -115,7 +115,7 @@ class Inspection:
             else:
                 effect = "the family is not in mlaquant's table, so only files, formats and scales were checked"
                 fix = "rely on the engine's own checks for the rest"
-                yield Fault("family-unknown", "model_type", effect, fix, blocks=False, detail=repr(kind))
+                yield Fault("family-unknown", "model_type", effect, fix, blocks=False, detail=repr(kind), unknown=True)
             yield from quirk_faults(model.config, model.architecture)
         except InputError as error:
             fix = "correct it, or finish the job or download that writes it"

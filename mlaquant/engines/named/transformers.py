@@ -32,8 +32,9 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.kv_cache and family.is_mla:
         yield Fault("kv-cache", "k_scale", "it has no FP8 cache for MLA's latents", DEQUANTIZE)
     if family.build_as and not family.naming:
-        advice = f"build it as {family.build_as}, or trust its remote code"
-        yield Fault(TRANSFORMERS, "model_type", advice, f"run 'mlaquant rename --to {family.build_as}'", blocks=False)
+        advice = f"it maps the experts only as {family.build_as}, and the checkpoint's own code was not run"
+        fix = f"run 'mlaquant rename --to {family.build_as}'"
+        yield Fault(TRANSFORMERS, "model_type", advice, fix, blocks=False, unknown=True)
     if d.ranks > 1 or d.eplb:
         advice = "its server is one process, so its command has no --tp, --ep or --eplb"
         yield Fault(TRANSFORMERS, "--tp", advice, "use another engine for these", blocks=False)

@@ -1,0 +1,57 @@
+"""What each engine's own classes have loaded of our outputs. `scripts/test-engines --record` writes loaded.yaml."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from mlaquant.engines.deployment import Deployment
+from mlaquant.models import FAMILIES, Architecture, Role
+from mlaquant.utils.faults import Fault
+
+FILE = Path(__file__).with_name("loaded.yaml")
+NOT_KNOWN = "try it, and name no --engine"
+
+
+@cache
+def loaded() -> dict[str, dict[str, list[str]]]:
+    """The `kinds` that were loaded, by class and engine."""
+    return dict(yaml.safe_load(FILE.read_bytes()))
+
+
+def class_name(model: Architecture) -> str:
+    """The class that engines build."""
+    return str(model.config.entry("architectures", 0) or next(iter(model.family.classes), "this model"))
+
+
+def kinds(d: Deployment) -> set[str]:
+    """What a class must have loaded, where the rules do not know its code and so cannot go from one run to the rest."""
+    if d.architecture.config.get("model_type") in FAMILIES:
+        return set()
+    others = {
+        "FP8 linears": d.in_fp8,
+        "an FP8 KV cache": d.kv_cache,
+        "unquantized experts among quantized ones": d.plain_experts,
+        "this mix of formats": d.other_formats,
+        "quantized MTP layers": any(map(d.architecture.mtp_prefix, d.quantized)),
+    }
+    roles = set(map(d.architecture.role, d.quantized))
+    parts = ["routed experts alone"] if roles == {Role.EXPERT} else roles
+    found = {f"{part} in {d.scheme.name} ({d.scheme.layout})" for part in parts}
+    return found | {kind for kind, held in others.items() if held}
+
+
+def evidence_faults(d: Deployment, engine: str) -> Iterator[Fault]:
+    """An engine is said to load only what its class has loaded in the tests."""
+    name = class_name(d.architecture)
+    tried = loaded().get(name, {}).get(engine)
+    if d.architecture.family.described:
+        effect = "the family is described by a recipe, so whether it has a class for this model is not known"
+    elif tried is None:
+        effect = f"it has not loaded {name:.80} in mlaquant's tests"
+    elif untried := kinds(d).difference(tried):
+        effect = f"it has not loaded {name} with {min(untried)} in mlaquant's tests"
+    else:
+        return
+    yield Fault("family-class", "model_type", effect, NOT_KNOWN, blocks=False, unknown=True)
