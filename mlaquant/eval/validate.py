@@ -1,6 +1,7 @@
 """Measuring what checkpoints lost, from the files on disk."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -74,19 +75,20 @@ def _compare(
         check_destination(Path(config.save_logits).expanduser())
     server = None if config.endpoint is None else Server(config.endpoint, config.endpoint_model)
     checkpoints, original = _open(names, reference)
-    launched = ALONE
-    if config.decode or config.tasks:
-        from mlaquant.runtime.worker import join_torchrun  # it brings in the runtime's kernels
+    with ExitStack() as stack:
+        launched = ALONE
+        if config.decode or config.tasks:
+            from mlaquant.runtime.worker import join_torchrun  # it brings in the runtime's kernels
 
-        launched = join_torchrun(device)
-    for checkpoint in checkpoints:  # before the reference spends minutes on its replies
-        require_same_model(checkpoint, original)
-    inputs = EvalInputs(config, original, baselines, progress, launched)
-    validators = [
-        Validator(inputs, name, checkpoint, baselines, server)
-        for name, checkpoint in zip(names_of(checkpoints), checkpoints, strict=True)
-    ]
-    return Comparison.of(original, [validator.run(progress) for validator in validators])
+            launched = stack.enter_context(join_torchrun(device))
+        for checkpoint in checkpoints:  # before the reference spends minutes on its replies
+            require_same_model(checkpoint, original)
+        inputs = EvalInputs(config, original, baselines, progress, launched)
+        validators = [
+            Validator(inputs, name, checkpoint, baselines, server)
+            for name, checkpoint in zip(names_of(checkpoints), checkpoints, strict=True)
+        ]
+        return Comparison.of(original, [validator.run(progress) for validator in validators])
 
 
 def _open(names: Sequence[File], reference: File) -> tuple[list[Checkpoint], Checkpoint]:

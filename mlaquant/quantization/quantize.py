@@ -33,12 +33,12 @@ from mlaquant.quantization.preflight import require_sound_config, require_sound_
 from mlaquant.quantization.result import QuantizeResult, summarize
 from mlaquant.quantization.scratch import expect, streaming, work_folder
 from mlaquant.quantization.split_step import SplitStep
-from mlaquant.quantization.watch import working_together
 from mlaquant.transforms.rename.configs import check_rewrite, report_rewrite, rewritten_configs
 from mlaquant.utils.devices import Memory, resolve_device
 from mlaquant.utils.distributed import Ranks, local_ranks
 from mlaquant.utils.errors import MlaquantError
 from mlaquant.utils.progress import Progress, log
+from mlaquant.utils.watch import working_together
 
 if TYPE_CHECKING:  # they bring in transformers and the Hub's client, which take seconds
     from mlaquant.quantization.calibrated import Calibrated

@@ -86,8 +86,10 @@ def generate(
             streamer.put(torch.tensor(answer[-1:]))
         return False
 
-    launched = join_torchrun(where)
-    with open_session(model, where, runtime, progress, as_reference=True, launched=launched) as session:
+    with (
+        join_torchrun(where) as launched,
+        open_session(model, where, runtime, progress, as_reference=True, launched=launched) as session,
+    ):
         progress.finish()
         began = time.perf_counter()
         (answer,) = session.generate([ids], max_tokens, end_tokens=ends, finished=seen, sampling=sampling)

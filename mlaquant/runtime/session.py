@@ -98,6 +98,7 @@ def open_session(
             ranks = launched
         elif size > 1:
             ranks = stack.enter_context(started(size, device, worker.__name__))
+            ranks = stack.enter_context(worker.leading(ranks))
         session = load_session(checkpoint, device, options, ranks, progress, as_reference=as_reference)
         stack.callback(session.close)
         yield session

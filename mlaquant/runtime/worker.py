@@ -19,30 +19,57 @@ from mlaquant.runtime.model_runner import ModelRunner
 from mlaquant.runtime.native_runner import NativeRunner
 from mlaquant.runtime.weights import Weights
 from mlaquant.utils.distributed import ALONE, Ranks, join_launched, join_started, launched_ranks
-from mlaquant.utils.errors import MlaquantError, ResourceError, explained
+from mlaquant.utils.errors import CheckFailed, InputError, MlaquantError, ResourceError, explained
 from mlaquant.utils.progress import Progress
+from mlaquant.utils.watch import watched
 
 
-def join_torchrun(device: torch.device) -> Ranks:
-    """Return torchrun's ranks, if there are any, on rank 0. Every other rank serves it as a worker, and then exits."""
+@contextmanager
+def join_torchrun(device: torch.device) -> Iterator[Ranks]:
+    """Give torchrun's ranks, if there are any, to rank 0. Every other rank serves it as a worker, and then exits."""
     if launched_ranks() == 1:
-        return ALONE
+        yield ALONE
+        return
     ranks, device = join_launched(device)
     if ranks.rank:
         serve(ranks, device)
         raise SystemExit(0)
-    return ranks
+    with leading(ranks) as ranks:
+        yield ranks
+
+
+@contextmanager
+def leading(ranks: Ranks) -> Iterator[Ranks]:
+    """Be rank 0 of workers. If any rank dies meanwhile, the others end, even from inside NCCL."""
+    ranks.broadcast(("watch",))
+    verdict = None
+    with watched(ranks) as ranks:
+        try:
+            yield ranks
+        except (InputError, CheckFailed) as error:  # the workers are sound, and may serve again
+            verdict = error
+        ranks.broadcast(("leave",))
+    if verdict:
+        raise verdict
 
 
 def serve(ranks: Ranks, device: torch.device) -> None:
-    """Repeat rank 0's calls until it has gone. If that was a failure, it is rank 0's to report."""
+    """Repeat rank 0's calls until it has gone. Any failure is rank 0's to report."""
     runner = None
     while True:
         try:
             call, *arguments = ranks.broadcast()
         except ResourceError:
             return
-        if call == "open":
+        if call == "leave":
+            return
+        if call == "watch":
+            try:
+                with watched(ranks) as watching:
+                    serve(watching, device)
+            except MlaquantError:
+                return
+        elif call == "open":
             runner = None
             with suppress(MlaquantError), loading_together(ranks):
                 runner = _open(ranks, device, *arguments)

@@ -21,7 +21,7 @@ from mlaquant.utils.errors import ResourceError
 
 T = TypeVar("T")
 TIMEOUT = timedelta(days=7)
-"""A rank may wait hours for another's work. One that dies closes its sockets, which is noticed at once."""
+"""A rank may wait hours for another's work. utils/watch.py notices one that dies."""
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -46,7 +46,7 @@ class Ranks:
         """Fill `results` [ranks, …] with every rank's tensor."""
         sent = own.contiguous() if self.on_gpus else own.cpu().contiguous()
         received = results if self.on_gpus else torch.empty_like(results, device="cpu")
-        with self._alive():
+        with self.alive():
             dist.all_gather(list(received), sent, self.group)
         results.copy_(received)
 
@@ -54,14 +54,14 @@ class Ranks:
         """Replace every rank's tensor by the sum of all."""
         if self.size > 1:
             summed = values if self.on_gpus else values.cpu()
-            with self._alive():
+            with self.alive():
                 dist.all_reduce(summed, group=self.group)
             values.copy_(summed)
 
     def reduce(self, rank: int, values: Tensor) -> None:
         """Replace one rank's tensor by the sum of all. The others' are left undefined."""
         summed = values if self.on_gpus else values.cpu()
-        with self._alive():
+        with self.alive():
             dist.reduce(summed, rank, group=self.group)
         if rank == self.rank:
             values.copy_(summed)
@@ -69,7 +69,7 @@ class Ranks:
     def broadcast_tensor(self, rank: int, values: Tensor) -> None:
         """Replace every rank's tensor by that of one."""
         moved = values if self.on_gpus else values.cpu()
-        with self._alive():
+        with self.alive():
             dist.broadcast(moved.view(torch.uint8), rank, self.group)
         if rank != self.rank:
             values.copy_(moved)
@@ -78,7 +78,7 @@ class Ranks:
         """Every rank's message. No rank goes on before all have called this."""
         messages = [message] * self.size
         if self.size > 1:
-            with self._alive():
+            with self.alive():
                 dist.all_gather_object(messages, message, self.group)
         return messages
 
@@ -91,7 +91,7 @@ class Ranks:
         if self.size == 1:
             return [number]
         numbers = torch.empty(self.size, 1, dtype=torch.int64)
-        with self._alive():
+        with self.alive():
             dist.all_gather(list(numbers), torch.tensor([number]), self.group)
         return numbers.flatten().tolist()
 
@@ -99,12 +99,13 @@ class Ranks:
         """Rank 0's message, on every rank."""
         box = [message]
         if self.size > 1:
-            with self._alive():
+            with self.alive():
                 dist.broadcast_object_list(box, 0, self.group, device=torch.device("cpu"))
         return box[0]
 
     @contextmanager
-    def _alive(self) -> Iterator[None]:
+    def alive(self) -> Iterator[None]:
+        """Turn the failure of a collective into its cause."""
         try:
             yield
         except RuntimeError as error:

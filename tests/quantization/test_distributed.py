@@ -55,7 +55,7 @@ main(sys.argv[1:])
 """
 FALLS_SILENT = """
 import os, signal, time, torch
-from mlaquant.quantization import watch
+from mlaquant.utils import watch
 
 watch.SILENCE_SECONDS, watch.GRACE_SECONDS = 3, 0.1
 torch.distributed.init_process_group("gloo")

@@ -1,18 +1,21 @@
 """The cache sharded over ranks, on loopback."""
 
 import json
+import queue
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from mlaquant import ResourceError
+from mlaquant import ResourceError, generate
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.generation import RuntimeConfig
 from mlaquant.runtime.session import open_session
-from mlaquant.utils.distributed import started
+from mlaquant.utils import watch
+from mlaquant.utils.distributed import Ranks, started
 from tests.helpers.oracles import relative_error
 from tests.helpers.runtime_toys import CPU, NEW_TOKENS, PROMPTS, case, expected_logits, followed, has_mtp, session_of
 from tests.helpers.toys import FAMILIES
@@ -36,14 +39,33 @@ def test_sharded_greedy_tokens_equal_transformers(toy, size):
         assert session.cached_tokens_per_rank == {2: [67, 66], 3: [45, 44, 44]}[size]
 
 
+def kill_the_worker():
+    (other,) = (x for x in psutil.Process().children() if "mlaquant.runtime.worker" in x.cmdline())
+    assert {x.laddr.ip for x in other.net_connections("tcp")} == {"127.0.0.1"}
+    other.kill()
+
+
+def test_a_dead_rank_ends_one_that_waits_for_it_as_in_nccl(toy, monkeypatch, capsys):
+    exits = queue.Queue()
+
+    def never_told(*_):
+        kill_the_worker()
+        raise SystemExit(exits.get(timeout=300))
+
+    monkeypatch.setattr(watch, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(watch, "os", SimpleNamespace(_exit=exits.put))
+    monkeypatch.setattr(Ranks, "all_gather_tensor", never_told)
+    with pytest.raises(SystemExit) as stopped:
+        generate(toy(), "river", max_tokens=2, context_parallel=2, device="cpu")
+    assert stopped.value.code == 3 and "Another rank has stopped" in capsys.readouterr().err
+
+
 def test_a_dead_rank_is_an_error_and_no_hang(toy):
     checkpoint = open_checkpoint(locate(toy()))
     with pytest.raises(ResourceError, match="Another rank has stopped"):  # noqa: SIM117
         with open_session(checkpoint, CPU, RuntimeConfig(context_parallel=2)) as session:
             session.generate([[5]], 2)
-            (other,) = (x for x in psutil.Process().children() if "mlaquant.runtime.worker" in x.cmdline())
-            assert {x.laddr.ip for x in other.net_connections("tcp")} == {"127.0.0.1"}
-            other.kill()
+            kill_the_worker()
             session.generate([[5]], 20)
 
 

@@ -26,10 +26,8 @@ SILENCE_SECONDS = 120
 GRACE_SECONDS = 10
 """For the job to stop by itself. It cannot while it waits inside NCCL, or for a silent rank."""
 _HEARTBEAT_SECONDS = 0.2
-_LOST = (
-    "Another rank has stopped or cannot be reached; it may have run out of memory. "
-    "Finished layers are kept: run the same command again, with any number of ranks."
-)
+_LOST = "Another rank has stopped or cannot be reached; it may have run out of memory."
+_RESUME = "Finished layers are kept: run the same command again, with any number of ranks."
 
 
 @contextmanager
@@ -40,7 +38,7 @@ def working_together(device: torch.device, wanted: bool) -> Iterator[tuple[Ranks
         return
     try:
         ranks, device = join_launched(device, timedelta(seconds=JOIN_SECONDS))
-        watch, group = _Watchdog(ranks), dist.new_group(timeout=TIMEOUT)
+        watch, group = _Watchdog(ranks, f"{_LOST} {_RESUME}"), dist.new_group(timeout=TIMEOUT)
     except RuntimeError as error:
         raise ResourceError(f"The {launched_ranks()} ranks did not all meet: {error}") from error
     with watch.running():
@@ -48,10 +46,20 @@ def working_together(device: torch.device, wanted: bool) -> Iterator[tuple[Ranks
     dist.destroy_process_group(group)
 
 
-class _Watchdog:
-    """A thread that all-gathers each rank's state in a process group of its own, whatever the job is doing."""
+@contextmanager
+def watched(ranks: Ranks) -> Iterator[Ranks]:
+    """Give ranks that have met already the same care. All of them must enter, and leave."""
+    with ranks.alive():
+        watch = _Watchdog(ranks, _LOST)
+    with watch.running():
+        yield replace(ranks, cause=watch.cause)
 
-    def __init__(self, ranks: Ranks) -> None:
+
+class _Watchdog:
+    """A thread that all-gathers each rank's state in a process group of its own, whatever the job and its backend."""
+
+    def __init__(self, ranks: Ranks, lost: str) -> None:
+        self._lost = lost
         self._ranks = replace(ranks, group=dist.new_group(timeout=timedelta(seconds=SILENCE_SECONDS), backend="gloo"))
         self._own_failure: Failure | None = None
         self._failure: Failure | None = None
@@ -78,8 +86,9 @@ class _Watchdog:
             self._left.set()
             thread.join()
             if before is not None:
-                signal.signal(signal.SIGTERM, partial(_put_off, before) if self._failure else before)
-            if self._failure:
+                is_ending = self._failure and launched_ranks() > 1
+                signal.signal(signal.SIGTERM, partial(_put_off, before) if is_ending else before)
+            if self._failure and self._ranks.on_gpus:
                 threading.Thread(target=_end_with_main_thread, args=[self._failure.exit_code], daemon=True).start()
         if self._failure:
             raise self._failure
@@ -98,7 +107,7 @@ class _Watchdog:
                 if all(left for left, _ in states):
                     break
         except ResourceError:
-            self._failure = ResourceError(_LOST)
+            self._failure = ResourceError(self._lost)
         self._over.set()
         if self._failure and not self._left.wait(GRACE_SECONDS):
             print(f"Error: {self._failure}", file=sys.stderr, flush=True)
