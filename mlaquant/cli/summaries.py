@@ -123,6 +123,11 @@ def validation_summary(result: Validation) -> Iterator[str]:
         yield from _decode_summary(result.decode)
     if result.tasks:
         yield from _tasks_summary(result.tasks)
+    if answers := result.long_answers:
+        yield f"{answers.summary}."
+        interval = f"{100 * answers.increase_low:+.1f} to {100 * answers.increase_high:+.1f}"
+        yield f"  Unfinished  {100 * answers.increase:+.1f} points (95% interval {interval})"
+        yield f"  Length      {answers.reference_mean_tokens:,.0f} -> {answers.mean_tokens:,.0f} tokens (mean)"
     if result.endpoint:
         yield from _endpoint_summary(result.endpoint)
     if result.gates:

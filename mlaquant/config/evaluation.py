@@ -16,6 +16,7 @@ EVAL_SAMPLES, SEQ_LEN = 32, 2048
 REPLY_SEQ_LEN = 256
 DECODE_SAMPLES, DECODE_TOKENS = 16, 32
 TASK_SAMPLES = 200
+LONG_SAMPLES, LONG_TOKENS = 32, 8192
 _BUILT_IN_TASKS = "arithmetic,json"
 
 
@@ -47,6 +48,16 @@ class MetricsConfig(Config):
         Section.DECODING, f"Prompts to cut from the text. [default: {DECODE_SAMPLES}]", ge=1
     )
     decode_tokens: int | None = option(Section.DECODING, f"Steps to decode from each. [default: {DECODE_TOKENS}]", ge=1)
+    long_answers: bool = option(
+        Section.DECODING,
+        "Sample long answers from both models, and count those that loop or never end.",
+        default=False,
+        negatable=True,
+    )
+    long_samples: int | None = option(Section.DECODING, f"Long answers to sample. [default: {LONG_SAMPLES}]", ge=1)
+    long_tokens: int | None = option(
+        Section.DECODING, f"The longest of them. [default: {LONG_TOKENS}, or the model's context]", ge=1
+    )
     tasks: bool | Sequence[str] = option(
         Section.TASKS,
         "Score both models on arithmetic, json, or a JSON Lines, JSON, CSV or Parquet file. "
@@ -113,17 +124,22 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
         config._require_effect(given)
         return config
 
+    @property
+    def uses_runtime(self) -> bool:
+        return bool(self.decode or self.tasks or self.long_answers)
+
     def _with_implied(self) -> Self:
         """A gate turns on the measurement that it needs."""
-        draft, tasks = self.draft, self.tasks
+        draft, tasks, long_answers = self.draft, self.tasks, self.long_answers
         if self.load_logits is None:
+            long_answers |= self.gates.max_unfinished_increase is not None
             if draft is None and self.gates.needs_draft:
                 draft = "mtp"
             if not tasks:
                 names = sorted(self.gates.task_names, key=lambda name: name == EVERY_TASK)
                 tasks = [_BUILT_IN_TASKS if name == EVERY_TASK else name for name in names]
         decode = self.decode or any(x is not None for x in (draft, self.save_logits, self.endpoint))
-        return replace(self, draft=draft, tasks=tasks, decode=decode)
+        return replace(self, draft=draft, tasks=tasks, decode=decode, long_answers=long_answers)
 
     def _require_effect(self, given: Collection[str]) -> None:
         def refuse(names: Iterable[str], reason: str) -> None:
@@ -140,11 +156,13 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
             refuse(of_decode, "needs --decode")
         if not self.tasks:
             refuse(("task_samples", "task_max_tokens"), "needs --tasks")
-        if not self.decode and not self.tasks:
-            refuse(of_runtime, "needs --decode or --tasks")
+        if not self.long_answers:
+            refuse(("long_samples", "long_tokens"), "needs --long-answers")
+        if not self.uses_runtime:
+            refuse(of_runtime, "needs --decode or --tasks, or --long-answers")
         if self.endpoint is None:
             refuse(("load_logits", "endpoint_model", "max_distance"), "needs --endpoint")
         if self.load_logits is not None:
             unused = ["text", "column", "samples", "seq_len", "save_logits", *of_decode, *of_runtime]
-            unused += [name for name in ("tasks", "seed", "smoke_test") if getattr(self, name)]
+            unused += [name for name in ("tasks", "long_answers", "seed", "smoke_test") if getattr(self, name)]
             refuse(unused, "has no effect with --load-logits, which loads no model")

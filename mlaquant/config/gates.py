@@ -16,9 +16,9 @@ TaskLimits = float | str | Mapping[str, float] | Sequence[float | str]
 """One limit for every task, or limits by task, as a mapping or as texts like `json=0.5`."""
 
 _BY_TASK = ("min_task_score", "max_task_drop")
-_LOSSES = ("max_perplexity_increase", "max_regression", "max_task_drop", "max_draft_drop")
+_LOSSES = ("max_perplexity_increase", "max_regression", "max_task_drop", "max_draft_drop", "max_unfinished_increase")
 """Nobody allows these to be 100% or more without saying so: a bare 5 more likely means 5%."""
-_SHARES = ("min_top1", "min_draft_acceptance", "max_draft_drop", *_BY_TASK)
+_SHARES = ("min_top1", "min_draft_acceptance", "max_draft_drop", "max_unfinished_increase", *_BY_TASK)
 
 
 class _Percent(float):
@@ -91,6 +91,9 @@ class Gates(Config):
     max_task_drop: TaskLimits | None = _limit_by_task("The most that a score may be below the reference's.")
     min_draft_acceptance: float | None = _limit("The least share of drafted tokens accepted. Implies --draft mtp.")
     max_draft_drop: float | None = _limit("The most that it may be below the reference's. Implies --draft mtp.")
+    max_unfinished_increase: float | None = _limit(
+        "The most that the share of long answers that loop or never end may rise. Implies --long-answers."
+    )
     baseline: File | None = option(
         Section.GATES, "An earlier report, --json output or validated checkpoint.", metavar="FILE", parse=_file
     )

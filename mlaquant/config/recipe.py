@@ -14,7 +14,18 @@ from mlaquant.config.target import TargetConfig
 from mlaquant.models import Family
 from mlaquant.utils.errors import InputError
 
-_TURN_ON_VALIDATION = ("gates", "eval_text", "smoke_test", "decode", "tasks", "draft", "report", "junit", "summary")
+_TURN_ON_VALIDATION = (
+    "gates",
+    "eval_text",
+    "smoke_test",
+    "decode",
+    "tasks",
+    "long_answers",
+    "draft",
+    "report",
+    "junit",
+    "summary",
+)
 _OF_DATA = ("column", "samples", "seq_len", "self_text")
 
 

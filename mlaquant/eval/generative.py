@@ -1,17 +1,17 @@
-"""Decoding and tasks, which run in the decode runtime: all the reference's work, then all the checkpoint's."""
+"""Decoding, tasks and long answers, in the decode runtime: all the reference's work, then all the checkpoint's."""
 
 import json
 import tempfile
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mlaquant.checkpoint.files import digest_of
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.manifest import SourceIdentity
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
 from mlaquant.config.generation import RuntimeConfig
-from mlaquant.eval import decode
+from mlaquant.eval import decode, long_answers
 from mlaquant.eval.inputs import EvalInputs
 from mlaquant.eval.results import Validation
 from mlaquant.eval.store.logits_file import Passage, SavedLogits
@@ -21,6 +21,11 @@ from mlaquant.layerwise.config import build_config
 from mlaquant.runtime.session import check_options, open_session
 from mlaquant.utils.errors import explained
 from mlaquant.utils.progress import Progress, log
+
+
+class _Answers(NamedTuple):
+    by_task: list[list[scoring.Reply]]
+    long: list[tuple[long_answers.Outcome, int]]
 
 
 class GenerativeEval:
@@ -38,6 +43,9 @@ class GenerativeEval:
         self._prompter = Prompter(reference, config.trust_remote_code)
         self._tasks = scoring.load_tasks(
             config.tasks, self._prompter, context, config.task_samples, config.task_max_tokens, config.seed
+        )
+        self.long_answers = (
+            long_answers.LongAnswers.of(config, self._prompter, context) if config.long_answers else None
         )
         self._passages: list[Passage] = []
         self.prompts: decode.Prompts | None = None
@@ -69,8 +77,11 @@ class GenerativeEval:
         if decoding:
             report, self._passages = decoding.report(), decoding.passages()
             warnings += decode.caveats(report)
-        scores = [scoring.score(*parts) for parts in zip(self._tasks, expected, got, strict=True)]
+        scores = [scoring.score(*parts) for parts in zip(self._tasks, expected.by_task, got.by_task, strict=True)]
         warnings += [warning for task in scores for warning in scoring.caveats(task)]
+        if self.long_answers:
+            result = replace(result, long_answers=(answers := self.long_answers.report(expected.long, got.long)))
+            warnings += long_answers.caveats(answers)
         for warning in warnings:
             log.warning("%s", warning)
         return replace(result, decode=report, tasks=scores, warnings=list(dict.fromkeys(result.warnings + warnings)))
@@ -86,17 +97,18 @@ class GenerativeEval:
         name = self._options.draft
         return open_checkpoint(locate(name)) if name and not self._options.drafts_by_mtp else None
 
-    def _run_reference(self, decoding: decode.Decoding | None, progress: Progress) -> list[list[scoring.Reply]]:
+    def _run_reference(self, decoding: decode.Decoding | None, progress: Progress) -> _Answers:
         """Run the reference, or read its results from the cache."""
         inputs, draft = self._inputs, self._draft()
         models = [inputs.reference, draft] if draft else [inputs.reference]
         tasks = [[x.prompts, x.limits, [(p.kind.cue, p.kind.max_tokens) for p in x.problems]] for x in self._tasks]
         key = ["generative", self._as_reference, asdict(self._options), self.prompts and vars(self.prompts), tasks]
+        key.append(self.long_answers and self.long_answers.digest)
         with inputs.cache_folder.open(models, inputs.device, key) as cache:
             if cache.is_hit:
                 if decoding:
                     decoding.load_reference(cache)
-                return [[(text, whole) for text, whole in task] for task in json.loads(cache.read())]
+                return _Answers(*json.loads(cache.read()))
             replies = self._run_model("reference", decoding, progress)
             if decoding:
                 decoding.save_reference(cache)
@@ -105,7 +117,7 @@ class GenerativeEval:
 
     def _run_model(
         self, role: Literal["reference", "checkpoint"], decoding: decode.Decoding | None, progress: Progress
-    ) -> list[list[scoring.Reply]]:
+    ) -> _Answers:
         inputs, is_reference = self._inputs, role == "reference"
         model = inputs.reference if is_reference else self._checkpoint
         as_reference = is_reference and self._as_reference
@@ -116,9 +128,11 @@ class GenerativeEval:
                 model, inputs.device, self._options, progress, as_reference=as_reference, launched=inputs.launched
             ) as session,
         ):
-            progress.start(f"Decoding with the {role}", prompts + sum(len(task.problems) for task in self._tasks))
+            others = sum(len(x.prompts) for x in (*self._tasks, self.long_answers) if x)
+            progress.start(f"Decoding with the {role}", prompts + others)
             if decoding:  # first, so that the draft's acceptance is on these prompts alone
                 run = decoding.run_reference if is_reference else decoding.run_checkpoint
                 run(session)
                 progress.advance(prompts, f"{prompts} prompts")
-            return [scoring.answer(task, session, self._prompter, progress) for task in self._tasks]
+            by_task = [scoring.answer(task, session, self._prompter, progress) for task in self._tasks]
+            return _Answers(by_task, self.long_answers.run(session, progress) if self.long_answers else [])

@@ -15,6 +15,7 @@ _ONLY_BASELINE = "Only the baseline has these, on the same problems or prompts: 
 _OWN_REFERENCE = "the reference is a copy of the checkpoint. Give the model that it was made from"
 _TOO_HARD = "the reference does no better than guessing. Choose a task that it can do, or give more problems"
 _NO_DRAFTS = "the reference accepts no drafted token"
+_NEVER_FINISHES = "the reference finishes under half of its answers. Raise --long-tokens"
 _LEAST_TOKENS = 20
 _BROKEN_KL = 1.0
 """The poorest honest checkpoint that was measured has a third of this."""
@@ -68,6 +69,10 @@ def _figures(result: Validation) -> Iterator[_Figure]:
     drop = None if got is None or expected is None else expected - got
     no_signal = either or (_NO_DRAFTS if expected == 0 else None)
     yield _Figure("max_draft_drop", "Drop in draft acceptance", drop, share=True, relative=True, no_signal=no_signal)
+    answers = result.long_answers
+    no_signal = itself or (_NEVER_FINISHES if answers and not answers.reference_finishes else None)
+    name, value = "Increase in unfinished answers", answers.increase if answers else None
+    yield _Figure("max_unfinished_increase", name, value, share=True, relative=True, no_signal=no_signal)
 
 
 def unfit_text(distinct_tokens: int | None, calibration_overlap: float) -> str | None:

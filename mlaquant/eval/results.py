@@ -45,6 +45,38 @@ class DecodeReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LongAnswersReport:
+    """An answer is unfinished if it loops, or is cut off at `max_tokens`."""
+
+    digest: str
+    """A hash of the prompts, the limit and the seed."""
+    samples: int
+    max_tokens: int
+    reference_looped: int
+    looped: int
+    reference_cut_off: int
+    cut_off: int
+    reference_mean_tokens: float
+    mean_tokens: float
+    increase: float
+    """The checkpoint's share of unfinished answers less the reference's."""
+    increase_low: float
+    increase_high: float
+    """The ends of the paired 95% confidence interval."""
+
+    @property
+    def reference_finishes(self) -> bool:
+        return 2 * (self.reference_looped + self.reference_cut_off) <= self.samples
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"Of {self.samples} long answers, {self.looped} loop and {self.cut_off} are cut off at {self.max_tokens:,} "
+            f"tokens, against the reference's {self.reference_looped} and {self.reference_cut_off}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Flip:
     """A problem that only one model got right."""
 
@@ -290,6 +322,7 @@ class Validation:
     """False if a gate failed, or if the comparison with a server found a fault."""
     decode: DecodeReport | None = None
     tasks: list[TaskReport] = field(default_factory=list)
+    long_answers: LongAnswersReport | None = None
     endpoint: EndpointReport | None = None
     gates: list[GateResult] = field(default_factory=list)
     text_digest: str | None = None

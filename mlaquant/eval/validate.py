@@ -77,7 +77,7 @@ def _compare(
     checkpoints, original = _open(names, reference)
     with ExitStack() as stack:
         launched = ALONE
-        if config.decode or config.tasks:
+        if config.uses_runtime:
             from mlaquant.runtime.worker import join_torchrun  # it brings in the runtime's kernels
 
             launched = stack.enter_context(join_torchrun(device))

@@ -33,7 +33,7 @@ class Validator:
         count, length = inputs.sequences.ids.shape
         self._baseline = baselines.choose(name, inputs.sequences.digest, (count, length)) if baselines else None
         self._generative = None
-        if inputs.config.decode or inputs.config.tasks:
+        if inputs.config.uses_runtime:
             from mlaquant.eval.generative import GenerativeEval  # it brings in the runtime's kernels
 
             self._generative = generative = GenerativeEval(inputs, checkpoint)
@@ -46,7 +46,8 @@ class Validator:
         checkpoint, config, generative = self._checkpoint, self._inputs.config, self._generative
         candidate = Candidate(name=self._name, bytes=checkpoint.nbytes, recipe=recipe_of(checkpoint))
         decoding, tasks = (generative.decoding_digest, generative.task_digests) if generative else (None, {})
-        store = ResultStore(checkpoint, self._inputs.reference, self._inputs.sequences, decoding, tasks)
+        long_answers = generative.long_answers.digest if generative and generative.long_answers else None
+        store = ResultStore(checkpoint, self._inputs.reference, self._inputs.sequences, decoding, tasks, long_answers)
         try:
             result = self._load_or_measure(store, progress) if reuse else self._measure(None, progress)
         except CheckFailed as error:

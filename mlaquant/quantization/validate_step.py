@@ -52,8 +52,8 @@ class ValidateStep:
         for flag, path in self._reports.items():
             if path.resolve().is_relative_to(location.folder.resolve()):
                 raise InputError(f"--{flag} {path} lies in the source, and would change it. Choose another place.")
-        if streamed and location.repo and (self._config.decode or self._config.tasks):
-            raise InputError("Decoding and tasks load the whole source. Drop them, or --stream-source.")
+        if streamed and location.repo and self._config.uses_runtime:
+            raise InputError("Decoding, long answers and tasks load the whole source. Drop them, or --stream-source.")
         if self._pushes and location.repo and self._config.text is None and not self._baselines:
             try:
                 with suppress(InputError, ResourceError):  # offline, the cache's copy is judged later

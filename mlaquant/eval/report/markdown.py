@@ -70,5 +70,7 @@ def _details(candidate: Candidate) -> Iterator[str]:
         got, expected = steps.draft_acceptance, steps.reference_draft_acceptance
         draft = "" if got is None or expected is None else f" Draft acceptance is {got:.1%}, from {expected:.1%}."
         yield f"KL while decoding is {figure(steps.kl)}.{draft}"
+    if result.long_answers:
+        yield f"{result.long_answers.summary}."
     if result.warnings:
         yield "\n".join(f"- ⚠️ {code(warning)}" for warning in result.warnings)

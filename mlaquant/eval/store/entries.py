@@ -9,7 +9,7 @@ from mlaquant.eval.results import GateResult, Validation
 from mlaquant.utils.records import parse_record
 
 _ADVICE = "If a newer mlaquant wrote it, upgrade. Otherwise remove its 'validations' and 'gates', and validate again."
-_OMITTED_IF_NONE = ("side_files", "reference_fingerprint", "decoding")
+_OMITTED_IF_NONE = ("side_files", "reference_fingerprint", "decoding", "long_answers")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,8 @@ class ResultStore:
     """The results of one checkpoint against one reference, on one text.
 
     Only a local folder of ours has a manifest to hold them. Of another tool's folder, only a failure is kept.
-    `decoding` is a hash of the prompts and the draft, if the run decodes. `tasks` holds its tasks' digests by name.
+    `decoding` is a hash of the prompts and the draft, if the run decodes. `tasks` holds its tasks' digests by name,
+    and `long_answers` is the digest of those.
     """
 
     def __init__(
@@ -45,9 +46,11 @@ class ResultStore:
         sequences: Sequences,
         decoding: str | None,
         tasks: Mapping[str, str],
+        long_answers: str | None,
     ) -> None:
         self._checkpoint, self._folder = checkpoint, checkpoint.location.folder
         self._decoding, self._tasks, self._quotes = decoding, tasks, sequences.may_be_quoted
+        self._long_answers = long_answers
         self._key: MeasuredOn | None = None
         if not checkpoint.location.repo and Manifest.load(self._folder):
             with explained(f"reading {self._folder}"):
@@ -71,10 +74,12 @@ class ResultStore:
         if not (found := self._stored()):
             return None, False
         scores = {(x.name, x.digest): x for x in found.result.tasks}
-        if self._tasks.items() - scores.keys() or self._decoding not in (None, found.decoding):
-            return replace(found.result, decode=None, tasks=[]), False
-        decode = found.result.decode if self._decoding else None
-        return replace(found.result, decode=decode, tasks=[scores[task] for task in self._tasks.items()]), True
+        answers = found.result.long_answers if self._long_answers else None
+        has_answers = self._long_answers == (answers and answers.digest)
+        if self._tasks.items() - scores.keys() or self._decoding not in (None, found.decoding) or not has_answers:
+            return replace(found.result, decode=None, tasks=[], long_answers=None), False
+        decode, tasks = found.result.decode if self._decoding else None, [scores[task] for task in self._tasks.items()]
+        return replace(found.result, decode=decode, tasks=tasks, long_answers=answers), True
 
     def load_details(self, report: Path) -> Validation | None:
         """The result that `save_details` kept. If its file is lost or damaged, that costs only time."""
@@ -114,9 +119,8 @@ class ResultStore:
     @property
     def _details_key(self) -> str:
         generated = [self._decoding, self._tasks] if self._decoding or self._tasks else None
-        return digest_of(
-            [digest_of(asdict(self._key) if self._key else {}), generated, *["unquoted"] * (not self._quotes)]
-        )
+        optional = filter(None, [not self._quotes and "unquoted", self._long_answers])
+        return digest_of([digest_of(asdict(self._key) if self._key else {}), generated, *optional])
 
     def _stored(self) -> Measurement | None:
         entries = Entries.read(Manifest.load(self._folder) if self._key else None, self._folder / MANIFEST)
@@ -162,6 +166,7 @@ class ResultStore:
         if earlier := self._stored():
             tasks = {task.name: task for task in earlier.result.tasks + result.tasks}
             result = replace(result, decode=result.decode or earlier.result.decode, tasks=list(tasks.values()))
+            result = replace(result, long_answers=result.long_answers or earlier.result.long_answers)
             decoding = decoding or earlier.decoding
         others = [x for x in entries.on_files(key.files) if replace(x.measured_on, side_files=key.side_files) != key]
         new = Measurement(

@@ -12,7 +12,6 @@ from mlaquant.layerwise.config import build_config
 from mlaquant.utils.errors import InputError
 
 _THINK, _END_THINK = "<think>", "</think>"
-_NO_THINKING = {"enable_thinking": False, "thinking": False}  # it would use up the token limit
 _TODAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 
 
@@ -24,9 +23,10 @@ class Prompter:
         self._vocabulary = build_config(reference).vocab_size
         self.end_tokens = end_tokens(reference, self._tokenizer)
 
-    def prompt(self, problem: Problem, where: str) -> list[int]:
+    def prompt(self, problem: Problem, where: str, thinking: bool = False) -> list[int]:
+        """Thinking is off unless it is asked for, since it would use up a task's token limit."""
         chat = bool(self._tokenizer.chat_template)
-        text = self._chat(problem, where) if chat else f"{problem.prompt}\n{problem.kind.cue}".strip()
+        text = self._chat(problem, where, thinking) if chat else f"{problem.prompt}\n{problem.kind.cue}".strip()
         require_whole_characters(text, where)
         tokens: list[int] = self._tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
         if not tokens or max(tokens) >= self._vocabulary:
@@ -48,16 +48,17 @@ class Prompter:
     def token_text(self, token: int) -> str:
         return detokenize(self._tokenizer, [token])
 
-    def _chat(self, problem: Problem, where: str) -> str:
+    def _chat(self, problem: Problem, where: str, thinking: bool) -> str:
         with chat_template_errors(self._tokenizer, self._model, where):
             text: str = self._tokenizer.apply_chat_template(
                 [{"role": "user", "content": problem.prompt}],
                 add_generation_prompt=True,
                 tokenize=False,
                 chat_template=_with_fixed_date(self._tokenizer.get_chat_template()),
-                **_NO_THINKING,
+                enable_thinking=thinking,
+                thinking=thinking,
             )
-        if text.rstrip().endswith(_THINK):
+        if text.rstrip().endswith(_THINK) and not thinking:
             text += f"{_END_THINK}\n\n"
         return text + problem.kind.cue if problem.kind.leads else text
 
