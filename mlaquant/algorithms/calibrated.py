@@ -89,10 +89,11 @@ class ExpertGradients(NamedTuple):
 class ExpertStatistics:
     """Gathers the Hessians of a chunk of routed experts."""
 
-    def __init__(self, count: int, hidden: int, width: int, guided: bool, device: torch.device) -> None:
+    def __init__(self, count: int, hidden: int, width: int, guided: bool, device: torch.device, rows: int = 0) -> None:
+        """`rows` are those of the first matrix, if not twice the width: an expert may have no gate."""
         self._inputs, self._inner = HessianAccumulator(count, hidden, device), HessianAccumulator(count, width, device)
         self._output_sides = (
-            (HessianAccumulator(count, 2 * width, device), HessianAccumulator(count, hidden, device))
+            (HessianAccumulator(count, rows or 2 * width, device), HessianAccumulator(count, hidden, device))
             if guided
             else None
         )
@@ -126,5 +127,6 @@ def _gate_up_hessian(down: Tensor, outputs: Hessian, activation_grads: HessianEs
     down = down / down.abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
     with tensor_cores(down.device):
         inner = down.mT @ torch.addcmul(outputs.matrix @ down, outputs.damping.view(-1, 1, 1), down)
-    activation_grads.matrix.view(count, 2, width, 2, width).mul_(inner[:, None, :, None])
+    parts = activation_grads.matrix.shape[1] // width
+    activation_grads.matrix.view(count, parts, width, parts, width).mul_(inner[:, None, :, None])
     return HessianEstimate(activation_grads.matrix, activation_grads.noise).damped()

@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -53,10 +54,13 @@ class RoutedExperts:
         assert layer.experts
         self._layer, self._experts, self._routed, self._stats = layer, layer.experts, routed, stats
         self._architecture, self._budget = layer.architecture, budget
-        self._solving = bool(stats and f"{self._experts.name}.0.gate_proj" in stats.groups)
+        self._solving = bool(stats and self._experts.first_matrix in stats.groups)
         self._tokens, self._local_experts = ep.tokens.whole, ep.ranks.share(self._architecture.experts)
         if stats:
-            counts = stats.expert_tokens = self._count_by_expert(routed.routes[: self._tokens.real])
+            routes = routed.routes[: self._tokens.real]
+            if self._architecture.family.derived:  # a zero expert is given as another one, at a weight of zero
+                routes = routes[routed.weights[: self._tokens.real] != 0]
+            counts = stats.expert_tokens = self._count_by_expert(routes)
             if self._solving:
                 counts = counts[self._local_experts.start : self._local_experts.stop]
                 stats.fallbacks[COLD_EXPERTS] += counts.count(0)
@@ -120,7 +124,9 @@ class RoutedExperts:
         gate_up, down = (x.to(self._layer.dtype) for x in stored)
         if state.pooled:
             _, hidden, width = down.shape
-            hessians = ExpertStatistics(len(chunk), hidden, width, state.grad is not None, down.device)
+            hessians = ExpertStatistics(
+                len(chunk), hidden, width, state.grad is not None, down.device, gate_up.shape[1]
+            )
         for span, slots in token_chunks:
             tokens = _TokenChunk(span, self._routed.inputs[span.rows], _read(state.grad, span), _read(state.sums, span))
             summed = state.summed.copy() if isinstance(state.sums, FileBuffer) else state.summed
@@ -129,7 +135,8 @@ class RoutedExperts:
                 again, new = slots[expert].tensor_split([summed[key]])
                 for part, target in ((again, tokens._replace(sums=None)), (new, tokens)):
                     for some in part.split(self._budget.expert_tokens) if len(part) else ():
-                        self._run_expert(target, some, gate_up[index], down[index], state.grad_weights, hessians, index)
+                        matrices = gate_up[index], down[index]
+                        self._run_expert(target, some, *matrices, state.grad_weights, hessians, index, expert)
                         if part is new:
                             summed[key] += len(some)
             if isinstance(state.sums, FileBuffer) and tokens.sums is not None:
@@ -138,10 +145,10 @@ class RoutedExperts:
         del gate_up, down
         if not (hessians and state.pooled and self._stats):
             return {}
-        scheme = self._stats.schemes[f"{self._experts.name}.0.gate_proj"]
+        scheme = self._stats.schemes[self._experts.first_matrix]
         solved = hessians.solve(*stored, state.pooled, scheme, fallbacks := Counter[str]())
         self._stats.fallbacks += fallbacks
-        return dict(zip(("gate_proj", "down_proj"), solved, strict=True))
+        return dict(zip((names[0] for names in self._experts.projections), solved, strict=True))
 
     def _run_expert(
         self,
@@ -152,6 +159,7 @@ class RoutedExperts:
         grad_weights: Tensor,
         hessians: ExpertStatistics | None,
         index: int,
+        expert: int,
     ) -> None:
         """Run one expert on the tokens behind some of a chunk's routing slots."""
         routing = self._routed.weights[tokens.span.rows].flatten()[slots, None]
@@ -159,7 +167,13 @@ class RoutedExperts:
             slots, routing = torch.cat([slots, slots[-1:].expand(spare)]), pad(routing, (0, 0, 0, spare))
         rows, dtype, grads, added = slots // self._routed.routes.shape[1], gate_up.dtype, None, None
         inputs = tokens.inputs.index_select(0, rows).to(dtype)
-        if tokens.grad is None:
+        if not self._experts.is_plain:
+            grad = None if tokens.grad is None else tokens.grad.index_select(0, rows)
+            inputs, inner, added, grads, grad_routing = self._by_autograd(expert, inputs, routing, gate_up, down, grad)
+            if grad_routing is not None:  # the last slot's own row comes before its copies
+                count = len(slots) - spare
+                grad_weights[tokens.span.rows].view(-1)[slots[:count]] = grad_routing[:count, 0]
+        elif tokens.grad is None:
             inner = self._experts.gate(linear(inputs, gate_up))
             if tokens.sums is not None:
                 added = linear(inner * routing.to(dtype), down)
@@ -171,7 +185,7 @@ class RoutedExperts:
             inner, outputs = inner.detach(), tokens.grad.index_select(0, rows).to(dtype)
             grad_inner = outputs @ down
             grad_weights[tokens.span.rows].view(-1)[slots] = (grad_inner * inner).sum(1, dtype=torch.float32)
-            grad_gate_up = (act_grad.unflatten(1, (2, -1)) * grad_inner.mul_(routing)[:, None]).flatten(1)
+            grad_gate_up = (act_grad.unflatten(1, (-1, inner.shape[1])) * grad_inner.mul_(routing)[:, None]).flatten(1)
             grads = ExpertGradients(outputs.mul_(routing), grad_gate_up, act_grad)
             if tokens.sums is not None:
                 added = grad_gate_up @ gate_up
@@ -182,6 +196,26 @@ class RoutedExperts:
             self._stats.update_amax(f"{self._experts.name}.down_proj", vector_norm(inner, torch.inf, 1) * real)
         if tokens.sums is not None and added is not None:  # last, so that a failed allocation leaves the sums alone
             tokens.sums.index_add_(0, rows, added.to(tokens.sums.dtype))
+
+    def _by_autograd(
+        self, expert: int, inputs: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor, grad: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, ExpertGradients | None, Tensor | None]:
+        """For an expert that is not plain: its two matrices' inputs, what it adds to the sums, and the gradients."""
+        seen: list[Tensor] = []
+
+        def product(weight: Tensor, values: Tensor) -> Tensor:
+            seen.extend([values, linear(values, weight)])
+            return seen[-1]
+
+        with torch.set_grad_enabled(grad is not None):
+            ends = inputs.detach().requires_grad_(), routing.detach().requires_grad_()
+            result = self._experts.run(expert, *ends, partial(product, gate_up), partial(product, down))
+        inputs, raw, inner, outputs = seen
+        if grad is None:
+            return inputs.detach(), inner, result, None, None
+        (act_grad,) = torch.autograd.grad(inner, raw, torch.ones_like(inner), retain_graph=True)
+        added, grad_routing, *grads = torch.autograd.grad(result, [*ends, outputs, raw], grad.to(result.dtype))
+        return inputs.detach(), inner.detach(), added, ExpertGradients(*grads, act_grad), grad_routing  # type: ignore[call-arg]
 
     def _layer_hessians(self, grad: ActivationBuffer | None) -> Pooled:
         hidden, dtype = self._architecture.expert_inputs, self._layer.dtype

@@ -50,7 +50,7 @@ class LayerPass:
         self._multiplier = layer.residual_multiplier if self._adds_experts else 1.0
         self._sums_dtype = SUMS_DTYPE[layer.device.type]
         if layer.experts and budget.reads_early:
-            solving = bool(stats and f"{layer.experts.name}.0.gate_proj" in stats.groups)
+            solving = bool(stats and layer.experts.first_matrix in stats.groups)
             layer.experts.prefetch(budget.first_chunk(ep.ranks.share(layer.architecture.experts), solving))
 
     def forward(self, hidden: ActivationBuffer) -> None:
@@ -166,7 +166,7 @@ class LayerPass:
         inputs[self._global_rows(span)] = states
         self._routing.append((routes, weights.float() * self._multiplier))
         if self._stats and self._layer.experts and span.real:
-            self._stats.update_amax(f"{self._layer.experts.name}.gate_up_proj", states)
+            self._stats.update_amax(f"{self._layer.experts.name}.{self._layer.experts.first}", states)
         if stop:
             raise _RouterDone
         return torch.zeros_like(states)
@@ -207,7 +207,7 @@ class LayerPass:
 
         with ExitStack() as stack:
             if self._stats:
-                stack.enter_context(watching_cache(self._layer.modules, observe))
+                stack.enter_context(watching_cache(self._layer.attentions, observe))
                 for name, module in self._linears.items():
                     stack.enter_context(module.register_forward_hook(partial(capture, name)))
             yield

@@ -15,7 +15,7 @@ from mlaquant.checkpoint.index import read_tensors
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.split_manifest import SplitManifest, is_split
 from mlaquant.checkpoint.weights import Weight, gather_weights
-from mlaquant.formats.tensors import TensorRef
+from mlaquant.formats.tensors import Strided, TensorRef
 from mlaquant.models import FAMILY_KEY, Architecture, text_config
 from mlaquant.models.config import with_keys
 from mlaquant.utils.engine_names import ENGINES
@@ -72,6 +72,11 @@ class Checkpoint:
         """Every tensor under its name on disk, with a stack of experts cut into its matrices."""
         tensors, naming = {x.name: x for x in self.activation_scales}, self.architecture.family.naming
         for name, weight in self.weights.items():
+            if isinstance(weight, Strided):
+                raise InputError(
+                    f"{self.location.name}: {weight.name} holds its experts transposed or interleaved, so they cannot "
+                    "be copied one by one. Quantize all of the routed experts first."
+                )
             if isinstance(weight, TensorRef) and weight.name != name and naming.common(weight.name) != name:
                 tensors[naming.on_disk(name)] = weight
             else:

@@ -7,8 +7,9 @@ bytes do, so runs of tensors move together and are sliced as memoryviews.
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from torch import Tensor
 from mlaquant.checkpoint.files import opened
 from mlaquant.checkpoint.shard_store import ShardStore, StreamedRef
 from mlaquant.formats.layouts import Packed
-from mlaquant.formats.tensors import DTYPES, TensorRef
+from mlaquant.formats.tensors import DTYPES, Strided, TensorRef
 from mlaquant.utils.devices import host_bytes
 from mlaquant.utils.errors import InputError
 
@@ -51,9 +52,10 @@ class TensorIO:
             with store.reading(path) if store else nullcontext(), opened(path, os.O_RDONLY) as file:
                 for stored in run:
                     digest = xxhash.xxh3_64(f"{stored.name} {stored.offset}".encode())
+                    read = _gathered(file, stored) if isinstance(stored, Strided) else partial(_read, file)
                     position, end = stored.offset, stored.offset + stored.nbytes
                     while position < end:
-                        count = os.preadv(file, [memory[filled : filled + end - position]], position)
+                        count = read(memory[filled : filled + end - position], position)
                         if not count:
                             raise InputError(f"{path} was cut short while {stored.name} was being read.")
                         digest.update(memory[filled : filled + count])
@@ -106,5 +108,26 @@ class TensorIO:
                     memory, offset = memory[count:], offset + count
 
 
+def _read(file: int, target: memoryview, position: int) -> int:
+    return os.preadv(file, [target], position)
+
+
+def _gathered(file: int, stored: Strided) -> Callable[[memoryview, int], int]:
+    """Like `_read`, as if the tensor lay whole at its offset. Nothing comes of a file that is cut short."""
+    matrix, data = stored.matrix, host_bytes(stored.matrix.nbytes)
+    if _read(file, data.numpy().data, matrix.offset) < matrix.nbytes:
+        return lambda *_: 0
+    values = data.view(DTYPES[matrix.dtype]).view(matrix.shape)
+    rows = (values.T if stored.transposed else values)[stored.first :: stored.step][: stored.shape[0]]
+    memory = rows.contiguous().flatten().view(torch.uint8).numpy().data
+
+    def read(target: memoryview, position: int) -> int:
+        target[:] = memory[position - stored.offset :][: len(target)]
+        return len(target)
+
+    return read
+
+
 def _file_of(tensor: TensorRef) -> tuple[Path, ShardStore | None]:
+    tensor = tensor.matrix if isinstance(tensor, Strided) else tensor
     return tensor.path, tensor.store if isinstance(tensor, StreamedRef) else None

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from mlaquant.checkpoint.by_heads import by_heads
 from mlaquant.formats.layouts import ACTIVATION_SCALES, PARTS, Packed, recognise
-from mlaquant.formats.tensors import TensorRef
-from mlaquant.models import EMBEDDING, EXPERT_LINEARS, HEAD, Architecture, Role, layer_prefix, split_layer
+from mlaquant.formats.tensors import Strided, TensorRef
+from mlaquant.models import EMBEDDING, HEAD, Architecture, Role, layer_prefix, split_layer
+from mlaquant.models.derived.family import Derived
 from mlaquant.utils.errors import InputError, first_of
 
 Weight = TensorRef | Packed
-STACKS = (("gate_proj", "up_proj"), ("down_proj",))
-"""What each of the two 3-D tensors holds for one expert, in the order of its rows."""
 _EXPERT_KEYS = "If experts were pruned or narrowed, correct their count or '{0.expert_width_key}' in config.json."
 
 
@@ -42,7 +41,10 @@ def gather_weights(
             weights[f"{module}.scale"] = parts["scale"]
         else:
             weights[f"{module}.weight"] = special.get(module) or recognise(module, parts)
-    _check_whole(weights, architecture)
+    if isinstance(family := architecture.family, Derived):
+        _check_derived(weights, architecture, family)
+    else:
+        _check_whole(weights, architecture)
     return weights, activation_scales
 
 
@@ -50,25 +52,57 @@ def unstack(tensor: TensorRef, architecture: Architecture) -> Iterator[tuple[str
     """A tensor under its common name or, for a 3-D stack of experts, each matrix in it."""
     family = architecture.family
     common = family.naming.common(tensor.name)
-    stack = next((name for name in family.stacks if common.endswith(f".{name}")), None)
-    if stack is None:
+    name = next((name for name in family.stacks if common.endswith(f".{name}")), None)
+    if name is None or (family.derived and split_layer(common)[0] not in range(architecture.layers)):
         yield common, tensor
         return
-    projections = STACKS[family.stacks.index(stack) % 2]
-    rows, columns = architecture.expert_shape(projections[0])
-    expected = (architecture.experts, rows * len(projections), columns)
-    if tensor.shape != expected:
+    stack = family.stacks[name]
+    (rows, columns), count = architecture.expert_shape(stack.projections[0]), len(stack.projections)
+    sides, transposed = (rows * count, columns), stack.transposed
+    if stack.either_way and tensor.shape[1:] != (sides[::-1] if transposed else sides):
+        transposed = not transposed
+    if tensor.shape != (expected := (architecture.experts, *(sides[::-1] if transposed else sides))):
         raise InputError(
             f"{tensor.name} has the shape {list(tensor.shape)}, but the config says {list(expected)} "
-            f"(experts, outputs, inputs). {_EXPERT_KEYS.format(family)}"
+            f"(experts, {'inputs, outputs' if transposed else 'outputs, inputs'}). {_EXPERT_KEYS.format(family)}"
         )
-    experts = common.removesuffix(stack) + family.experts
-    for matrix in range(architecture.experts * len(projections)):
-        expert, projection = divmod(matrix, len(projections))
-        yield (
-            f"{experts}.{expert}.{projections[projection]}.weight",
-            tensor.rows(matrix * rows, (matrix + 1) * rows),
-        )
+    experts = common.removesuffix(name) + family.experts
+    for expert in range(architecture.experts):
+        matrix = tensor.rows(expert * expected[1], (expert + 1) * expected[1])
+        for index, projection in enumerate(stack.projections):
+            if transposed or stack.interleaved:
+                place = matrix.path, matrix.offset + index * matrix.nbytes // count
+                strides = (index, count) if stack.interleaved else (index * rows, 1)
+                part: TensorRef = Strided(
+                    tensor.name, tensor.dtype, (rows, columns), *place, matrix, transposed, *strides
+                )
+            else:
+                part = matrix.rows(index * rows, (index + 1) * rows)
+            yield f"{experts}.{expert}.{projection}.weight", part
+
+
+def _check_derived(weights: Mapping[str, Weight], architecture: Architecture, family: Derived) -> None:
+    """Every tensor that transformers would load must be there. What it ignores is copied."""
+    converted = {name for conversion in family.conversions.values() for name, _ in conversion.sources}
+    for name, shape in family.tensors.items():
+        if name not in weights:
+            raise InputError(f"{name} is missing, and the config calls for it.")
+        if weights[name].shape != shape and not (
+            name in converted and split_layer(name)[0] is None
+        ):  # it may be padded
+            raise InputError(f"{name} has the shape {list(weights[name].shape)}, but the config says {list(shape)}.")
+    experts = defaultdict[int | None, dict[str, Weight]](dict)
+    for name, weight in weights.items():
+        layer, local = split_layer(name)
+        if layer is not None and layer >= architecture.layers + architecture.mtp_layers:
+            raise InputError(
+                f"{name} lies beyond the config's {architecture.layers} layers and {architecture.mtp_layers} MTP "
+                "layers. Correct the count that is stale."
+            )
+        if name.endswith(".weight") and architecture.role(module_of(name)) is Role.EXPERT:
+            experts[layer][module_of(local)] = weight
+    for layer in family.moe_layers:
+        _check_experts(layer_prefix(layer), experts[layer], None, architecture)
 
 
 def _check_whole(weights: Mapping[str, Weight], architecture: Architecture) -> None:
@@ -137,7 +171,7 @@ def _check_experts(prefix: str, held: dict[str, Weight], router: Weight | None, 
             "keys for routing, such as 'n_group', must fit them."
         )
     for expert in range(count):
-        for projection in EXPERT_LINEARS:
+        for projection in family.expert_linears:
             module = f"{architecture.family.experts}.{expert}.{projection}"
             if module not in held:
                 raise InputError(f"{prefix}{module}.weight is missing; the config has {count} experts.")

@@ -14,7 +14,6 @@ from mlaquant.formats.scheme import DEEPSEEK_FP8
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.models import Architecture, Role, text_config
 from mlaquant.models.config import LenientConfig
-from mlaquant.models.shapes import model_tensors
 from mlaquant.utils.engine_names import VLLM
 from mlaquant.utils.errors import InputError
 
@@ -36,8 +35,9 @@ def made_up_weights(
         if (declared := declare(text, side)).unread:
             raise UnknownFormat(declared.unread[0])
         matcher = Matcher(declared, VLLM)
-        for name, shape in model_tensors(architecture, experts, LenientConfig(config).section("vision_config")).items():
-            if min(shape) < 1:
+        vision = LenientConfig(config).section("vision_config")
+        for name, shape in architecture.family.model_tensors(architecture, experts, vision).items():
+            if min(shape, default=1) < 1:
                 raise InputError(f"its sizes do not give {name} a shape. Give a folder that holds the weights too.")
             module = module_of(name)
             if name.endswith(".weight") and (encoding := _encoding(module, declared, matcher, architecture)) != PLAIN:

@@ -59,3 +59,19 @@ class TensorRef(TensorSpec):
         width = self.shape[-1]
         offset = self.offset + start * width * DTYPES[self.dtype].itemsize
         return replace(self, shape=(stop - start, width), offset=offset)
+
+
+@dataclass(frozen=True, slots=True)
+class Strided(TensorRef):
+    """Every `step`-th row from `first` on of another matrix, or of its transpose. `TensorIO` gathers its bytes.
+
+    Its `offset` marks out a share of that matrix's bytes, for those who read them in any order.
+    """
+
+    matrix: TensorRef
+    transposed: bool
+    first: int
+    step: int
+
+    def rows(self, start: int, stop: int) -> "Strided":
+        return replace(self, shape=(stop - start, self.shape[-1]), first=self.first + start * self.step)

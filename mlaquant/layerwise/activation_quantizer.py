@@ -101,8 +101,7 @@ class ActivationQuantizer:
                 self.caveats.append("vLLM drops the scales of MLA's FP8 cache and uses 1, and so does this")
             scales = {}
         for layer in checkpoint.architecture.cached_layers:
-            for part in "kv":
-                place = f"model.layers.{layer}.self_attn.{part}"
+            for place in (f"{name}.{part}" for name in checkpoint.architecture.attentions(layer) for part in "kv"):
                 if place not in scales:
                     missing.append(place)
                 self._rules[place] = Rule("fp8", scales.get(place, 1.0))
@@ -132,5 +131,5 @@ def _scales(checkpoint: Checkpoint) -> dict[str, float]:
             raise CheckFailed(f"{stored.name} is not a positive finite number, so engines would give NaN.")
         if values.numel() != 1:
             raise InputError(f"{stored.name} holds {values.numel()} scales, but the config calls for one.")
-        scales[re.sub(r"(?<=self_attn\.).*([kv])_scale$", r"\1", common(stored.name))] = float(values)
+        scales[re.sub(r"(?<=\.)(?:(?:[kv]_proj|attn)\.)?([kv])_scale$", r"\1", common(stored.name))] = float(values)
     return scales

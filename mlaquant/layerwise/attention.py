@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ Watcher = Callable[[str, Tensor], Tensor]
 def _cached(module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if not (watch := getattr(module, "cache_watcher", None)):
         return key, value
-    if rotary := getattr(module, "qk_rope_head_dim", None):
+    if (rotary := getattr(module, "qk_rope_head_dim", None)) == 0:
+        return key, value
+    if rotary:
         return torch.cat([key[..., :-rotary], watch("k", key[..., -rotary:])], -1), value
     return watch("k", key), watch("v", value)
 
@@ -62,13 +65,12 @@ AttentionMaskInterface.register(WITH_SINKS, eager_mask)
 
 
 @contextmanager
-def watching_cache(modules: Mapping[str, nn.Module], watch: Watcher) -> Iterator[None]:
+def watching_cache(attentions: Mapping[str, Any], watch: Watcher) -> Iterator[None]:
     """MLA's cache is one vector with one scale, so both its parts come under `k`."""
-    name = next(name for name in modules if name.endswith((".self_attn", ".linear_attn")))
-    attention: Any = modules[name]
     with ExitStack() as stack:
-        attention.cache_watcher = lambda part, values: watch(f"{name}.{part}", values)
-        stack.callback(delattr, attention, "cache_watcher")
-        if latent := modules.get(f"{name}.kv_a_layernorm"):
-            stack.enter_context(latent.register_forward_hook(lambda _, __, values: watch(f"{name}.k", values)))
+        for name, attention in attentions.items():
+            attention.cache_watcher = watcher = partial(lambda name, part, x: watch(f"{name}.{part}", x), name)
+            stack.callback(delattr, attention, "cache_watcher")
+            if latent := getattr(attention, "kv_a_layernorm", None):
+                stack.enter_context(latent.register_forward_hook(partial(lambda f, _, __, x: f("k", x), watcher)))
         yield

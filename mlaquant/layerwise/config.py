@@ -8,10 +8,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from mlaquant.checkpoint.files import CONFIG
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.models import FAMILY_KEY, misfit_routing
+from mlaquant.models import misfit_routing
+from mlaquant.models.config import buildable
+from mlaquant.models.derived.family import Derived
 from mlaquant.utils.errors import InputError
-
-_NOT_FOR_BUILDING = ("auto_map", "quantization_config", "model_type", "output_router_logits", FAMILY_KEY)
 
 
 @contextmanager
@@ -26,12 +26,16 @@ def build_config(checkpoint: Checkpoint, mtp_layers: int = 0) -> PreTrainedConfi
     """Build transformers' config. MTP layers are added as further layers like the last."""
     family = checkpoint.architecture.family
     family.require_runnable()
-    # Private and *_implementation keys can name kernels on the Hub, which transformers would fetch and run.
-    fields = {
-        key: value
-        for key, value in deepcopy(checkpoint.text_config).items()  # transformers adds to the RoPE settings in place
-        if key not in _NOT_FOR_BUILDING and not key.startswith("_") and not key.endswith("_implementation")
-    }
+    if isinstance(family, Derived):
+        if mtp_layers:
+            raise InputError(
+                f"transformers does not build the MTP layers of {family.title}, so they cannot be calibrated. Drop "
+                "--quantize-mtp, or give --method search and a format without static input scales."
+            )
+        text: PreTrainedConfig = deepcopy(family.disk.model.decoder.config)
+        return text
+    fields = deepcopy(buildable(checkpoint.text_config))  # transformers adds to the RoPE settings in place
+    fields.pop("model_type", None)
     fields["num_hidden_layers"] = layers = checkpoint.architecture.layers + mtp_layers
     for key in ("mlp_layer_types", "layer_types"):
         if isinstance(kinds := fields.get(key), list):

@@ -20,19 +20,22 @@ _GPU_READERS = 8
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, tied: bool, checked: bool):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, checked: bool) -> None:
         """With `checked`, a weight that holds NaN is an error."""
-        self._checkpoint, self._dtype, self._checked = checkpoint, dtype, checked
+        self._checkpoint, self.device, self._dtype, self._checked = checkpoint, device, dtype, checked
         self._io, self._stacking = TensorIO(device), threading.Lock()
-        self._on_disk = checkpoint.architecture.family.naming.on_disk
+        self._family = family = checkpoint.architecture.family
+        self._on_disk = family.naming.on_disk
         self._names = {self._module_name(name): [name] for name in checkpoint.weights}
-        if tied:
+        if checkpoint.architecture.tied_head:
             self._names.setdefault(f"{HEAD}.weight", [f"{EMBEDDING}.weight"])
-        for layer in map(layer_prefix, checkpoint.architecture.recurrent_layers):
-            for name, pieces in checkpoint.architecture.family.joined.items():
+        for layer in map(layer_prefix, range(checkpoint.architecture.layers)):
+            for name, pieces in family.joined.items():
                 self._names.setdefault(layer + name, [layer + piece for piece in pieces])
 
     def require(self, name: str, shape: Sequence[int]) -> None:
+        if name in self._family.conversions:  # the reader has checked its sources
+            return
         pieces = self._names.get(name, [name])
         expected = [shape[0] // len(pieces), *shape[1:]] if len(pieces) > 1 else list(shape)
         for piece in pieces:
@@ -44,11 +47,16 @@ class Loader:
 
     def stored(self, name: str) -> Tensor:
         """In its type on disk, or in float32 if it is packed."""
-        pieces = [self._io.values(self._checkpoint.weights[piece]) for piece in self._names[name]]
-        for piece, values in zip(self._names[name], pieces, strict=True):
-            if self._checked and values.is_floating_point() and not all_finite(values):
-                raise not_finite(self._on_disk(piece))
+        if conversion := self._family.conversions.get(name):
+            return conversion(self._values(source) for source, _ in conversion.sources)[name]
+        pieces = list(map(self._values, self._names[name]))
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    def _values(self, name: str) -> Tensor:
+        values = self._io.values(self._checkpoint.weights[name])
+        if self._checked and values.is_floating_point() and not all_finite(values):
+            raise not_finite(self._on_disk(name))
+        return values
 
     def read(self, name: str) -> Tensor:
         values = self.stored(name)
@@ -57,6 +65,8 @@ class Loader:
     def fill(self, module: nn.Module, prefix: str) -> None:
         """Buffers, such as a router's bias, stay in float32, or whole numbers."""
         buffers = dict(module.named_buffers())
+        if self._family.derived:  # and so do the parameters that its code keeps in float32
+            buffers |= {name: x for name, x in module.named_parameters() if x.dtype == torch.float32 != self._dtype}
         state = {x: self.stored(prefix + x) if x in buffers else self.read(prefix + x) for x in module.state_dict()}
         state |= {x: state[x].float() for x in state.keys() & buffers if state[x].is_floating_point()}
         module.load_state_dict(state, assign=True)

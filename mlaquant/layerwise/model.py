@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
-from inspect import signature
 from typing import Any
 
 import torch
@@ -15,70 +14,57 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.layerwise.activation_quantizer import ActivationQuantizer
 from mlaquant.layerwise.attention import watching_cache
 from mlaquant.layerwise.config import build_config, require_routable
+from mlaquant.layerwise.driver import Driver, Reached, reached
 from mlaquant.layerwise.experts import ExpertsFunction, StreamedExperts
 from mlaquant.layerwise.loader import Loader
 from mlaquant.layerwise.patches import (
+    BATCH_TOKENS,
     STATE_TOKENS,
-    Call,
-    build_model,
     fuse_rms_norm,
     is_linear_attention,
     project,
-    replacing_layers,
-    restore_rope,
     run_in_batches,
 )
-from mlaquant.layerwise.row_layout import RowLayout
+from mlaquant.layerwise.text_model import TextModel
+from mlaquant.layerwise.traced_driver import TracedDriver
 from mlaquant.models import EMBEDDING, HEAD, layer_prefix
 from mlaquant.utils.devices import release_host_memory, working_dtype
-
-
-class _Reached(Exception):
-    """Ends a pass at a layer, with the arguments that the layer would get."""
 
 
 class HeldLayer:
     """A decoder layer whose weights, other than its routed experts', are in memory."""
 
-    def __init__(self, model: "StreamedModel", index: int, layer: nn.Module) -> None:
+    def __init__(self, model: "StreamedModel", index: int, layer: nn.Module, run: Callable[[Tensor], Tensor]) -> None:
         self.index, self.architecture = index, model.checkpoint.architecture
         self.device, self.dtype, self.stack = model.device, model.dtype, model.loader.stack
         self.modules = dict(layer.named_modules(prefix=layer_prefix(index).rstrip(".")))
+        self.attentions = {name: self.modules[name] for name in self.architecture.attentions(index)}
         self.experts = next((x for x in self.modules.values() if isinstance(x, StreamedExperts)), None)
         key = self.architecture.family.residual_key
         self.residual_multiplier: float = getattr(model.config, key) if key else 1.0
-        self.row_layout = model.row_layout
-        self._model, self._layer = model, layer
-        self._arguments: dict[torch.Size, tuple[Any, Any]] = {}
+        self.row_layout, self._run = model.row_layout, run
 
     def __call__(self, hidden: Tensor, experts: ExpertsFunction | None = None) -> Tensor:
         """Run rows [sequences, length, width], with a function in the place of the routed experts if one is given."""
-        layout = self.row_layout = self._model.row_layout_of(hidden)
-        if hidden.shape not in self._arguments:
-            embeddings = hidden.detach()[..., : layout.hidden]
-            self._arguments[hidden.shape] = self._model.arguments(self.index, inputs_embeds=embeddings)
-        (_, *args), kwargs = self._arguments[hidden.shape]
-        indices = layout.indices(hidden) if layout.index_count else None
         with ExitStack() as stack:
             if self.experts:
                 self.experts.override = experts
                 stack.callback(setattr, self.experts, "override", None)
-            if indices is not None and "input_ids" in kwargs:
-                kwargs = kwargs | {"input_ids": indices[..., 0]}
-            elif self.architecture.shared_indices:
-                kwargs = kwargs | {"prev_topk_indices": _topk_indices(hidden, indices)}
-            result = self._layer(self._model.layer_input(hidden), *args, **kwargs)
-        values, indices = result if isinstance(result, tuple) else (result, indices)
-        return layout.rows(values.flatten(2), indices)
+            return self._run(hidden)
 
-
-def _topk_indices(rows: Tensor, indices: Tensor | None) -> Tensor:
-    """The positions that the last indexer picked. Where the rows hold none, each token has all up to its own."""
-    sequences, length, _ = rows.shape
-    if indices is not None:
-        return indices[..., :length].int()
-    positions = torch.arange(length, dtype=torch.int32, device=rows.device)
-    return torch.minimum(positions, positions[:, None]).expand(sequences, -1, -1)
+    def in_batches(self, hidden: Tensor) -> Tensor:
+        """Run a few sequences at a time, and yet read each expert once: first up to the router, then whole."""
+        least = STATE_TOKENS if self.index in self.architecture.recurrent_layers else 1
+        batches, routed = hidden.split(max(1, BATCH_TOKENS // max(least, hidden.shape[1]))), []
+        if not self.experts or len(batches) == 1:
+            return torch.cat([self(batch) for batch in batches])
+        for batch in batches:
+            try:
+                self(batch, reached)
+            except Reached as stop:
+                routed.append(stop.args[0])
+        outputs = self.experts(*map(torch.cat, zip(*routed, strict=True))).split([len(x[0]) for x in routed])
+        return torch.cat([self(batch, lambda *_, x=x: x) for batch, x in zip(batches, outputs, strict=True)])  # type: ignore[misc]
 
 
 class StreamedModel:
@@ -98,68 +84,45 @@ class StreamedModel:
         as_reference: bool = False,
     ) -> None:
         """With `length`, all rows have the width for sequences that long; without, that for their own."""
-        self.checkpoint, self.device, self._length = checkpoint, device, length
-        self.row_layout = RowLayout.of(checkpoint.architecture, length or 1)
+        self.checkpoint, self.device, self._derived = checkpoint, device, checkpoint.architecture.family.derived
         self.dtype = working_dtype(device) if calibrating else torch.float32
         self.config = build_config(checkpoint, mtp_layers)
         require_routable(self.config, checkpoint)
-        self.loader = Loader(checkpoint, device, self.dtype, self.config.tie_word_embeddings, checked=calibrating)
+        self.loader = Loader(checkpoint, device, self.dtype, checked=calibrating)
         self.activation_quantizer = ActivationQuantizer(checkpoint, as_reference, enabled=not calibrating)
-        self._model = build_model(checkpoint, self.config, self.dtype)
-        self._decoder = self._model.get_decoder()
-        self._layers = list(self._decoder.layers)
-        self._returns_indices = "prev_topk_indices" in signature(self._layers[0].forward).parameters
-        for index, layer in enumerate(self._layers):
-            self._adapt(layer, layer_prefix(index), batched=not calibrating)
-        self.loader.require_all(self._model, "")
-        with replacing_layers(self._decoder, []):
-            restore_rope(self._decoder, self.config, device)
-        self.loader.fill(self._decoder.norm, "model.norm.")
-        if self._mixer is not None:
-            self.loader.fill(self._mixer, "model.hc_head.")
-
-    @property
-    def _mixer(self) -> nn.Module | None:
-        """What joins V4's streams before the last norm."""
-        return getattr(self._decoder, "hc_head", None)
-
-    def row_layout_of(self, rows: Tensor) -> RowLayout:
-        """How to read rows, or to make those of token ids: both have the sequences' length second."""
-        return self.row_layout if self._length else RowLayout.of(self.checkpoint.architecture, rows.shape[1])
-
-    def layer_input(self, rows: Tensor) -> Tensor:
-        """The hidden state, in the shape that transformers' layers pass on."""
-        values = self.row_layout.values(rows).contiguous()
-        return values if self._mixer is None else values.unflatten(-1, (self.row_layout.streams, -1))
+        self._model = TextModel.of(checkpoint, self.config, self.dtype)
+        self._driver = (TracedDriver if self._derived else Driver)(self._model, checkpoint.architecture, length)
+        self.row_layout = self._driver.row_layout
+        for index, layer in enumerate(self._model.layers):
+            self._adapt(layer, layer_prefix(index), batched=not calibrating and not self._derived)
+            self.loader.require_all(layer, layer_prefix(index))
+        self._model.fill_ends(self.loader)
 
     @contextmanager
     def embedding(self, ids: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
         """Hold the embeddings of the tokens in `ids`. It gives the function from such ids to layer 0's input."""
         used = ids.unique()
-        rows = self.loader.stored(f"{EMBEDDING}.weight")[used]
-        self._model.set_input_embeddings(Call(lambda x: rows[torch.searchsorted(used, x.contiguous())].to(self.dtype)))
-        try:
-            yield self._first_rows
-        finally:
-            self._model.set_input_embeddings(nn.Identity())
+        with self._model.embedding_rows(self.loader.stored(f"{EMBEDDING}.weight")[used].to(self.dtype), used):
+            yield self._driver.first_rows
 
     @contextmanager
     def head(self, convert: bool = False) -> Iterator[Callable[[Tensor], Tensor]]:
         """Hold the output head, in its stored type or converted. It gives the function from last states to logits."""
-        weight = (self.loader.read if convert else self.loader.stored)(f"{HEAD}.weight")
-        apply = linear if convert else project
-        self._model.set_output_embeddings(Call(lambda hidden: apply(self.activation_quantizer(HEAD, hidden), weight)))
+        weights = [(self.loader.read if convert else self.loader.stored)(f"{HEAD}.weight")]
+
+        def product(hidden: Tensor) -> Tensor:
+            return (linear if convert else project)(self.activation_quantizer(HEAD, hidden), *weights)
+
         try:
-            yield self._logits
+            yield lambda rows: self._model.logits(self.final_norm(rows), product)
         finally:
-            self._model.set_output_embeddings(nn.Identity())
+            weights.clear()
 
     @contextmanager
     def hold(self, index: int) -> Iterator[HeldLayer]:
-        layer = self._layers[index]
-        self.loader.fill(layer, layer_prefix(index))
-        restore_rope(layer, self.config, self.device)
-        held = HeldLayer(self, index, layer)
+        layer = self._model.layers[index]
+        self._model.fill(self.loader, layer, layer_prefix(index))
+        held = HeldLayer(self, index, layer, self._driver.layer(index))
         try:
             yield held
         finally:
@@ -170,23 +133,20 @@ class StreamedModel:
 
     def run_layer(self, index: int, *inputs: Tensor) -> tuple[list[Tensor], Tensor | None]:
         """A layer's output for each batch of sequences, and the experts [tokens, top k] chosen for the last."""
-        with self.hold(index) as layer, watching_cache(layer.modules, self.activation_quantizer):
-            outputs, routes = [layer(hidden) for hidden in inputs], None
+        with self.hold(index) as layer, watching_cache(layer.attentions, self.activation_quantizer):
+            outputs, routes = [(layer.in_batches if self._derived else layer)(hidden) for hidden in inputs], None
             if layer.experts:
                 routes, layer.experts.routes = layer.experts.routes, None
         return outputs, routes
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        values = self.layer_input(hidden.to(self.dtype))
-        if self._mixer is not None:
-            values = self._mixer(values.flatten(0, -3)[None]).view(*hidden.shape[:-1], -1)
-        normed: Tensor = self._decoder.norm(values)
-        return normed
+        rows = hidden.to(self.dtype).reshape(-1, 1, hidden.shape[-1])
+        return self._driver.final_norm(rows).view(*hidden.shape[:-1], -1)
 
     def draft_input(self, index: int) -> Callable[[Tensor, Tensor], Tensor]:
         """The function from the next tokens' embeddings and the last states to an MTP layer's input."""
         prefix, size = layer_prefix(index), self.checkpoint.architecture.hidden
-        of_token, of_state = deepcopy(self._decoder.norm), deepcopy(self._decoder.norm)
+        of_token, of_state = deepcopy(self._model.decoder.norm), deepcopy(self._model.decoder.norm)
         for name, shape in (("enorm", [size]), ("hnorm", [size]), ("eh_proj", [size, 2 * size])):
             self.loader.require(f"{prefix}{name}.weight", shape)
         self.loader.fill(of_token, f"{prefix}enorm.")
@@ -199,35 +159,6 @@ class StreamedModel:
 
         return combine
 
-    def arguments(self, index: int, **inputs: Tensor) -> tuple[Any, Any]:
-        """What transformers hands a layer, so that masks, positions and multipliers are its own."""
-
-        def reached(*args: Any, **kwargs: Any) -> None:
-            raise _Reached(args, kwargs)
-
-        try:
-            self._drive([lambda hidden, *_, **__: self._as_result(hidden)] * index + [reached], **inputs)
-        except _Reached as stop:
-            return stop.args[0], stop.args[1]
-        raise AssertionError(f"the model did not call layer {index}")
-
-    def _first_rows(self, ids: Tensor) -> Tensor:
-        values = self.arguments(0, input_ids=ids)[0][0].flatten(2)
-        return self.row_layout_of(ids).rows(values, None if self._mixer is None else ids[..., None])
-
-    def _logits(self, rows: Tensor) -> Tensor:
-        result = self._as_result(self.layer_input(rows))
-        return self._drive([lambda *_, **__: result], inputs_embeds=rows.detach()[..., : self.row_layout.hidden])
-
-    def _as_result(self, hidden: Tensor) -> Tensor | tuple[Tensor, None]:
-        """As a layer would return it: those that can share their picked positions return them too."""
-        return (hidden, None) if self._returns_indices else hidden
-
-    def _drive(self, layers: list[Callable[..., Any]], **inputs: Tensor) -> Tensor:
-        with replacing_layers(self._decoder, layers):
-            logits: Tensor = self._model(**inputs, use_cache=False).logits
-        return logits
-
     def _adapt(self, layer: nn.Module, prefix: str, batched: bool) -> None:
         path, modules = self.checkpoint.architecture.family.experts, dict[str, Any](layer.named_modules())
         for name, module in modules.items():
@@ -235,12 +166,12 @@ class StreamedModel:
                 module.register_forward_pre_hook(
                     partial(lambda x, _, args: self.activation_quantizer(x, *args), prefix + name)
                 )
-            elif batched and is_linear_attention(name, module):
+            elif batched and is_linear_attention(module):
                 run_in_batches(module, STATE_TOKENS)
             elif batched and (name == "self_attn" or (name != path and hasattr(module, "down_proj"))):
                 run_in_batches(module)
             elif self.dtype is torch.bfloat16:
                 fuse_rms_norm(module)
         if path in modules:
-            gate = modules[path]._apply_gate
-            layer.set_submodule(path, StreamedExperts(self.loader, prefix + path, gate, self.activation_quantizer))
+            experts = StreamedExperts(modules[path], self.loader, prefix + path, self.activation_quantizer)
+            layer.set_submodule(path, experts)

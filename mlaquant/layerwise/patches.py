@@ -1,8 +1,9 @@
-"""Building transformers' model, and the patches to its modules that bound memory, steer a pass or follow engines."""
+"""The patches to transformers' modules that bound memory, steer a pass or follow engines."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,11 +12,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import rms_norm
 from torch.utils._pytree import tree_map, tree_map_only
-from transformers import AutoModelForCausalLM
 
-from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.layerwise.attention import ATTENTION, WITH_SINKS
-from mlaquant.layerwise.config import config_errors
+from mlaquant.models import Family
+from mlaquant.models.derived.meta_model import WEIGHS_INPUTS
 
 ATTENTION_MODULES = "self_attn", "linear_attn"
 BATCH_TOKENS = 2048
@@ -26,49 +25,60 @@ _HEAD_CHUNK_ROWS = 8192
 
 
 class Call(nn.Module):
-    """A function in the place of a module."""
+    """A function in the place of a module, whose attributes it may keep."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], replaced: nn.Module | None = None) -> None:
         super().__init__()
-        self._function = function
+        self.__dict__.update(_function=function, _replaced=replaced)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
-
-def build_model(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
-    """Build transformers' model on the meta device, with our attention function and the engines' norms."""
-    attention = WITH_SINKS if checkpoint.architecture.family.sinks else ATTENTION
-    with torch.device("meta"), config_errors(checkpoint):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
-    for layer in model.get_decoder().layers:
-        for name, module in layer.named_modules():
-            if name in ("self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"):
-                module.variance_epsilon = config.rms_norm_eps  # as the engines; transformers has 1e-6
-            elif is_linear_attention(name, module):
-                _use_short_chunks(module)
-    return model.eval().requires_grad_(False)
-
-
-def is_linear_attention(name: str, module: nn.Module) -> bool:
-    return name in ATTENTION_MODULES and hasattr(module, "conv1d")
-
-
-def restore_rope(module: nn.Module, config: Any, device: torch.device) -> None:
-    """Rebuild the rotary embeddings. Their buffers are in no checkpoint, and are empty on the meta device."""
-    for name, rope in list(module.named_modules()):
-        if name.endswith("rotary_emb"):
-            module.set_submodule(name, type(rope)(config).to(device))
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_replaced"), name)
 
 
 @contextmanager
-def replacing_layers(decoder: Any, functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
-    """Have a decoder call these functions in the place of its layers."""
-    layers, decoder.layers = decoder.layers, nn.ModuleList(map(Call, functions))
+def replacing_forward(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    own, module.forward = module.forward, function
     try:
         yield
     finally:
-        decoder.layers = layers
+        module.forward = own
+
+
+def patch_layer(layer: nn.Module, family: Family, config: Any) -> None:
+    """Give a layer the linears that the disk has, the engines' norms, and experts that take the router's choices."""
+    for name, module in dict[str, Any](layer.named_modules()).items():
+        pieces = [piece.removesuffix(".weight") for piece in family.joined.get(f"{name}.weight", ())]
+        if name in ("self_attn.q_a_layernorm", "self_attn.kv_a_layernorm") and not family.derived:
+            module.variance_epsilon = config.rms_norm_eps  # as the engines; transformers has 1e-6
+        elif name in ATTENTION_MODULES and is_linear_attention(module):
+            _use_short_chunks(module)
+        elif type(getattr(module, "experts", None)).__name__ == WEIGHS_INPUTS:
+            module.forward = partial(_route, module)
+        elif pieces and pieces[0] in family.linears:
+            _split_linear(layer, name, pieces)
+
+
+def is_linear_attention(module: nn.Module) -> bool:
+    """Or a state-space model: a convolution, and a state that decays."""
+    return hasattr(module, "conv1d") and any(name.endswith("A_log") for name in module.state_dict())
+
+
+def _route(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4's MoE block, which would run every expert on every token."""
+    scores, logits = block.router(hidden := hidden.flatten(0, -2))
+    routes = logits.topk(block.top_k).indices
+    return block.experts(hidden, routes, scores.gather(1, routes)) + block.shared_expert(hidden), logits
+
+
+def _split_linear(layer: Any, name: str, pieces: list[str]) -> None:
+    whole = layer.get_submodule(name)
+    sizes = whole.in_features, whole.out_features // len(pieces), whole.bias is not None
+    for piece in pieces:
+        layer.set_submodule(piece, nn.Linear(*sizes, "meta", whole.weight.dtype).requires_grad_(False))
+    layer.set_submodule(name, Call(lambda x: torch.cat([layer.get_submodule(piece)(x) for piece in pieces], -1)))
 
 
 def run_in_batches(module: nn.Module, least: int = 1) -> None:
@@ -121,7 +131,9 @@ def _use_short_chunks(module: nn.Module) -> None:
     """
 
     def shorten(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, kwargs | {"chunk_size": min(_CHUNK_TOKENS, kwargs["hidden_states"].shape[1])}
+        return args, kwargs | {
+            "chunk_size": min(_CHUNK_TOKENS, (args[0] if args else kwargs["hidden_states"]).shape[1])
+        }
 
     if find_spec("fla") is None:
         module.register_forward_pre_hook(shorten, with_kwargs=True)

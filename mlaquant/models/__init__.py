@@ -2,7 +2,7 @@
 
 from mlaquant.models.architecture import MTP_KEYS, Architecture
 from mlaquant.models.config import FAMILY_KEY, misfit_routing, text_config
-from mlaquant.models.families import FAMILIES, family_of
+from mlaquant.models.families import FAMILIES, Unsupported, family_of
 from mlaquant.models.family import Family
 from mlaquant.models.linears import EXPERT_LINEARS, Linear, Role
 from mlaquant.models.names import EMBEDDING, HEAD, Naming, layer_prefix, split_layer
@@ -19,6 +19,7 @@ __all__ = [
     "Linear",
     "Naming",
     "Role",
+    "Unsupported",
     "family_of",
     "layer_prefix",
     "misfit_routing",

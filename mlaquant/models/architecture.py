@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from mlaquant.models.config import LenientConfig, text_config
-from mlaquant.models.linears import EXPERT_LINEARS, Linear, Role
+from mlaquant.models.config import LenientConfig
+from mlaquant.models.linears import Linear, Role
 from mlaquant.models.names import EMBEDDING, HEAD, layer_prefix, split_layer
 from mlaquant.utils.errors import InputError
 
@@ -74,7 +74,11 @@ class Architecture:
     def from_config(cls, config: Mapping[str, Any], origin: str) -> "Architecture":
         from mlaquant.models.families import family_of  # they import this class
 
-        family, config = family_of(config, origin), LenientConfig(text_config(config))
+        return family_of(config, origin).architecture(config, origin)
+
+    @classmethod
+    def from_keys(cls, family: "Family", config: LenientConfig, origin: str) -> "Architecture":
+        """With the sizes under the keys that the family names."""
 
         def size(*keys: str) -> int:
             key = next((key for key in keys if config.get(key)), keys[0])
@@ -105,7 +109,11 @@ class Architecture:
 
     @property
     def cached_layers(self) -> list[int]:
-        return [layer for layer in range(self.layers) if layer not in self.recurrent_layers]
+        return [layer for layer in range(self.layers) if self.attentions(layer)]
+
+    def attentions(self, layer: int) -> list[str]:
+        """A layer's modules that have a KV cache."""
+        return [layer_prefix(layer) + name for name in self.family.attentions(self, layer)]
 
     @property
     def experts_per_token(self) -> int:
@@ -146,7 +154,7 @@ class Architecture:
         owner, _, projection = local.rpartition(".")
         experts, _, number = owner.rpartition(".")
         if experts == self.family.experts and number.isdigit():
-            return EXPERT_LINEARS.get(projection)
+            return self.family.expert_linears.get(projection)
         if owner == "self_attn" and (layer in self.recurrent_layers or not self.family.runs):
             return None  # engines fuse these matrices each in its own way
         return self.family.linears.get(local)
@@ -164,7 +172,7 @@ class Architecture:
             return Role.EMBEDDING
         if _inside(module, self.family.towers):
             return Role.VISION
-        if layer in self.recurrent_layers and _inside(local, ("self_attn", "linear_attn")):
+        if layer in self.recurrent_layers and _inside(local, ("self_attn", "linear_attn", "mamba", "mixer")):
             return Role.RECURRENT
         if module.endswith("norm"):
             return Role.NORM

@@ -7,6 +7,7 @@ Config = dict[str, Any]
 
 FAMILY_KEY = "mlaquant_family"
 """Where an output's config.json keeps a recipe's description of its family, so that the two stay together."""
+_NOT_FOR_BUILDING = ("auto_map", "quantization_config", "compression_config", "output_router_logits", FAMILY_KEY)
 _OF_THE_WRAPPER = ("model_type", "architectures", "quantization_config", "tie_word_embeddings", FAMILY_KEY)
 
 
@@ -33,6 +34,15 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return dict(config)
     outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
     return outer | nested | {key: outer[key] for key in _OF_THE_WRAPPER if outer.get(key) is not None}
+
+
+def buildable(config: Mapping[str, Any]) -> Config:
+    """The keys that transformers may build from. Some others can name kernels on the Hub, which it would run."""
+    return {
+        key: buildable(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _NOT_FOR_BUILDING and not key.startswith("_") and not key.endswith("_implementation")
+    }
 
 
 def with_keys(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Config:

@@ -4,14 +4,15 @@ A near relative of a known family is a row: `replace(V3, title=...)`. One with o
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlaquant.models import attention, shapes
 from mlaquant.models.architecture import Architecture
-from mlaquant.models.config import Config
-from mlaquant.models.linears import Linear, Role
+from mlaquant.models.config import Config, LenientConfig, text_config
+from mlaquant.models.linears import EXPERT_LINEARS, STACKS, Linear, Role, Stack
 from mlaquant.models.names import EMBEDDING, Naming, layer_prefix
 from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import QuantizedModules, Quirks
@@ -20,6 +21,9 @@ from mlaquant.models.shapes import Shapes
 from mlaquant.utils.engine_names import SERVERS
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
+
+if TYPE_CHECKING:
+    from mlaquant.models.derived.disk import Conversion
 
 StaleKey = tuple[str, object, tuple[str, ...]]
 """A config key, the value that the tensors call for, and the engines that fail with another."""
@@ -41,15 +45,17 @@ class Family:
     """The `architectures` under which the engines build these tensors."""
     described: bool = False
     """Whether a recipe describes it, so that neither its config's keys nor the engines' code for it are known."""
+    derived: ClassVar[bool] = False
 
     # Modules and tensors
     experts: str = "mlp.experts"
+    expert_linears: Mapping[str, Linear] = field(default_factory=EXPERT_LINEARS.copy)
     routers: tuple[str, ...] = ("mlp.gate",)
     fixed: tuple[str, ...] = ("self_attn.indexer",)
     """Trees of modules that are known, and are never quantized."""
     towers: tuple[str, ...] = ()
     """The trees beside the decoder, as on disk. They are copied."""
-    stacked: tuple[str, str] | None = None
+    stacked: tuple[str, ...] | None = None
     """The 3-D gate/up and down tensors, where unquantized experts load under no other names."""
     linear_attention: str | None = None
     """The module with the `A_log` and `dt_bias` of a layer of linear attention, if the family has such layers."""
@@ -76,6 +82,8 @@ class Family:
     """Patterns for what transformers saves under neither the common name nor the release's, and the release's."""
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Tensors of transformers' modules that are several on disk, in the order of their rows."""
+    conversions: Mapping[str, "Conversion"] = field(default_factory=dict)
+    """By their full names, those that transformers makes from the disk's in another way. They are never quantized."""
 
     # Config keys
     expert_count_keys: tuple[str, ...] = ("n_routed_experts", "num_experts", "num_local_experts")
@@ -128,9 +136,23 @@ class Family:
             )
 
     @property
-    def stacks(self) -> tuple[str, ...]:
-        """The names of the 3-D tensors of all experts: gate/up, then down, in each spelling."""
-        return (f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj", *(self.stacked or ()))
+    def built_in(self) -> bool:
+        return not self.described and not self.derived
+
+    def architecture(self, config: Mapping[str, Any], origin: str) -> Architecture:
+        return Architecture.from_keys(self, LenientConfig(text_config(config)), origin)
+
+    @property
+    def stacks(self) -> Mapping[str, Stack]:
+        """The 3-D tensors of all experts, in each spelling."""
+        names = (f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj", *(self.stacked or ()))
+        return dict(zip(names, (STACKS["gate_up_proj"], STACKS["down_proj"]) * 2, strict=False))
+
+    def respelled(self, name: str) -> str:
+        """The release's name for a tensor that transformers saved under another."""
+        for pattern, released in self.respellings.items():
+            name = re.sub(pattern, released, name)
+        return name
 
     @property
     def is_mla(self) -> bool:
@@ -154,6 +176,12 @@ class Family:
         if isinstance(dense := config.get("mlp_only_layers"), list):
             return layer not in dense and (layer + 1) % (config.number("decoder_sparse_step") or 1) == 0
         return None
+
+    def attentions(self, model: Architecture, layer: int) -> tuple[str, ...]:
+        return () if layer in model.recurrent_layers else ("self_attn",)
+
+    def model_tensors(self, model: Architecture, experts: Sequence[int], vision: LenientConfig) -> Shapes:
+        return shapes.model_tensors(model, experts, vision)
 
     def attention_modules(self, model: Architecture, layer: int) -> Shapes:
         if layer in model.recurrent_layers:

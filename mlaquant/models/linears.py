@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
 class Role(StrEnum):
@@ -34,6 +34,26 @@ class Linear:
     """The norm whose output it reads."""
     fused: tuple[str, ...] = ()
     """What the engines call the one matrix that they merge this with its siblings into."""
+
+
+class Stack(NamedTuple):
+    """A 3-D tensor with a matrix for each of a layer's experts."""
+
+    projections: tuple[str, ...]
+    """What it holds for one expert, in the order of the outputs."""
+    transposed: bool = False
+    """Whether the inputs come before the outputs."""
+    interleaved: bool = False
+    """Whether the outputs of its projections alternate."""
+    either_way: bool = False
+    """Whether it is read in the other orientation too, where only that has its shape."""
+
+
+STACKS = {
+    "gate_up_proj": Stack(("gate_proj", "up_proj")),
+    "up_proj": Stack(("up_proj",)),
+    "down_proj": Stack(("down_proj",)),
+}
 
 
 def mlp_linears(prefix: str, role: Role) -> dict[str, Linear]:

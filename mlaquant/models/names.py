@@ -13,7 +13,7 @@ HEAD, EMBEDDING = "lm_head", "model.embed_tokens"
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 NUMBERED = dict(zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True))
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_OF_EXPERT = re.compile(r"(mlp\.experts\.\d+\.)([^.]+)(.*)")
+_OF_EXPERT = re.compile(r"((?:\w+\.)*experts\.\d+\.)([^.]+)(.*)")
 _DOTTED_WORD = re.compile(r"\w+(?:\.\w+)+|\blm_head\b")
 
 

@@ -40,7 +40,7 @@ def require_sound_plan(plan: Plan, sampled: bool = False) -> None:
     configs = {name: json.loads(json_bytes(content)) for name, content in conversion.configs.items()}
     tensors = {}
     for spec in (spec for stage in conversion.stages for step in stage.steps for spec in step.writes):
-        is_stack = sampled and spec.name.endswith(architecture.family.stacks)
+        is_stack = sampled and spec.name.endswith(tuple(architecture.family.stacks))
         shape = (architecture.experts, *spec.shape[1:]) if is_stack else spec.shape
         tensors[spec.name] = TensorRef(spec.name, spec.dtype, shape, Path(), 0)
     contents = Contents.sample(tensors, expert_places(tensors, replace(architecture, open_mtp=sampled)))

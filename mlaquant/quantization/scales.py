@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import product
 
 from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.nvfp4 import reciprocal_shape
 from mlaquant.formats.quant_config_writer import Assignment
 from mlaquant.formats.scheme import MODELOPT
 from mlaquant.formats.tensors import TensorSpec
-from mlaquant.models import layer_prefix, split_layer
+from mlaquant.models import split_layer
 from mlaquant.quantization.steps import Scale, Scales
 
 
@@ -29,8 +30,7 @@ def scale_steps(assignment: Assignment, cached: Iterable[int]) -> list[Scales]:
         else:
             add(f"{module}.input_global_scale", reciprocal_shape(module), scale)
     for layer in cached:
-        attention = f"{layer_prefix(layer)}self_attn"
-        for part in "kv":
+        for attention, part in product(architecture.attentions(layer), "kv"):
             scale = Scale(f"{attention}.{part}", FP8)
             if modelopt:
                 add(f"{attention}.{part}_proj.{part}_scale", (), scale)

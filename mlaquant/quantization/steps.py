@@ -17,7 +17,7 @@ from mlaquant.algorithms.data_free import quantize_batch
 from mlaquant.checkpoint.output.shard_writer import ShardWriter
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensor_io import TensorIO
-from mlaquant.checkpoint.weights import STACKS, Weight, module_of
+from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.config.quantization import SOLVERS
 from mlaquant.formats.base import Format
 from mlaquant.formats.floats import all_finite, largest_magnitudes
@@ -26,6 +26,7 @@ from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import Scheme
 from mlaquant.formats.tensors import DTYPES, FLOATS, TensorRef, TensorSpec
 from mlaquant.models import Naming, Role
+from mlaquant.models.linears import Stack
 from mlaquant.utils.errors import InputError, not_finite
 
 
@@ -57,6 +58,8 @@ class Plain:
     spec: TensorSpec
     parts: Mapping[str, Weight]
     naming: Naming = field(default_factory=Naming)
+    stack: Stack | None = None
+    """Set if the parts are experts' matrices, and do not just lie end to end."""
     needs_calibration: ClassVar[bool] = False
 
     @property
@@ -68,8 +71,17 @@ class Plain:
         return on_disk([self.spec], self.naming)
 
     def run(self, io: TensorIO, shard: ShardWriter) -> Counter[str]:
-        shard.put(self.writes, self._pieces(io), io)
+        shard.put(self.writes, self._experts(io, self.stack) if self.stack else self._pieces(io), io)
         return Counter()
+
+    def _experts(self, io: TensorIO, stack: Stack) -> Iterator[Tensor]:
+        names, count = list(self.parts), len(stack.projections)
+        for group in (names[start : start + count] for start in range(0, len(names), count)):
+            matrices = [io.values(self.parts[name]).to(DTYPES[self.spec.dtype]) for name in group]
+            if damaged := [name for name, x in zip(group, matrices, strict=True) if not all_finite(x)]:
+                raise not_finite(self.naming.on_disk(damaged[0]))
+            matrix = torch.stack(matrices, int(stack.interleaved)).flatten(0, 1)
+            yield matrix.T.contiguous() if stack.transposed else matrix
 
     def _pieces(self, io: TensorIO) -> Iterator[Tensor]:
         for name, part in self.parts.items():
@@ -215,15 +227,19 @@ def plain_steps(checkpoint: Checkpoint, weights: Mapping[str, Weight]) -> list[P
         else:
             steps.append(Plain(TensorSpec(name, _plain_dtype(weight), weight.shape), {name: weight}))
     for experts in dict.fromkeys(stacked):
-        for stack, projections in zip(family.stacked or (), STACKS, strict=True):
+        for name in family.stacked or ():
+            projections = (stack := family.stacks[name]).projections
             names = [f"{experts}.{e}.{p}.weight" for e in range(architecture.experts) for p in projections]
-            parts = {name: weights[name] for name in names if name in weights}  # `plan` has only a sample
+            parts = {x: weights[x] for x in names if x in weights}  # `plan` has only a sample
             dtype, *others = {_plain_dtype(part) for part in parts.values()}
             if others:
                 raise InputError(f"{experts} mixes {dtype} and {others[0]} matrices, which cannot be stacked.")
             rows, columns = parts[names[0]].shape
-            shape = (len(parts) // len(projections), rows * len(projections), columns)
-            steps.append(Plain(TensorSpec(experts.removesuffix(family.experts) + stack, dtype, shape), parts))
+            sides = (columns, rows * len(projections)) if stack.transposed else (rows * len(projections), columns)
+            spec = TensorSpec(
+                experts.removesuffix(family.experts) + name, dtype, (len(parts) // len(projections), *sides)
+            )
+            steps.append(Plain(spec, parts, stack=stack if stack.transposed or stack.interleaved else None))
     return steps
 
 

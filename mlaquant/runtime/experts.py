@@ -1,7 +1,9 @@
 """A layer's routed experts, packed: on the GPU, on the CPU, or shared among ranks."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +18,9 @@ from mlaquant.runtime.graphs import Piecewise
 from mlaquant.runtime.weights import Weights
 from mlaquant.utils.errors import InputError, explained
 from mlaquant.utils.progress import Progress
+
+if TYPE_CHECKING:
+    from mlaquant.layerwise.experts import Experts as ExpertsModule
 
 _Layer = TypeVar("_Layer")
 
@@ -52,7 +57,8 @@ class MlpWeights(NamedTuple):
 
     @classmethod
     def stacked(cls, weights: Weights, prefixes: Sequence[str], hidden: int, width: int) -> "MlpWeights":
-        gate_up = weights.stack(prefixes, {"gate_proj": width, "up_proj": width}, hidden)
+        first = [name for name in weights.checkpoint.architecture.family.expert_linears if name != "down_proj"]
+        gate_up = weights.stack(prefixes, dict.fromkeys(first, width), hidden)
         return cls(gate_up, weights.stack(prefixes, {"down_proj": hidden}, width))
 
 
@@ -64,10 +70,14 @@ class Experts:
         placement: ExpertPlacement,
         shared: str | None = None,
         limit: float | None = None,
+        module: "ExpertsModule | None" = None,
     ) -> None:
-        """`shared` is the prefix of a shared expert of the same width, and `limit` that of the activation."""
+        """`shared` is the prefix of a shared expert of the same width, and `limit` that of the activation.
+
+        Experts that are not the kernels' SwiGLU are run one by one, through their `module`.
+        """
         architecture = weights.checkpoint.architecture
-        count, sizes = architecture.experts, (architecture.hidden, architecture.expert_width)
+        count, sizes = architecture.experts, (architecture.expert_inputs, architecture.expert_width)
         device_experts, host_experts = sorted(placement.on_device), sorted(placement.on_host)
         names = [f"{layer}{architecture.family.experts}.{expert}." for expert in range(count)]
         whole = len(device_experts) == count and not placement.by_rank
@@ -82,7 +92,8 @@ class Experts:
             self._on_host = MlpWeights.stacked(on_host, [names[expert] for expert in host_experts], *sizes)
         self._device_map = _expert_map(device_experts, count).to(weights.device)
         self._host_map = _expert_map(host_experts, count)
-        self._ranks, self._limit = weights.ranks, limit
+        self._ranks, self._limit, self._module = weights.ranks, limit, module
+        self._held = device_experts, host_experts
         by_rank = placement.by_rank
         self._replicas = _Replicas(by_rank, weights.ranks.rank, count, weights.device) if by_rank else None
 
@@ -97,18 +108,20 @@ class Experts:
         factor: float = 1.0,
     ) -> Piecewise[None]:
         """Add the experts' outputs to `hidden`, which may be `inputs` too."""
-        if self._on_device and not self._on_host and not self._replicas:
+        if self._on_device and not self._on_host and not self._replicas and not self._module:
             kernels.add_experts(hidden, inputs, norm, *self._on_device, routes, factor, self._limit)
             return
 
         experts = self._replicas.local_routes(routes.experts, positions) if self._replicas else routes.experts
         inputs, sums = kernels.normalize(inputs, norm), torch.zeros_like(hidden)
-        if self._on_device:
+        if self._module:
+            self._add_one_by_one(self._module, sums, inputs, Routes(experts, routes.weights), kernels)
+        elif self._on_device:
             chosen = Routes(self._device_map[experts], routes.weights)
             kernels.add_experts(sums, inputs, None, *self._on_device, chosen, factor, self._limit)
 
         def on_host() -> None:
-            if self._on_host:
+            if self._on_host and not self._module:
                 chosen, held = Routes(self._host_map[experts.cpu()], routes.weights.cpu()), sums.cpu()
                 CpuKernels().add_experts(held, inputs.cpu(), None, *self._on_host, chosen, factor, self._limit)
                 sums.copy_(held)
@@ -117,6 +130,27 @@ class Experts:
 
         yield on_host
         hidden += sums
+
+    def _add_one_by_one(
+        self, module: "ExpertsModule", sums: Tensor, inputs: Tensor, routes: Routes, kernels: ReferenceKernels
+    ) -> None:
+        chosen = set(routes.experts.flatten().tolist())
+        for held, stacks, own in zip(
+            self._held, (self._on_device, self._on_host), (kernels, CpuKernels()), strict=True
+        ):
+            for index, expert in enumerate(held):
+                if stacks and expert in chosen:
+                    tokens, slots = torch.where(routes.experts == expert)
+                    products = (partial(_product, own, matrix, index) for matrix in stacks)
+                    outputs = module.run(expert, inputs[tokens].float(), routes.weights[tokens, slots, None], *products)
+                    sums.index_add_(0, tokens, outputs)
+
+
+def _product(kernels: ReferenceKernels, stack: Matrix, index: int, inputs: Tensor) -> Tensor:
+    """With one matrix of a stack, wherever that lies."""
+    parts = {x: getattr(stack, x) for x in ("data", "scales", "global_scales") if getattr(stack, x) is not None}
+    matrix = replace(stack, **{name: x[index : index + 1] for name, x in parts.items()})
+    return kernels.linear(inputs.to(stack.data.device).contiguous(), matrix, fp32=True).to(inputs.device)
 
 
 class _Replicas:

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from mlaquant.kernels.decode.operands import Matrix, Routes
 from mlaquant.kernels.decode.reference import ReferenceKernels, swiglu
+from mlaquant.layerwise.experts import Experts as ExpertsModule
 from mlaquant.layerwise.patches import Call
 from mlaquant.runtime import graphs
 from mlaquant.runtime.experts import ExpertPlacement, Experts
 from mlaquant.runtime.weights import Weights
-from mlaquant.utils.errors import InputError
 
 CurrentKernels = Callable[[], ReferenceKernels]
+_PROBE = torch.linspace(-7, 7, 64).repeat(2) ** 3
 _FEWEST_ROWS = 16
 """An unquantized matrix of fewer rows is not worth a kernel, and stays transformers'."""
 
@@ -24,16 +25,16 @@ def linear(weights: Weights, name: str, module: nn.Linear, kernels: CurrentKerne
     rows, columns = module.weight.shape
     if groups := getattr(module, "n_groups", None):
         return _grouped(weights, name, (groups, rows // groups, columns), kernels)
-    if rows < _FEWEST_ROWS and weights.kind(name) == ("plain",):
+    if type(module) is not nn.Linear or (rows < _FEWEST_ROWS and weights.kind(name) == ("plain",)):
         return module
-    return packed_linear(weights.linear("", {name: rows}, columns), kernels)
+    return Call(product(weights.linear("", {name: rows}, columns), kernels), module)
 
 
-def packed_linear(matrix: Matrix, kernels: CurrentKernels) -> nn.Module:
+def product(matrix: Matrix, kernels: CurrentKernels) -> Callable[[Tensor], Tensor]:
     def multiply(inputs: Tensor) -> Tensor:
         return kernels().linear(inputs.flatten(0, -2).contiguous(), matrix, fp32=True).view(*inputs.shape[:-1], -1)
 
-    return Call(multiply)
+    return multiply
 
 
 def _grouped(weights: Weights, name: str, shape: tuple[int, int, int], kernels: CurrentKernels) -> nn.Module:
@@ -48,25 +49,27 @@ def _grouped(weights: Weights, name: str, shape: tuple[int, int, int], kernels: 
     return Call(multiply)
 
 
-def experts(
-    weights: Weights, layer: str, block: Any, module: Any, placement: ExpertPlacement, kernels: CurrentKernels
-) -> nn.Module:
-    """Replace the experts `module` of an MoE `block`, whose router stays transformers'."""
-    limit, probe = getattr(module, "limit", None), torch.linspace(-20, 20, 64).roll(16)[None]
-    if not torch.allclose(module._apply_gate(probe), swiglu(probe, limit)):
-        raise InputError(f"{weights.checkpoint.location.name}: the runtime's experts have no activation but SwiGLU.")
-    packed, is_hash = Experts(weights, layer, placement, limit=limit), getattr(block, "is_hash", False)
+class PackedExperts(ExpertsModule):
+    """Replaces transformers' experts module. Its router stays transformers'."""
 
-    def compute(hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        if is_hash:  # it may name an expert twice, which the kernels do not take
+    def __init__(
+        self, weights: Weights, layer: str, module: Any, placement: ExpertPlacement, kernels: CurrentKernels
+    ) -> None:
+        super().__init__(module)
+        limit, probe = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None), _PROBE[None]
+        fused = (
+            self.is_plain and len(self.projections[0]) == 2 and torch.allclose(self.gate(probe), swiglu(probe, limit))
+        )
+        self._packed, self._kernels = Experts(weights, layer, placement, None, limit, None if fused else self), kernels
+        family = weights.checkpoint.architecture.family
+        self._repeats = family.routes_by_token or family.derived
+
+    def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        if self._repeats:  # a table, or a zero expert, may name an expert twice, which the kernels do not take
             same = topk_ids[:, :, None] == topk_ids[:, None]
-            topk_ids, topk_weights = (
-                topk_ids.masked_fill(same.tril(-1).any(2), -1),
-                (same * topk_weights[:, None]).sum(2),
-            )
+            topk_ids = topk_ids.masked_fill(same.tril(-1).any(2), -1)
+            topk_weights = (same * topk_weights[:, None]).sum(2)
         routes, inputs = Routes(topk_ids.int().contiguous(), topk_weights.float().contiguous()), hidden.contiguous()
         sums, positions = torch.zeros_like(inputs), torch.arange(len(inputs), device=inputs.device)
-        graphs.run_eagerly(packed.add(sums, inputs, None, routes, positions, kernels()))
+        graphs.run_eagerly(self._packed.add(sums, inputs, None, routes, positions, self._kernels()))
         return sums
-
-    return Call(compute)

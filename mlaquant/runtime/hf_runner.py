@@ -17,7 +17,8 @@ from mlaquant.kernels.decode.operands import Matrix
 from mlaquant.layerwise.attention import watching_cache
 from mlaquant.layerwise.config import build_config
 from mlaquant.layerwise.loader import Loader
-from mlaquant.layerwise.patches import ATTENTION_MODULES, Call, build_model, replacing_layers, restore_rope
+from mlaquant.layerwise.patches import ATTENTION_MODULES
+from mlaquant.layerwise.text_model import TextModel
 from mlaquant.models import EMBEDDING, HEAD, layer_prefix
 from mlaquant.runtime import hf_modules
 from mlaquant.runtime.block_manager import SequenceChunk
@@ -49,18 +50,17 @@ class HFRunner(ModelRunner):
         checkpoint = weights.checkpoint
         super().__init__(Limits.of(checkpoint), weights.device, ranks)
         self._config = build_config(checkpoint)
-        self._model = build_model(checkpoint, self._config, torch.float32)
-        self._decoder = self._model.get_decoder()
-        self._cache_key = "cache" if "cache" in signature(self._decoder.forward).parameters else "past_key_values"
-        self._layers, self._decoder.layers = list(self._decoder.layers), nn.ModuleList()
+        self._model = TextModel.of(checkpoint, self._config, torch.float32)
+        self._layers, self._family = self._model.layers, checkpoint.architecture.family
+        self._cache_key = "cache" if "cache" in signature(self._model.decoder.forward).parameters else "past_key_values"
         self._caches: dict[int, tuple[DynamicCache, int]] = {}
         """Each row's KV cache, with its length."""
         self._sizes: list[int] = []
         self._watches = ExitStack()
 
-        loader = Loader(checkpoint, weights.device, torch.float32, tied=False, checked=False)
+        loader = Loader(checkpoint, weights.device, torch.float32, checked=False)
+        self._model.fill_ends(loader)
         self._load_ends(weights)
-        self._fill(loader, self._decoder, "model.")
         load = partial(self._load_layer, weights, loader)
         load_layers(weights, range(len(self._layers)), gpu_experts, load, progress)
 
@@ -94,6 +94,8 @@ class HFRunner(ModelRunner):
 
     def _run_or_fall_back(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
         self._sizes = [len(chunk.tokens) for chunk in chunks]
+        if not chunks:
+            return torch.empty(1, 0, self.limits.vocab_size, device=self._device)
         try:
             return self._run(chunks, ids, last_only)
         except Exception as error:
@@ -102,8 +104,6 @@ class HFRunner(ModelRunner):
             return self._run(chunks, ids, last_only)
 
     def _run(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
-        if not chunks:
-            return torch.empty(1, 0, self.limits.vocab_size, device=self._device)
         inputs, arguments = zip(*map(self._layer_arguments, chunks, ids.split(self._sizes, 1)), strict=True)
         hidden = torch.cat(inputs, 1)
         for layer, *calls in zip(self._layers, *arguments, strict=True):
@@ -112,9 +112,8 @@ class HFRunner(ModelRunner):
         if last_only:
             lasts = torch.tensor(self._sizes, device=self._device).cumsum(0) - 1
             hidden, ids = hidden[:, lasts], ids[:, lasts]
-        with replacing_layers(self._decoder, [lambda *_, **__: hidden]):
-            logits: Tensor = self._model(ids, use_cache=False).logits
-        return logits
+        states = self._model.run([lambda *_, **__: hidden], input_ids=ids).last_hidden_state
+        return self._model.logits(states, self._head)
 
     def _layer_arguments(self, chunk: SequenceChunk, ids: Tensor) -> tuple[Tensor, list[_Arguments]]:
         """Return layer 0's input, and the masks, positions and cache that transformers would hand each layer."""
@@ -130,8 +129,8 @@ class HFRunner(ModelRunner):
                 raise _Captured
             return hidden
 
-        with replacing_layers(self._decoder, [capture] * len(self._layers)), suppress(_Captured):
-            self._decoder(input_ids=ids, use_cache=True, **{self._cache_key: cache})
+        with suppress(_Captured):
+            self._model.run([capture] * len(self._layers), input_ids=ids, use_cache=True, **{self._cache_key: cache})
         return inputs[0], calls
 
     def _attend(self, forward: Callable[..., Any], hidden_states: Tensor, **arguments: Any) -> Any:
@@ -142,33 +141,51 @@ class HFRunner(ModelRunner):
         return torch.cat(results, 1) if torch.is_tensor(results[0]) else (torch.cat([x for x, _ in results], 1), None)
 
     def _load_ends(self, weights: Weights) -> None:
-        vocab_size, hidden = self.limits.vocab_size, self._config.hidden_size
-        table, tied = weights.values(f"{EMBEDDING}.weight", vocab_size, hidden), self._config.tie_word_embeddings
-        head = Matrix("plain", table[None]) if tied else weights.linear("", {HEAD: vocab_size}, hidden)
-        self._model.set_input_embeddings(Call(lambda ids: table[ids].float()))
-        self._model.set_output_embeddings(hf_modules.packed_linear(head, lambda: self.kernels))
+        architecture = weights.checkpoint.architecture
+        table = weights.values(f"{EMBEDDING}.weight", *weights.checkpoint.weights[f"{EMBEDDING}.weight"].shape)
+        if architecture.tied_head:
+            head = Matrix("plain", table[None])
+        else:
+            head = weights.linear(
+                "", {HEAD: weights.checkpoint.weights[f"{HEAD}.weight"].shape[0]}, architecture.hidden
+            )
+        self._model.hold_embedding(table)
+        self._head = hf_modules.product(head, lambda: self.kernels)
 
     def _load_layer(self, weights: Weights, loader: Loader, index: int, placement: ExpertPlacement) -> None:
         layer, prefix, architecture = self._layers[index], layer_prefix(index), weights.checkpoint.architecture
         modules, kernels = dict[str, Any](layer.named_modules()), lambda: self.kernels
         for name, module in modules.items():
-            if name in ATTENTION_MODULES:
+            if name in ATTENTION_MODULES and not self._family.derived:
                 module.forward = partial(self._attend, module.forward)
-            elif name == architecture.family.experts:
-                block = modules[name.rpartition(".")[0]]
-                layer.set_submodule(name, hf_modules.experts(weights, prefix, block, module, placement, kernels))
-            elif isinstance(module, nn.Linear) and weights.has(f"{prefix}{name}.weight"):
+            elif name == self._family.experts:
+                layer.set_submodule(name, hf_modules.PackedExperts(weights, prefix, module, placement, kernels))
+            elif isinstance(module, nn.Linear) and self._is_multiplied(weights, prefix + name):
                 layer.set_submodule(name, hf_modules.linear(weights, prefix + name, module, kernels))
-        self._fill(loader, layer, prefix)
+        loader.require_all(layer, prefix)
+        self._model.fill(loader, layer, prefix)
         for name, table in layer.named_buffers():
             if name.endswith("tid2eid") and not 0 <= table.min() <= table.max() < architecture.experts:
                 raise InputError(f"{prefix}{name} names experts beyond the config's {architecture.experts}.")
         if "kv_cache" in weights.activation_quantizer.simulated:
-            named = dict(layer.named_modules(prefix=prefix.rstrip(".")))
-            self._watches.enter_context(watching_cache(named, weights.activation_quantizer))
+            attentions = {name: modules[name.removeprefix(prefix)] for name in architecture.attentions(index)}
+            self._watches.enter_context(watching_cache(attentions, weights.activation_quantizer))
 
-    def _fill(self, loader: Loader, module: nn.Module, prefix: str) -> None:
-        """Load the weights of the modules that are still transformers' own."""
-        loader.require_all(module, prefix)
-        loader.fill(module, prefix)
-        restore_rope(module, self._config, self._device)
+    def _is_multiplied(self, weights: Weights, name: str) -> bool:
+        """Whether the kernels take a linear. A derived family's code may read any other one's weight itself."""
+        architecture = weights.checkpoint.architecture
+        return weights.has(f"{name}.weight") and (not self._family.derived or bool(architecture.linear(name)))
+
+
+class DerivedRunner(HFRunner):
+    """For a derived family, any part of which may keep a state. So each chunk passes through the decoder by itself."""
+
+    def _run(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
+        states = []
+        for chunk, own in zip(chunks, ids.split(self._sizes, 1), strict=True):
+            cache, length = self._caches[chunk.row] if chunk.start else (None, 0)
+            assert chunk.start == length
+            output = self._model.run(self._layers, input_ids=own, use_cache=True, **{self._cache_key: cache})
+            self._caches[chunk.row] = getattr(output, self._cache_key), length + len(chunk.tokens)
+            states.append(output.last_hidden_state[:, -1:] if last_only else output.last_hidden_state)
+        return self._model.logits(torch.cat(states, 1), self._head)

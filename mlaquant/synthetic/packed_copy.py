@@ -26,7 +26,7 @@ class PackedCopy(Weights):
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         super().__init__(checkpoint, TensorIO(device), ActivationQuantizer(checkpoint, enabled=False))
-        self._loader = Loader(checkpoint, device, self.dtype, tied=False, checked=True)
+        self._loader = Loader(checkpoint, device, self.dtype, checked=True)
         self._layer: int | None = None
 
     def stack(self, prefixes: Sequence[str], rows: Mapping[str, int], columns: int) -> Matrix:

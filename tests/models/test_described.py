@@ -38,8 +38,10 @@ def recipe(tmp_path):
     return path
 
 
-def test_an_unknown_moe_is_pointed_to_recipes(mixtral, refused):
-    assert "'mixtral' is not supported" in (message := refused(mixtral)) and "'family:'" in message
+def test_an_unknown_moe_is_pointed_to_recipes(mixtral, tmp_path, refused):
+    with editing_json(shutil.copytree(mixtral, tmp_path / "source") / "config.json") as config:
+        config["model_type"] = "newtral"
+    assert "'newtral' is not supported" in (message := refused(tmp_path / "source")) and "'family:'" in message
 
 
 @pytest.mark.parametrize("calibrated", [False, True])

@@ -18,13 +18,14 @@ def follow_experts(saved: Saved, layers: Mapping[int, Mapping[str, TensorRef]]) 
     stated = {key: text[key] for key in family.expert_count_keys if type(text.get(key)) is int}
     if (
         len(routers) != 1
+        or not stated
         or not (rows := routers.pop())
         or {*stated.values()} == {*rows}
         or max(stated.values()) < rows[0]
     ):
         return
     numbers = (re.search(r"\.experts\.(\d+)\.", name) for name in saved.tensors)
-    stacks = (x.shape[0] for name, x in saved.tensors.items() if name.endswith(family.stacks) and x.shape)
+    stacks = (x.shape[0] for name, x in saved.tensors.items() if name.endswith(tuple(family.stacks)) and x.shape)
     if max([*(int(number[1]) + 1 for number in numbers if number), *stacks], default=0) != rows[0]:
         return
     if any(misfit_routing(text, rows[0])):  # how to group the experts that are left is the user's choice
@@ -38,7 +39,7 @@ def follow_layers(saved: Saved, layers: Mapping[int, Mapping[str, TensorRef]]) -
     """After layers were pruned, `num_hidden_layers` is often the only key that says so."""
     architecture = saved.architecture
     count, family, why = architecture.layers, architecture.family, f"there are {architecture.layers} layers"
-    if count > len(layers) or any(layer not in layers for layer in range(count)) or family.described:
+    if count > len(layers) or any(layer not in layers for layer in range(count)) or not family.built_in:
         return
     shapes = [{name: tensor.shape for name, tensor in layers[layer].items()} for layer in range(count)]
     found = family.per_layer_keys(architecture, shapes)

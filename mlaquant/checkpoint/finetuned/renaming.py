@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 
 from mlaquant.checkpoint.finetuned.adapters import ADAPTER_TENSOR, HOW_TO_MERGE
@@ -34,24 +33,19 @@ def follow_towers(saved: Saved) -> None:
 def rename(saved: Saved, family: Family) -> None:
     if inside := list(filter(ADAPTER_TENSOR.search, saved.tensors)):
         raise InputError(f"{first_of(inside)} is part of a PEFT adapter that is not merged. {HOW_TO_MERGE}")
-    if split := [name for name in saved.tensors if name.startswith("model.vision_tower.layers.") and family.towers]:
+    if split := [name for name in saved.tensors if name.startswith("model.vision_tower.layers.") and family.text_model]:
         raise InputError(
             f"{first_of(split)} is as save_pretrained(save_original_format=False) writes it, with other matrices "
             "than the engines' tower has. Load the model, and save it again without that argument."
         )
 
-    def respelled(name: str) -> str:
-        for pattern, released in family.respellings.items():
-            name = re.sub(pattern, released, name)
-        return name
-
     bare = {name: _WRAPPERS.sub("", name) if "module." in name or "_mod." in name else name for name in saved.tensors}
-    prefix, lacking = _prefix({x for x in bare.values() if "layers." not in x}, family, respelled)
+    prefix, lacking = _prefix({x for x in bare.values() if "layers." not in x}, family)
     bare = {name: x.removeprefix(prefix) for name, x in bare.items()}
     bare = {name: x if x.startswith(HEAD) else lacking + x for name, x in bare.items()}
     tensors, dropped, renamed = dict[str, TensorRef](), [], defaultdict[bool, list[str]](list)
     for old, tensor in saved.tensors.items():
-        name = respelled(bare[old])
+        name = family.respelled(bare[old])
         beside = _BESIDE.match(name) or name.endswith("._extra_state")
         if beside and not name.startswith(family.towers) and not family.described:
             dropped.append(old)
@@ -72,12 +66,12 @@ def rename(saved: Saved, family: Family) -> None:
         saved.changes += [Change(first_of(names), found, result, fails_in, "tensor-names")] if names else []
 
 
-def _prefix(outer: set[str], family: Family, respelled: Callable[[str], str]) -> tuple[str, str]:
+def _prefix(outer: set[str], family: Family) -> tuple[str, str]:
     """What stands before the model's own names, and what they lack if the decoder was saved by itself."""
     for module in (EMBEDDING, HEAD):
 
         def fits(name: str, wanted: str = f"{module}.weight") -> bool:
-            return family.naming.common(respelled(name)) == wanted
+            return family.naming.common(family.respelled(name)) == wanted
 
         if any(map(fits, outer)):
             break

@@ -45,7 +45,7 @@ def follow_weights(saved: Saved) -> None:
     _tables(saved)
     _quantization(saved)
     _rope(saved)
-    if family.described:
+    if not family.built_in:
         return
     _drafts(saved, layers)
     _dense_layers(saved, layers)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlaquant.checkpoint.finetuned.stale import as_released
 from mlaquant.engines.check.shards import Contents
-from mlaquant.models import FAMILIES, FAMILY_KEY, Architecture
+from mlaquant.models import Architecture, Unsupported
 from mlaquant.utils.engine_names import ENGINES
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
@@ -13,9 +13,12 @@ from mlaquant.utils.faults import Fault
 
 def as_read(config: dict[str, Any], contents: Contents) -> tuple[dict[str, Any], Contents, list[Fault]]:
     """The config and the tensors as `quantize` reads them."""
-    if contents.lost or not contents.tensors or not (str(config.get("model_type")) in FAMILIES or FAMILY_KEY in config):
+    if contents.lost or not contents.tensors:
         return config, contents, []
-    Architecture.from_config(config, "config.json")
+    try:
+        Architecture.from_config(config, "config.json")
+    except Unsupported:
+        return config, contents, []
     try:
         saved = as_released(config, contents.tensors, "config.json")
     except InputError as error:

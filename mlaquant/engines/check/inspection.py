@@ -20,7 +20,7 @@ from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.judge import Verdict, deployment_faults, verdicts, with_commands
 from mlaquant.engines.launch import Launch
 from mlaquant.engines.split_rules import SplitDeployment
-from mlaquant.models import FAMILIES, FAMILY_KEY, Architecture, text_config
+from mlaquant.models import Architecture, Unsupported, text_config
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
 
@@ -110,12 +110,12 @@ class Inspection:
             model.config, model.has_tower = text_config(whole), "vision_config" in whole
             if not isinstance(kind := model.config.get("model_type"), str):
                 raise InputError("'model_type' is missing")
-            if kind in FAMILIES or FAMILY_KEY in model.config:  # an MTP layer on disk may be quantized like any other
-                model.architecture = replace(Architecture.from_config(model.config, CONFIG), open_mtp=True)
-            else:
-                effect = "the family is not in mlaquant's table, so only files, formats and scales were checked"
-                fix = "rely on the engine's own checks for the rest"
-                yield Fault("family-unknown", "model_type", effect, fix, blocks=False, detail=repr(kind), unknown=True)
+            try:  # an MTP layer on disk may be quantized like any other
+                model.architecture = replace(Architecture.from_config(whole, CONFIG), open_mtp=True)
+            except Unsupported as error:
+                effect = "its family is neither built in nor derived, so only files, formats and scales were checked"
+                fix = f"rely on the engine's own checks for the rest ({error.__cause__ or 'it has no experts'})"
+                yield Fault("family-unknown", "model_type", effect, fix, blocks=False, detail=repr(kind))
             yield from quirk_faults(model.config, model.architecture)
         except InputError as error:
             fix = "correct it, or finish the job or download that writes it"

@@ -93,7 +93,10 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
             except InputError as error:
                 effect, fix = "the experts do not load", "make the config and the tensors agree"
                 yield Fault("tensor-shape", stored.name, effect, fix, detail=str(error))
-            if pieces[0][0] == name and ("experts" in name or name.endswith(architecture.family.stacked or ())):
+            family = architecture.family
+            if pieces[0][0] == name and (
+                name.endswith(tuple(family.stacks)) or ("experts" in name and not family.derived)
+            ):
                 model.unread_experts.add(_layer_of(name))
         for name, tensor in pieces:
             if module_for(name).parts.setdefault(name.rpartition(".")[2], tensor) is not tensor:
@@ -101,7 +104,7 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
                 yield Fault("tensor-duplicate", name, effect, "remove the stale copy", detail=detail)
     unreadable = {module_for(common(name)).name for name in contents.lost}
     if architecture:
-        stacks = ("experts.gate_up_proj", "experts.down_proj", *(architecture.family.stacked or ()))
+        stacks = tuple(architecture.family.stacks)
         model.unread_experts |= {_layer_of(common(name)) for name in contents.lost if name.endswith(stacks)}
 
     size = architecture and architecture.key_head_size

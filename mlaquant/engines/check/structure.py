@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from mlaquant.engines.check.modules import GLOBAL_SCALES, INPUT_SCALES, REQUANTIZE, Model, Module
 from mlaquant.engines.support import support_for
 from mlaquant.formats.tensors import FLOATS, TensorRef
-from mlaquant.models import EXPERT_LINEARS, HEAD, Architecture, Role, layer_prefix, split_layer
+from mlaquant.models import HEAD, Architecture, Role, layer_prefix, split_layer
+from mlaquant.models.derived.family import Derived
 from mlaquant.models.shapes import Shapes, layer_modules, mtp_modules, outer_modules
 from mlaquant.utils.engine_names import KTRANSFORMERS, SERVERS, SERVING, VLLM
 from mlaquant.utils.faults import Fault
@@ -22,6 +23,9 @@ def structure_faults(model: Model, architecture: Architecture) -> Iterator[Fault
     for name, module in model.modules.items():
         layer, local = split_layer(name)
         held.setdefault(layer, {})[local] = module
+    if isinstance(architecture.family, Derived):
+        yield from _derived(model, architecture, architecture.family, held)
+        return
     outer = held.pop(None, {})
     yield from _compare("", outer_modules(architecture), outer)
     if architecture.tied_head and not architecture.family.ties_head and HEAD not in outer:
@@ -53,6 +57,25 @@ def structure_faults(model: Model, architecture: Architecture) -> Iterator[Fault
         effect = "vLLM stops at tensors of a layer that the config does not have"
         fix = "count the layer in 'num_nextn_predict_layers' or 'num_hidden_layers', or drop its tensors"
         yield Fault("mtp-undeclared", f"{layer_prefix(layer)}*", effect, fix, (VLLM,))
+
+
+def _derived(
+    model: Model, architecture: Architecture, family: Derived, held: dict[int | None, dict[str, Module]]
+) -> Iterator[Fault]:
+    """Against the tensors that transformers would load. It ignores others, such as those of MTP layers."""
+    for name, shape in family.tensors.items():
+        owner, _, part = name.rpartition(".")
+        module = model.modules.get(owner or name)
+        if not module or not (module.has_weight if part == "weight" else part in module.parts):
+            yield Fault("tensor-missing", name, _UNSET, _RESTORE)
+        elif part == "weight" and name not in family.conversions:
+            yield from _shape(module, shape)
+        elif part != "weight" and module.parts[part].shape != shape:
+            detail = f"{list(module.parts[part].shape)}, but the config says {list(shape)}"
+            yield Fault("tensor-shape", name, "the load stops", "make the config agree", detail=detail)
+    for layer in sorted(family.moe_layers):
+        if layer_prefix(layer) not in model.unread_experts:
+            yield from _experts(layer_prefix(layer), held.get(layer, {}), architecture, model.partial)
 
 
 def _layer(model: Model, architecture: Architecture, layer: int, held: dict[str, Module]) -> Iterator[Fault]:
@@ -91,7 +114,7 @@ def _experts(prefix: str, held: dict[str, Module], architecture: Architecture, p
     count, experts = architecture.experts, architecture.family.experts
     fix = "restore it from the source; check a split's folder with its manifest beside it"
     effect = "the expert stays uninitialised, no engine says so, and only the tokens routed to it go wrong"
-    for projection in EXPERT_LINEARS:
+    for projection in architecture.family.expert_linears:
         shape = architecture.expert_shape(projection)
         for expert in range(min(count, len(held) + 4096)):  # bounded, whatever the config claims
             module = held.pop(local := f"{experts}.{expert}.{projection}", None)

@@ -1,10 +1,12 @@
 """Rules about the numbers in scales and weights."""
 
 import math
+import re
 import struct
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from mlaquant.formats import fp8, mxfp4, nvfp4
 from mlaquant.formats.base import EXPONENT_SCALES
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.tensors import FLOATS, TensorRef
-from mlaquant.models import EMBEDDING, HEAD, Architecture, layer_prefix, split_layer
+from mlaquant.models import EMBEDDING, HEAD, Architecture, split_layer
 from mlaquant.utils.engine_names import ON_SGLANG, SERVERS, SERVING
 from mlaquant.utils.faults import Fault
 
@@ -28,6 +30,8 @@ _LEAST_BYTES = 64 * 2**10
 _ABSURD_WEIGHT, _ABSURD_INPUT = 2.0**20, 2.0**17
 _ABSURD_AFTER_A_NORM = 2.0**12
 """RMSNorm's output is at most its gain times the root of its width."""
+_UNREAD = re.compile("scale|put_m(in|ax)$")
+"""Scales have rules of their own, and a bound on a linear's inputs or outputs may be infinite."""
 _KV_SCALES = ("k_scale", "v_scale")
 # For each type: the unsigned integer of its size, and the least magnitude that is NaN or infinite.
 _NOT_FINITE = {"F8_E4M3": ("u1", 0x7F), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F32": ("<u4", 0x7F800000)}
@@ -55,7 +59,9 @@ class Values:
                 if (stated := parts.get("weight_shape")) and stated.dtype in ("I32", "I64"):
                     shapes[stated.name] = (stated, weight.shape)
             else:
-                weights += [x for part, x in parts.items() if x.dtype in FLOATS and x.numel and "scale" not in part]
+                weights += [
+                    x for part, x in parts.items() if x.dtype in FLOATS and x.numel and not _UNREAD.search(part)
+                ]
             scalars += [x for x in singles if x.numel == 1 and x.dtype in FLOATS]
             blocks += [x for x in singles if x.dtype == "F8_E4M3"]
 
@@ -167,10 +173,7 @@ class Values:
         modules, is_mla = self._model.modules, architecture.family.is_mla
         held = {split_layer(name)[0] for name in modules}
         for layer in sorted(x for x in held if x is not None and x < architecture.layers):
-            if layer in architecture.recurrent_layers:
-                continue
-            attention = f"{layer_prefix(layer)}self_attn"
-            for part in _KV_SCALES:
+            for attention, part in product(architecture.attentions(layer), _KV_SCALES):
                 homes = [f"{attention}.{part[0]}_proj", *([] if is_mla else [attention])]
                 names = [modules[x].parts[part].name for x in homes if x in modules and part in modules[x].parts]
                 if not names and not is_mla:

@@ -12,7 +12,7 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.tensors import TensorSpec
-from mlaquant.models import EXPERT_LINEARS, Architecture, Naming, Role, layer_prefix
+from mlaquant.models import Architecture, Naming, Role, layer_prefix
 from mlaquant.quantization.selection import matching
 
 MAX_EXPERTS = 16384
@@ -57,7 +57,7 @@ def telling_experts(architecture: Architecture, recipe: Recipe) -> list[int]:
     family, found, mark = architecture.family, {0}, str(10 * MAX_EXPERTS)
     patterns = [pattern for pattern in (*recipe.include, *recipe.exclude) if re.search(r"[\d?\[]", pattern)]
     for layer in range(architecture.layers + architecture.mtp_layers) if patterns else ():
-        common = [f"{layer_prefix(layer)}{family.experts}.{mark}.{projection}" for projection in EXPERT_LINEARS]
+        common = [f"{layer_prefix(layer)}{family.experts}.{mark}.{projection}" for projection in family.expert_linears]
         forms = [name.split(mark) for name in {*common, *map(family.naming.on_disk, common)}]
         names = {f"{start}{expert}{end}": expert for expert in range(architecture.experts) for start, end in forms}
         roles = dict.fromkeys(names, Role.EXPERT)

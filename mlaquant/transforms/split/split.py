@@ -72,7 +72,7 @@ def split(checkpoint: File, output: File, *, progress: Progress | None = None, *
         launches = split_verdicts(source, tensors, places, replace(deployment, has_loads=loads is not None))
         deployment.require_target(launches)
 
-        first = f"{architecture.family.experts}.0.up_proj.weight"
+        first = f"{architecture.family.experts}.0.down_proj.weight"
         sparse = {layer for layer in range(architecture.layers) if layer_prefix(layer) + first in source.weights}
         placed = layout.place(architecture.experts, architecture.layers, sparse, architecture.router_groups, loads)
         manifest = _plan(source, tensors, layout, placed)

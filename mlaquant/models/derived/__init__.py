@@ -1,0 +1,1 @@
+"""Families that are derived from transformers' own model. Only `family.py` may be imported without transformers."""

@@ -1,0 +1,72 @@
+"""A family whose facts were read from transformers' model for one config."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mlaquant.models.architecture import Architecture
+from mlaquant.models.config import LenientConfig, text_config
+from mlaquant.models.family import Family
+from mlaquant.models.linears import Role, Stack
+from mlaquant.models.names import layer_prefix, split_layer
+from mlaquant.models.shapes import Shapes
+
+if TYPE_CHECKING:
+    from mlaquant.models.derived.disk import DiskLayout
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Derived(Family):
+    derived: ClassVar[bool] = True
+
+    config: Mapping[str, Any]
+    """The keys that it was built from."""
+    sizes: Mapping[str, Any]
+    """The fields of its `Architecture`."""
+    settings: Mapping[str, Any]
+    """The language model's config as transformers reads it, with its defaults, and under its aliases too."""
+    tensors: Shapes
+    """Every tensor of the language model on disk, by its full name, but for the routed experts' matrices."""
+    moe_layers: frozenset[int]
+    attention_names: Sequence[tuple[str, ...]]
+    """For each layer."""
+    layouts: Mapping[str, Stack]
+    """Every spelling of the stacks of experts."""
+    disk: "DiskLayout" = field(repr=False)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+    def architecture(self, config: Mapping[str, Any], origin: str) -> Architecture:
+        settings = LenientConfig({**self.settings, **text_config(config)})
+        return Architecture(self, settings, **self.sizes)
+
+    @property
+    def stacks(self) -> Mapping[str, Stack]:
+        return self.layouts
+
+    def is_moe(self, model: Architecture, layer: int) -> bool:
+        return layer in self.moe_layers
+
+    def attentions(self, model: Architecture, layer: int) -> tuple[str, ...]:
+        return self.attention_names[layer] if layer < model.layers else super().attentions(model, layer)
+
+    def shared_modules(self, model: Architecture) -> Shapes:
+        shapes = {split_layer(name)[1].removesuffix(".weight"): shape for name, shape in self.tensors.items()}
+        return {name: shapes[name] for name, x in self.linears.items() if x.role is Role.SHARED and name in shapes}
+
+    def model_tensors(self, model: Architecture, experts: Sequence[int], vision: LenientConfig) -> Shapes:
+        routed = (f"{layer_prefix(layer)}{self.experts}.{e}" for layer in sorted(self.moe_layers) for e in experts)
+        matrices = {f"{start}.{x}.weight": model.expert_shape(x) for start in routed for x in self.expert_linears}
+        return self.tensors | matrices | self.disk.others
+
+    def respelled(self, name: str) -> str:
+        """transformers loads several spellings. The output gets the one that it saves."""
+        name = super().respelled(name)
+        if not self._has(self.naming.common(name)) and (common := self.disk.common(name)) and self._has(common):
+            return self.naming.on_disk(common)
+        return name
+
+    def _has(self, name: str) -> bool:
+        layer, local = split_layer(name)
+        of_experts = layer in self.moe_layers and (local in self.layouts or local.startswith(f"{self.experts}."))
+        return of_experts or name in self.tensors or f"{name.rpartition('.')[0]}.weight" in self.tensors
