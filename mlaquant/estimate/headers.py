@@ -18,9 +18,10 @@ from mlaquant.utils.engine_names import VLLM
 from mlaquant.utils.errors import InputError
 
 _DTYPES = {"float16": "F16", "float32": "F32"}
-_FIXED_IN_FP8 = re.compile(r"(indexer\.(wq_b|wk|q_b_proj)|o_a_proj|\.[eh]_proj)$")
+_FIXED_IN_FP8 = re.compile(r"(indexer\.(wq_b|wk|q_b_proj)|o_a_proj|\.(e|h|main)_proj|engram\.wkv)$")
 """Linears that mlaquant never quantizes, and the FP8 releases do."""
 _IN_FLOAT32 = re.compile(r"_hc\.|hc_(head|attn|ffn)|e_score_correction_bias|position_bias")
+_OF_TABLES = {"codes": "F8_E4M3", "exponents": "F8_E8M0"}
 _DRAFT_TREE = re.compile(r"(model\.)?mtp\.(layers\.)?\d+\.")
 _NOWHERE = Path()
 
@@ -44,6 +45,7 @@ def made_up_weights(
                 weights[name] = _packed(module, shape, encoding, text.get("expert_dtype") is not None)
             else:
                 own = "I64" if name.endswith("tid2eid") else "F32" if _IN_FLOAT32.search(name) else dtype
+                own = _OF_TABLES.get(name.rpartition(".")[2], own)
                 weights[name] = TensorRef(name, own, shape, _NOWHERE, 0)
     except (UnknownFormat, Refused) as error:
         raise InputError(f"the quantization config declares what mlaquant does not read: {error}.") from error

@@ -1,4 +1,7 @@
-"""MXFP8: E4M3 weights with MXFP4's scales, a power of two for every 32 inputs."""
+"""MXFP8: E4M3 weights with MXFP4's scales, a power of two for every 32 inputs.
+
+In DeepSeek V4.1, 32 rows share each one, and they are called `scale`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from mlaquant.formats import fp8
-from mlaquant.formats.base import EXPONENT_SCALES, Format, Load, Parts, Shape, group_count
+from mlaquant.formats.base import EXPONENT_SCALES, Format, Load, Parts, Shape
 from mlaquant.formats.encoding import Encoding, QuantizationArgs
 from mlaquant.formats.mxfp4 import BLOCK, powers
 from mlaquant.formats.scheme import Scheme
@@ -30,17 +33,20 @@ class Mxfp8(Format):
 
     def declared_parts(self, module: str, shape: Shape, encoding: Encoding) -> Parts:
         codes, scales = super().declared_parts(module, shape, encoding).values()
-        return {"weight": codes, encoding.scale: scales}
+        by_blocks = scales[0], (-(-shape[0] // BLOCK), scales[1][1])
+        return {"weight": codes, encoding.scale: by_blocks if encoding.scale == "scale" else scales}
 
     def recognise(self, codes: TensorRef, scales: TensorRef, others: Mapping[str, TensorRef]) -> Shape | None:
         if codes.dtype != "F8_E4M3" or scales.dtype not in EXPONENT_SCALES or others:
             return None
-        return codes.shape if 0 < BLOCK * group_count(codes, scales) == codes.shape[1] else None
+        (rows, columns), grid = codes.shape, scales.shape
+        fits = len(grid) == 2 and grid[0] in (rows, -(-rows // BLOCK)) and 0 < BLOCK * grid[1] == columns
+        return codes.shape if fits else None
 
     def decode(self, weight: Packed, load: Load) -> Tensor:
-        return fp8.decode(load(weight.codes).view(-1, BLOCK), powers(load(weight.scales)).view(-1, 1)).view(
-            weight.shape
-        )
+        scales, rows = powers(load(weight.scales)), weight.shape[0]
+        by_row = scales if len(scales) == rows else scales.repeat_interleave(BLOCK, 0)[:rows]
+        return fp8.decode(load(weight.codes).view(-1, BLOCK), by_row.view(-1, 1)).view(weight.shape)
 
     def declared(self, args: QuantizationArgs) -> Encoding | None:
         return super().declared(args) if args.group == BLOCK and args.exponents else None

@@ -274,10 +274,13 @@ def _with_inputs(weights: Encoding, x: QuantizationArgs) -> Encoding:
 
 
 def _fp8(config: Config, expert_dtype: str | None) -> Declared:
-    """`expert_dtype` is set for DeepSeek V4 alone."""
+    """`expert_dtype` is set for DeepSeek V4 and V4.1 alone."""
     blocks, inputs = config.get("weight_block_size"), config.get("activation_scheme")
     if inputs not in ("static", "dynamic"):
         raise InputError(f"'activation_scheme' must be 'static' or 'dynamic', not {inputs!r:.60}")
+    if blocks == [mxfp4.BLOCK] * 2 and expert_dtype == "fp4":  # DeepSeek V4.1
+        encoding = Encoding(MXFP8, "scale", mxfp4.BLOCK, inputs=Rule("mxfp8", group=mxfp4.BLOCK))
+        return Declared(DEEPSEEK_FP8, _not_converted(config), encoding, experts=_v4_experts(config))
     if blocks not in (None, [BLOCK, BLOCK]):
         raise UnknownFormat(f"weights in FP8 with blocks of {blocks!r:.60}, not {BLOCK} x {BLOCK}")
     if not expert_dtype and (foreign := {"moe_quant_algo", "expert_dtype", "store_dtype"} & config.keys()):

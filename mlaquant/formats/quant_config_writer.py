@@ -216,7 +216,7 @@ def _beside_fp8(a: Assignment) -> tuple[Config, Config]:
         "activation_scheme": "dynamic",
         "fmt": "e4m3",
         "scale_fmt": "ue8m0",
-        "weight_block_size": [fp8.BLOCK] * 2,
+        "weight_block_size": [a.architecture.family.quirks.fp8_block] * 2,
     }
     inline |= release | mixed | {"quant_method": DEEPSEEK_FP8, "moe_quant_algo": "NVFP4", "ignore": ignore}
     side["quantization"] |= mixed | {"exclude_modules": ignore}

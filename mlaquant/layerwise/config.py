@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from importlib import import_module
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
@@ -26,12 +27,14 @@ def build_config(checkpoint: Checkpoint, mtp_layers: int = 0) -> PreTrainedConfi
     """Build transformers' config. MTP layers are added as further layers like the last."""
     family = checkpoint.architecture.family
     family.require_runnable()
+    if mtp_layers and (family.derived or family.own_model):
+        raise InputError(
+            f"transformers does not build the MTP layers of {family.title}, so they cannot be calibrated. Drop "
+            "--quantize-mtp, or give --method search and a format without static input scales."
+        )
+    if family.own_model:
+        import_module(f"{__package__}.{family.own_model}")
     if isinstance(family, Derived):
-        if mtp_layers:
-            raise InputError(
-                f"transformers does not build the MTP layers of {family.title}, so they cannot be calibrated. Drop "
-                "--quantize-mtp, or give --method search and a format without static input scales."
-            )
         text: PreTrainedConfig = deepcopy(family.disk.model.decoder.config)
         return text
     fields = deepcopy(buildable(checkpoint.text_config))  # transformers adds to the RoPE settings in place

@@ -36,6 +36,8 @@ class Loader:
     def require(self, name: str, shape: Sequence[int]) -> None:
         if name in self._family.conversions:  # the reader has checked its sources
             return
+        if name.endswith(self._family.padded) and self._checkpoint.require_weight(name).numel >= shape[0]:
+            return
         pieces = self._names.get(name, [name])
         expected = [shape[0] // len(pieces), *shape[1:]] if len(pieces) > 1 else list(shape)
         for piece in pieces:
@@ -69,6 +71,8 @@ class Loader:
             buffers |= {name: x for name, x in module.named_parameters() if x.dtype == torch.float32 != self._dtype}
         state = {x: self.stored(prefix + x) if x in buffers else self.read(prefix + x) for x in module.state_dict()}
         state |= {x: state[x].float() for x in state.keys() & buffers if state[x].is_floating_point()}
+        padded = {name: len(x) for name, x in module.state_dict().items() if name.endswith(self._family.padded)}
+        state |= {name: state[name].flatten()[:size] for name, size in padded.items()}
         module.load_state_dict(state, assign=True)
 
     def stack(self, groups: Sequence[Sequence[str]]) -> Tensor:

@@ -155,7 +155,7 @@ class Architecture:
         experts, _, number = owner.rpartition(".")
         if experts == self.family.experts and number.isdigit():
             return self.family.expert_linears.get(projection)
-        if owner == "self_attn" and (layer in self.recurrent_layers or not self.family.runs):
+        if owner == "self_attn" and (layer in self.recurrent_layers or not self.family.quantizes_attention):
             return None  # engines fuse these matrices each in its own way
         return self.family.linears.get(local)
 

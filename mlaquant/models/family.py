@@ -53,6 +53,8 @@ class Family:
     routers: tuple[str, ...] = ("mlp.gate",)
     fixed: tuple[str, ...] = ("self_attn.indexer",)
     """Trees of modules that are known, and are never quantized."""
+    quantizes_attention: bool = True
+    """False if the engines fuse its matrices in different ways, so that no one grouping fits both."""
     towers: tuple[str, ...] = ()
     """The trees beside the decoder, as on disk. They are copied."""
     stacked: tuple[str, ...] | None = None
@@ -82,6 +84,8 @@ class Family:
     """Patterns for what transformers saves under neither the common name nor the release's, and the release's."""
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Tensors of transformers' modules that are several on disk, in the order of their rows."""
+    padded: tuple[str, ...] = ()
+    """Vectors that may be longer on disk, or have more dimensions. The first values count."""
     conversions: Mapping[str, "Conversion"] = field(default_factory=dict)
     """By their full names, those that transformers makes from the disk's in another way. They are never quantized."""
 
@@ -89,6 +93,8 @@ class Family:
     expert_count_keys: tuple[str, ...] = ("n_routed_experts", "num_experts", "num_local_experts")
     engine_count_keys: tuple[str, ...] = ()
     """Those of them that the engines go by, where that does not depend on the config."""
+    draft_count_key: str = ""
+    """It counts the routed experts of a draft layer, where that may have fewer."""
     expert_width_key: str = "moe_intermediate_size"
     expert_input_key: str = "hidden_size"
     shared_count_keys: tuple[str, ...] = ("num_shared_experts", "n_shared_experts")
@@ -103,7 +109,9 @@ class Family:
 
     # Running it
     runs: bool = True
-    """Whether transformers can build it without the checkpoint's code."""
+    """Whether transformers, or `own_model`, can build it without the checkpoint's code."""
+    own_model: str | None = None
+    """The file of layerwise/ that adds `build_as` to transformers."""
     build_as: str | None = None
     """The transformers model type to build, where the family's own needs remote code."""
     text_model: str | None = None

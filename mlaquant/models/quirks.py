@@ -15,6 +15,8 @@ class Quirks:
     """The engines fuse its attention under so many names that an ignore list must name the whole module."""
     experts_beside_fp8: bool = False
     """They take NVFP4 experts, in the modelopt layout, only inside the release's FP8 config."""
+    fp8_block: int = 128
+    """The side of that config's blocks."""
     needs_modelopt: bool = False
     """An engine loads its NVFP4 in no other layout, so that is the default."""
     expert_dtype: str | None = None

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.bf16 import BF16
-from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.layouts import Packed
+from mlaquant.formats.mxfp8 import MXFP8
 from mlaquant.formats.quant_config_writer import Assignment
 from mlaquant.formats.registry import weight_only_schemes
 from mlaquant.formats.scheme import DEEPSEEK_FP8, MODELOPT, Scheme
@@ -109,11 +109,11 @@ def _as_released(
     packed = {module: x for module, x in matrices.items() if isinstance(x, Packed) and module in reasons}
     schemes = {}
     if recipe.rest_scheme and recipe.rest_scheme.is_quantized:
-        linears = [module for module, x in packed.items() if x.has_blocks and reasons[module] != "--exclude"]
+        linears = {m: x for m, x in packed.items() if (x.has_blocks or x.format is MXFP8) and reasons[m] != "--exclude"}
         if not linears:
             title = architecture.family.title
             raise InputError(f"--rest fp8 keeps the FP8 linears of {title}, and this has none. Drop it.")
-        schemes = dict.fromkeys(linears, FP8.scheme(DEEPSEEK_FP8))
+        schemes = {module: x.format.scheme(DEEPSEEK_FP8) for module, x in linears.items()}
     for module, matrix in packed.items():
         if architecture.mtp_prefix(module) and ".experts." in module:
             schemes.setdefault(module, Scheme(matrix.format, 0, DEEPSEEK_FP8))

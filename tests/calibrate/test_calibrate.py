@@ -10,7 +10,7 @@ from mlaquant.algorithms import calibrated, hessian
 from mlaquant.calibrate import experts, layer, passes, tokens
 from tests.helpers.oracles import decoded, expert_inner, relative_error, sequences_of, watched, whole_model
 from tests.helpers.releases import judge, make_release
-from tests.helpers.toys import FAMILIES, editing, json_of, same_bits, shards_of, tensors_of
+from tests.helpers.toys import FAMILIES, editing, json_of, same_bits, save_tokenizer, shards_of, tensors_of
 
 ON_GPU = torch.cuda.is_available()
 SOLVERS = ["gptq", "guided"]
@@ -64,9 +64,10 @@ def test_streamed_gradients_match_autograd_on_the_whole_model(toy, out, data, fa
     assert torch.tensor(errors).median() < (0.15 if in_bf16 else 0.03)
 
 
-@pytest.mark.parametrize("release", ["deepseek_v4", "glm_52"])
+@pytest.mark.parametrize("release", ["deepseek_v4", "glm_52", "kimi_k3"])
 def test_gradients_pass_through_streams_and_shared_indices(tmp_path, out, data, release, monkeypatch):
     make_release(source := tmp_path / "source", release, quantized=False)
+    save_tokenizer(source)
     direction, gathered = torch.randn(320, generator=torch.Generator().manual_seed(0)), defaultdict(list)
     monkeypatch.setattr(
         passes, "logit_probe", lambda logits, _: logits.float().softmax(-1) * direction.to(logits.device)
@@ -84,6 +85,7 @@ def test_gradients_pass_through_streams_and_shared_indices(tmp_path, out, data, 
     model = judge(source).requires_grad_()
     logits = model(ids_of(source, data)).logits
     stacks = [x for name, x in model.named_parameters() if name.endswith("experts.gate_up_proj")][::-1]
+    assert len(stacks) > 1
     for i, expected in enumerate(torch.autograd.grad(logits, stacks, logits.detach().softmax(-1) * direction)):
         errors = torch.tensor([relative_error(gathered[e][i], expected[e]) for e in gathered])
         assert errors.median() < 0.02, i

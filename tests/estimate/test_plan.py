@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 from mlaquant import InputError, plan, quantize
 from mlaquant.config.evaluation import SEQ_LEN
 from mlaquant.estimate.sample import without_counts
+from tests.helpers import deepseek_v41
 from tests.helpers.real_sizes import V3
-from tests.helpers.releases import FOUR_BIT, RELEASES, RUNNABLE, transformers_config
+from tests.helpers.releases import FOUR_BIT, IN_TRANSFORMERS, RELEASES, transformers_config
 from tests.helpers.source_hub import serving_source
 from tests.helpers.toys import FAMILIES, add_mtp_layer, json_of
 
@@ -61,7 +62,7 @@ def test_a_release_comes_out_as_planned(release, bare, out, name):
     assert formats == real_formats and size == pytest.approx(real_size, rel=0.005)
 
 
-@pytest.mark.parametrize("name", RUNNABLE)
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
 def test_parameters_are_those_of_transformers(bare, name):
     config = RELEASES[name]
     with torch.device("meta"):
@@ -251,6 +252,6 @@ def test_files_that_are_no_config(bare, run, tmp_path):
     assert "not valid JSON" in run("plan", tmp_path / "binary", code=2).json["error"]
 
 
-def test_kimi_k3_is_planned_but_not_calibrated(bare):
+def test_a_family_without_a_model_is_planned_but_not_calibrated(bare):
     with pytest.raises(InputError, match="cannot be run here"):
-        plan(bare(RELEASES["kimi_k3"]), format="int4", method="gptq")
+        plan(bare(deepseek_v41.CONFIG | {"text_config": deepseek_v41.TEXT}), format="int4", method="gptq")

@@ -1,6 +1,6 @@
 """Kimi K3 in float64, a token at a time where it is recurrent, straight from the tensors' names on disk.
 
-It shares no code with mlaquant or transformers. scripts/check_kimi_k3.py compares it with vLLM's references.
+It shares no code with mlaquant or transformers. scripts/check_kimi_k3.py compares it with vLLM's own class.
 """
 
 from types import SimpleNamespace
@@ -10,11 +10,13 @@ from torch.nn.functional import pad, silu
 
 
 class KimiK3:
+    device = "cpu"
+
     def __init__(self, config, tensors):
         self.config = SimpleNamespace(**config["text_config"])
         self.tensors = {key.removeprefix("language_model."): x.double() for key, x in tensors.items()}
 
-    def __call__(self, ids):
+    def __call__(self, ids, use_cache=False):
         running, saved = self.tensors["model.embed_tokens.weight"][ids], []
         for index in range(self.config.num_hidden_layers):
             layer = f"model.layers.{index}."
@@ -28,6 +30,20 @@ class KimiK3:
             running = running + (self.mlp(f"{layer}mlp.", x) if dense else self.moe(f"{layer}block_sparse_moe.", x))
         last = self.norm("model.norm", self.mix("model.output_attn_res", [*saved, running]))
         return SimpleNamespace(logits=self.linear("lm_head", last))
+
+    def requires_grad_(self):
+        """Make each layer's gate and up matrices views of one stack, as transformers has them."""
+        self.stacks = {}
+        for index in range(self.config.first_k_dense_replace, self.config.num_hidden_layers):
+            experts = f"model.layers.{index}.block_sparse_moe.experts"
+            names = [f"{experts}.{e}.{x}.weight" for e in range(self.config.num_experts) for x in ("w1", "w3")]
+            stack = torch.stack([self.tensors[name] for name in names]).unflatten(0, (-1, 2)).flatten(1, 2)
+            self.stacks[f"{experts}.gate_up_proj"] = stack.requires_grad_()
+            self.tensors.update(zip(names, stack.flatten(0, 1).chunk(len(names)), strict=True))
+        return self
+
+    def named_parameters(self):
+        return self.stacks.items()
 
     def linear(self, name, x):
         return x @ self.tensors[f"{name}.weight"].T

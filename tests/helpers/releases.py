@@ -11,9 +11,11 @@ from copy import deepcopy
 
 import torch
 from safetensors.torch import save_file
+from torch.nn.functional import pad
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from tests.helpers import toys
+from tests.helpers.kimi_k3 import KimiK3
 from tests.helpers.oracles import E2M1, decode_int4, decode_nvfp4
 from tests.helpers.toys import DEEPSEEK_MOE, INDEX, MLA, json_of, save_tokenizer, tensors_of
 
@@ -92,7 +94,8 @@ RELEASES = {
     "kimi_k3": wrapped("kimi_k3", "KimiK3ForConditionalGeneration", KIMI_LINEAR | {
         "q_lora_rank": 128, "routed_expert_hidden_size": 64, "num_shared_experts": 2, "mla_use_output_gate": True,
         "attn_res_block_size": 2, "latent_moe_use_norm": True, "topk_method": "noaux_tc",
-        "linear_attn_config": KIMI_LINEAR["linear_attn_config"] | {"use_full_rank_gate": True},
+        "hidden_act": "situ", "activation_situ_beta": 0.7, "activation_situ_linear_beta": 1.3,
+        "linear_attn_config": KIMI_LINEAR["linear_attn_config"] | {"use_full_rank_gate": True, "gate_lower_bound": -5},
         "quantization_config": packed_config("mxfp4-pack-quantized", "float"),
     }, auto_map={"AutoConfig": "configuration_kimi_k3.KimiK3Config"}),
     "glm_5": GLM5 | {"quantization_config": FP8},
@@ -128,7 +131,8 @@ RELEASES = {
         },
     }),
 }  # fmt: skip
-RUNNABLE = [name for name in RELEASES if name != "kimi_k3"]
+IN_TRANSFORMERS = [name for name in RELEASES if name != "kimi_k3"]
+RUNNABLE = [*IN_TRANSFORMERS, "kimi_k3"]
 FOUR_BIT = {"deepseek_v4": "nvfp4a16", "kimi_k25": "int4", "kimi_k3": "nvfp4a16"}
 """The releases that need a --format, and the one that keeps their codes."""
 WITH_TIKTOKEN = ("kimi_k25", "kimi_linear", "kimi_k3")
@@ -191,6 +195,8 @@ def transformers_config(config):
     """For the text model alone."""
     fields = deepcopy(config.get("text_config", config))
     fields.pop("quantization_config", None)
+    if fields.get("hidden_act") == "situ":  # Kimi K3's toy starts as Kimi Linear
+        del fields["hidden_act"]
     if window := fields.get("sliding_window_size"):  # as 5.27 sets it, and 5.17 does not
         fields["sliding_window"] = window + 1
     return AutoConfig.for_model(fields.pop("model_type").replace("kimi_k2", "deepseek_v3"), **fields)
@@ -285,6 +291,8 @@ def _k3(tensors, config):
     """From Kimi Linear's tensors, with latent experts, output gates and attention over the residuals."""
     hidden, latent, width = config["hidden_size"], config["routed_expert_hidden_size"], config["moe_intermediate_size"]
     tensors = {key: x for key, x in _kimi_linear(tensors, config).items() if not re.search(r"\.g_[ab]_proj", key)}
+    for key in [key for key in tensors if key.endswith("A_log")]:  # as released, with zeros up to a head's size
+        tensors[key] = pad(tensors[key].flatten(), (0, config["linear_attn_config"]["head_dim"] - tensors[key].numel()))
     shapes = {"model.output_attn_res_norm": (hidden,), "model.output_attn_res_proj": (1, hidden)}
     for layer in (f"model.layers.{i}." for i in range(config["num_hidden_layers"])):
         shapes[f"{layer}self_attn.g_proj"] = tensors[f"{layer}self_attn.o_proj.weight"].T.shape
@@ -399,7 +407,9 @@ def plain_tensors(folder):
 
 def judge(folder):
     """transformers maps the names itself. Only Kimi's wrapper, towers and draft layers are taken off first."""
-    config = transformers_config(json_of(folder / "config.json"))
+    if (config := json_of(folder / "config.json"))["model_type"] == "kimi_k3":
+        return KimiK3(config, plain_tensors(folder))
+    config = transformers_config(config)
     beside = re.compile(rf"(model\.)?(mtp|visual|vision_tower|mm_projector|layers\.{config.num_hidden_layers})\.")
     tensors = {
         key.removeprefix("language_model."): x for key, x in plain_tensors(folder).items() if not beside.match(key)

@@ -109,7 +109,11 @@ def test_validate_measures_the_loss_against_the_release(made, text, name):
 @pytest.mark.parametrize("method", ["gptq", "guided"])
 def test_calibration_loses_less_than_rounding(made, data, out, name, method):
     """4-bit releases go to the other format, so that there is something to solve."""
-    settings = {"format": "int4" if name == "deepseek_v4" else "nvfp4a16", "scope": "all", "allow_unloadable": True}
+    settings = {
+        "format": "int4" if name in ("deepseek_v4", "kimi_k3") else "nvfp4a16",
+        "scope": "all",
+        "allow_unloadable": True,
+    }
     source, plain, _ = made(name, **settings)
     result = quantize(source, out, method=method, device="cpu", **settings, **data, **TRUST)
     assert result.calibration.median_expert_tokens > 0
@@ -146,7 +150,7 @@ def test_dequantize_gives_the_names_of_a_bf16_release(made, out, name):
     assert errors_of(out) == []
 
 
-@pytest.mark.parametrize("name", [name for name in RUNNABLE if name not in ("deepseek_v4", "kimi_linear")])
+@pytest.mark.parametrize("name", [name for name in RUNNABLE if name not in ("deepseek_v4", "kimi_linear", "kimi_k3")])
 def test_transformers_itself_loads_int4(made, name):
     pytest.importorskip("compressed_tensors")
     _, folder, result = made(name, format="int4")
@@ -184,15 +188,30 @@ def test_v4_is_declared_as_nvidias_release_is(made):
     assert not [note for note in result.engines["sglang"].notes if "wo_a" in note]
 
 
-def test_k3_says_why_it_cannot_be_run(made, run, refused, data, text):
-    source, folder, _ = made("kimi_k3")
-    messages = [
-        refused(source, "--format", "int4", "--calibration", data["calibration"]),
-        refused(source, "--format", "int4", "--validate"),
-        run("validate", folder, "--reference", source, code=2).json["error"],
-        run("generate", folder, "--prompt", "a", code=2).json["error"],
-    ]
-    assert all("Kimi K3 cannot be run" in message and "transformers" in message for message in messages)
+def test_k3_takes_its_decay_rates_in_each_stored_shape(made, out):
+    source, ids, name = made("kimi_k3")[0], torch.arange(9)[None], "language_model.model.layers.1.self_attn.A_log"
+    with editing(shutil.copytree(source, out)) as tensors:
+        tensors[name] = tensors[name][:2].view(1, 1, 2, 1)
+    assert torch.equal(streamed_logits(out, ids), streamed_logits(source, ids))
+    with editing(out) as tensors:
+        tensors[name] = torch.zeros(1)
+    with pytest.raises(InputError, match="A_log"):
+        streamed_logits(out, ids)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"dsa_config": {"dsa_layers": [3]}}, "with sparse attention cannot be run"),
+        ({"hidden_act": "gelu"}, "'hidden_act' must be"),
+        ({"moe_router_activation_func": "softmax"}, "must be 'sigmoid'"),
+    ],
+)
+def test_a_k3_that_our_layers_would_run_wrongly_is_refused(made, out, keys, words):
+    with editing_json(shutil.copytree(made("kimi_k3")[0], out) / "config.json") as config:
+        config["text_config"] |= keys
+    with pytest.raises(InputError, match=words):
+        streamed_logits(out, torch.arange(2)[None])
 
 
 def test_kimis_tokenizer_runs_only_when_trusted(made, run):

@@ -19,6 +19,7 @@ from mlaquant.quantization.calibrated import Calibrated
 from mlaquant.quantization.cost import needs
 from mlaquant.utils import devices
 from mlaquant.utils.retry import TransientError
+from tests.helpers.deepseek_v41 import make_v41
 from tests.helpers.interrupting import interrupt
 from tests.helpers.real_sizes import V3
 from tests.helpers.toys import editing, files_of, json_of, shards_of
@@ -236,16 +237,16 @@ def test_activations_that_overflow_stop_only_a_calibration_that_was_asked_for(so
     assert any("collapse" in warning for warning in result.warnings)
 
 
-def test_an_explicit_self_never_falls_back(toy, release, out, monkeypatch):
+def test_an_explicit_self_never_falls_back(toy, tmp_path, out, monkeypatch):
     with pytest.raises(InputError, match="cannot be run here"):
-        quantize(release("kimi_k3"), out, format="int4", calibration="self", **CPU)
+        quantize(make_v41(tmp_path / "v41"), out, format="int4", calibration="self", **CPU)
     free_disk(monkeypatch, 3 * 10**6)
     with pytest.raises(ResourceError, match="Too little disk"):
         quantize(toy(), out, calibration="self", **CPU)
 
 
-def test_sources_that_calibration_cannot_serve(release, out, made, as_gpu):
-    unable = quantize(release("kimi_k3"), out, format="int4", **CPU)
+def test_sources_that_calibration_cannot_serve(tmp_path, out, made, as_gpu):
+    unable = quantize(make_v41(tmp_path / "v41"), out, format="int4", allow_unloadable=True, **CPU)
     assert unable.recipe["method"] == "search" and "transformers has no" in unable.warnings[0]
     carried = quantize(made["search"], out.with_name("again"), format="nvfp4a16", layout="modelopt", **CPU)
     assert carried.calibration is None and "No weight is rounded" in carried.method_reason and not carried.warnings

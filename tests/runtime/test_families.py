@@ -75,7 +75,7 @@ def test_ranks_share_the_cache_or_the_experts(release, tmp_path):
             assert session.cached_tokens_per_rank == [32 // options.context_parallel] * 2, name
 
 
-@pytest.mark.parametrize("name", ["deepseek_v4", "kimi_k25", "kimi_linear", "mimo_v2_flash", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "mimo_v2_flash", "qwen3_5_moe"])
 def test_the_commands_run_a_release_and_its_output(release, name, run, text):
     source, output = released(release(name), name)
     flags = ["--trust-remote-code", "--device", "cpu"]
@@ -201,8 +201,7 @@ def test_a_described_family_runs_in_transformers_layers(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("kimi_k3", {}, "Kimi K3 cannot be run here: transformers has no such model"),
-        ("glm_reap", {"draft": "kimi_k3"}, "Kimi K3 cannot be run here"),
+        ("glm_reap", {"draft": "kimi_k3"}, "cannot be a draft: Kimi K3"),
         ("deepseek_v4", {"draft": "mtp"}, "DeepSeek V4 attends in transformers' layers.* Drop --draft"),
         ("kimi_linear", {"draft": "glm_reap"}, "cannot take back a token. Drop --draft"),
         ("qwen3_5_moe", {"context_parallel": 2}, "cannot be sharded. Drop --context-parallel"),
@@ -216,4 +215,4 @@ def test_what_a_family_cannot_do_is_refused_before_loading(release, monkeypatch,
     options = {key: release(x) if x in RELEASES else x for key, x in options.items()}
     monkeypatch.setattr(TensorIO, "chunks", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(InputError, match=message):
-        generate(folder, "abc", device="cpu", trust_remote_code=name != "kimi_k3", **options)
+        generate(folder, "abc", device="cpu", trust_remote_code=True, **options)

@@ -14,7 +14,7 @@ from mlaquant.utils.faults import Fault
 
 def _faults(d: Deployment) -> Iterator[Fault]:
     family = d.architecture.family
-    if not family.runs:
+    if not family.runs or family.own_model:
         yield Fault(TRANSFORMERS, "model_type", f"it has no {family.title}", "use another engine")
     elif d.scheme.layout == MODELOPT:
         yield Fault(TRANSFORMERS, "quant_method", "it cannot load the modelopt layout", DEQUANTIZE)

@@ -14,6 +14,7 @@ from mlaquant.utils.errors import InputError
 _MODULES = (
     "deepseek",
     "deepseek_v4",
+    "deepseek_v41",
     "glm",
     "granite",
     "kimi_k2",

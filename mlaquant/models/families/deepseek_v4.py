@@ -32,16 +32,20 @@ class DeepseekV4(Family):
             "o_a_proj": (o_rank, width // groups if groups else 0),
             "o_b_proj": (hidden, o_rank),
         }
-        ratio = config.entry("compress_ratios", layer)
+        return prefixed("self_attn.", shapes | self.compression_modules(model, layer))
+
+    def compression_modules(self, model: Architecture, layer: int) -> Shapes:
+        config, hidden, shapes = model.config, model.hidden, Shapes()
+        head_dim, ratio = config.number("head_dim"), config.entry("compress_ratios", layer)
         if ratio == 4:  # its windows overlap, which takes twice the rows, and it has an indexer
             index_heads, index_dim = config.number("index_n_heads"), config.number("index_head_dim")
             shapes |= _compressor("compressor.", 2 * head_dim, head_dim, hidden)
             shapes |= _compressor("compressor.indexer.", 2 * index_dim, index_dim, hidden)
-            shapes["compressor.indexer.q_b_proj"] = (index_heads * index_dim, q_lora_rank)
+            shapes["compressor.indexer.q_b_proj"] = (index_heads * index_dim, config.number("q_lora_rank"))
             shapes["compressor.indexer.scorer.weights_proj"] = (index_heads, hidden)
         elif ratio:
             shapes |= _compressor("compressor.", head_dim, head_dim, hidden)
-        return prefixed("self_attn.", shapes)
+        return shapes
 
     def layer_parameters(self, model: Architecture, layer: int) -> Shapes:
         config, mixer = model.config, _mixer(model, (2 + model.streams) * model.streams)
@@ -166,34 +170,33 @@ _LINEARS = mlp_linears("mlp.shared_experts.", Role.SHARED) | {
     "self_attn.o_b_proj": Linear(Role.ATTENTION, "inputs"),
 }
 
-FAMILIES = {
-    "deepseek_v4": DeepseekV4(
-        "DeepSeek V4",
-        _LINEARS,
-        classes=("DeepseekV4ForCausalLM",),
-        fixed=("self_attn", "attn_hc", "ffn_hc", "model.hc_head"),
-        sinks=True,
-        routes_by_token=True,
-        naming=_NAMING,
-        respellings={r"\.attn\.norm\.": ".attn.kv_norm."},
-        streams_key="hc_mult",
-        counts_dense_layers=False,
-        routing={"scoring_func": "sqrtsoftplus"},
-        adds_experts=False,
-        native_attention=False,
-        tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseekv4"),),
-        reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseek-v4"),),
-        quirks=Quirks(
-            fuses_attention=True,
-            experts_beside_fp8=True,
-            expert_dtype="fp4",
-            own_kv_cache=True,
-            llama_cpp_converts=False,
-            need_release_keys=ON_SGLANG,
-            # It calls the blocks `self_attn` and `mlp`, as in every family.
-            sglang_naming=Naming(local={f"self_attn.{x}": f"self_attn.{disk}" for x, disk in _ATTENTION.items()}),
-            sglang_takes_disk_names=True,
-        ),
-        why_no_rewrite="it has compressed attention in place of MLA, several residual streams and other tensors",
+V4 = DeepseekV4(
+    "DeepSeek V4",
+    _LINEARS,
+    classes=("DeepseekV4ForCausalLM",),
+    fixed=("self_attn", "attn_hc", "ffn_hc", "model.hc_head"),
+    sinks=True,
+    routes_by_token=True,
+    naming=_NAMING,
+    respellings={r"\.attn\.norm\.": ".attn.kv_norm."},
+    streams_key="hc_mult",
+    counts_dense_layers=False,
+    routing={"scoring_func": "sqrtsoftplus"},
+    adds_experts=False,
+    native_attention=False,
+    tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseekv4"),),
+    reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseek-v4"),),
+    quirks=Quirks(
+        fuses_attention=True,
+        experts_beside_fp8=True,
+        expert_dtype="fp4",
+        own_kv_cache=True,
+        llama_cpp_converts=False,
+        need_release_keys=ON_SGLANG,
+        # It calls the blocks `self_attn` and `mlp`, as in every family.
+        sglang_naming=Naming(local={f"self_attn.{x}": f"self_attn.{disk}" for x, disk in _ATTENTION.items()}),
+        sglang_takes_disk_names=True,
     ),
-}
+    why_no_rewrite="it has compressed attention in place of MLA, several residual streams and other tensors",
+)
+FAMILIES = {"deepseek_v4": V4}

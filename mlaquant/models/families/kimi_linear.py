@@ -1,7 +1,8 @@
 """Kimi Linear and K3, where most layers have linear attention and the others MLA."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from mlaquant.models.architecture import Architecture
 from mlaquant.models.config import Config
@@ -52,11 +53,18 @@ class KimiLinear(Family):
 
 
 class KimiK3(KimiLinear):
+    def architecture(self, config: Mapping[str, Any], origin: str) -> Architecture:
+        """Layers pass on the running sum of their outputs, and what it was at the start of each block."""
+        model = super().architecture(config, origin)
+        if model.config.get("dsa_config"):
+            model = replace(model, family=replace(self, title="Kimi K3 with sparse attention", runs=False))
+        return replace(model, streams=1 + -(-model.layers // model.config["attn_res_block_size"]))
+
     def shared_modules(self, model: Architecture) -> Shapes:
         """The routed experts work in a narrower space, with a projection on either side."""
         return {
-            "block_sparse_moe.routed_expert_down_proj": (model.expert_inputs, model.hidden),
-            "block_sparse_moe.routed_expert_up_proj": (model.hidden, model.expert_inputs),
+            "mlp.routed_expert_down_proj": (model.expert_inputs, model.hidden),
+            "mlp.routed_expert_up_proj": (model.hidden, model.expert_inputs),
             **super().shared_modules(model),
         }
 
@@ -67,6 +75,8 @@ class KimiK3(KimiLinear):
 
 
 _K3_PARSERS = (Parser((), "kimi_k3", "kimi_k3"),)
+_LATENT = [f"mlp.routed_expert_{name}" for name in ("down_proj", "norm", "up_proj")]
+_LAST_MIX = "model.output_attn_res_norm", "model.output_attn_res_proj"
 _LINEAR = KimiLinear(
     "Kimi Linear",
     MLA | MLPS,
@@ -100,19 +110,21 @@ FAMILIES = {
         KimiK3(**vars(_LINEAR)),
         title="Kimi K3",
         classes=("KimiK3ForConditionalGeneration",),
-        # The engines fuse its attention's output gate with different matrices, so no one grouping fits both.
-        fixed=(
-            "self_attn",
-            "self_attention_res_proj",
-            "mlp_res_proj",
-            "block_sparse_moe",
-            "language_model.model.output_attn_res_proj",
-        ),
+        fixed=("self_attn", "self_attention_res_proj", "mlp_res_proj", *_LATENT, *_LAST_MIX),
+        quantizes_attention=False,
         towers=TOWERS,
         fp32_router_bias=True,
-        naming=replace(_LINEAR.naming, outer=WRAPPED),
+        naming=Naming(
+            WRAPPED | {name: f"language_model.{name}" for name in _LAST_MIX},
+            {**_LINEAR.naming.local, **{name: name.replace("mlp", "block_sparse_moe") for name in _LATENT}},
+            NUMBERED,
+        ),
+        padded=("self_attn.forget_gate.A_log",),  # the release has 128 values for 96 heads
         expert_input_key="routed_expert_hidden_size",
-        runs=False,
+        streams_key="attn_res_block_size",
+        own_model="kimi_k3",
+        build_as="mlaquant_kimi_k3",
+        adds_experts=False,
         moves_experts=(SGLANG,),  # vLLM does only with its MegaMoE backend
         tool_parsers=_K3_PARSERS,
         reasoning_parsers=_K3_PARSERS,

@@ -30,10 +30,11 @@ class Sample:
 
     def copies(self, name: str) -> float:
         """How many tensors or modules of the whole model one of the sample stands for, by either of its names."""
-        family = self.source.architecture.family
+        architecture, family = self.source.architecture, self.source.architecture.family
         name = family.naming.common(name)
         routed = _OF_EXPERT.search(name) or name.endswith(family.stacked or ())
-        return self.source.architecture.experts / len(self.experts) if routed else 1
+        in_draft = architecture.mtp_prefix(name) and architecture.config.number(family.draft_count_key)
+        return (in_draft or architecture.experts) / len(self.experts) if routed else 1
 
     def count(self, names: Iterable[str]) -> int:
         return round(sum(map(self.copies, names)))
