@@ -12,7 +12,9 @@ from mlaquant.quantization.plan import make_plan, open_source
 from tests.helpers.toys import editing, editing_json
 
 PEAKS = """
-import re, sys, mlaquant
+import ctypes, re, sys, mlaquant
+# M_MMAP_THRESHOLD: freed tensors go back at once. Left in the heaps of threads, they move a peak by up to 60 MB.
+ctypes.CDLL(None).mallopt(-3, 2**15)
 peak = lambda: print(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0])
 mlaquant.quantize(sys.argv[1], sys.argv[2], device="cpu")
 peak()
