@@ -18,8 +18,9 @@ from mlaquant.utils.progress import log
 _WRITTEN = Path(__file__).with_name("openings.yaml")
 _KINDS = {
     # Held out, has a chat template. Random tokens reach what nobody thought to write down.
-    (False, True): {"questions": 14, "tools": 1, "documents": 7, "random": 8},
-    (False, False): {"documents": 1, "random": 3},
+    # Replies are long and alike, so they get fewer openings than the prose and code that prompts hold.
+    (False, True): {"questions": 8, "tools": 1, "documents": 11, "code": 7, "random": 5},
+    (False, False): {"documents": 1, "code": 1, "random": 6},
     (True, True): {"questions": 1},
     (True, False): {"documents": 1},
 }
@@ -65,7 +66,7 @@ class Openings:
         kind = self._draw("kinds")
         if kind == "random":
             return self._start + self._random_tokens(self.random.randint(1, 3))
-        if kind == "documents":
+        if kind in ("documents", "code"):
             return self._start + self._encode(self._filled(self._draw(kind)))
         tools = None
         if kind == "tools":

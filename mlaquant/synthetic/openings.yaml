@@ -74,33 +74,48 @@ calibration:
     - "$topic\n\n"
     - The history of $topic
     - $place is
-    - $word (born
+    - $name (born
+    - $name was a
     - In 19$number, the
+    - In 18$number, $name
     - "$place (AP) -"
+    - Officials in $place said on
+    - "\"We did not expect it,\" $name told"
+    - The season began with
+    - After the war,
+    - The company was founded in
+    - "Review: the new"
+    - Researchers who study $topic have
     - "Abstract\n\nWe study"
     - "Chapter $number\n\n"
     - The $word was a
-    - "\"$word,\" she said"
-    - "Posted by $word on"
+    - "Posted by $name on"
     - The court held that
     - "Q: How do I"
     - "Theorem $number. Let"
-    - "# $word\n\n## Installation"
-    - "\"\"\"$word"
-    - import $word
-    - "class $word("
-    - def $word
-    - "#include <"
-    - "package $word;\n\n"
-    - export function $word
-    - "<div class=\"$word"
-    - "{\n  \"$word\":"
     - 近年来，
     - 第$number章
     - Die Geschichte der
     - Selon une étude
     - El gobierno de
     - В начале века
+  code:
+    - "# $word\n\n## Installation"
+    - "\"\"\"$word"
+    - "import os\nimport"
+    - "class $word("
+    - def $word
+    - "    def _$word(self"
+    - "#!/usr/bin/env"
+    - "#include <"
+    - "package $word;\n\n"
+    - "pub fn $word"
+    - export function $word
+    - "<div class=\"$word"
+    - "{\n  \"$word\":"
+  name: [
+    Mary, John, Ahmed, Elizabeth, Carlos, Wei, Robert, Ingrid, Kwame, Sir Thomas, Yuki, Anna, George, Priya, Pierre, David,
+  ]
   topic: [
     plate tectonics, the Roman Republic, vaccines, jazz, central banks, black holes, contract law, photosynthesis, chess,
     the Silk Road, neural networks, coral reefs, opera, railways, gene editing, the Cold War, football, Buddhism,

@@ -19,7 +19,7 @@ REFUSING = "{% if tools or messages[0].role == 'system' %}{{ raise_exception('no
 
 @pytest.fixture
 def texts(toy, tmp_path):
-    def read(template, count=300, longest=1000, **options):
+    def read(template, count=320, longest=1000, **options):
         folder = shutil.copytree(toy(), tmp_path / "source", dirs_exist_ok=True)
         (folder / "chat_template.jinja").write_text(template)
         drawn = Openings(open_checkpoint(locate(folder)), False, 0, **options).take(count, longest)
@@ -28,17 +28,17 @@ def texts(toy, tmp_path):
     return read
 
 
-def test_half_are_chats_and_few_repeat(texts):
+def test_nine_in_32_are_chats_and_few_repeat(texts):
     found = texts("{{ strftime_now('%Y') }}{{ tools | tojson if tools }}{{ '<think>' if enable_thinking }}" + TURNS)
     chats = [text for text in found if text.endswith("<assistant>")]
-    assert len(chats) == 150 and all(text.startswith("2025") for text in chats)
+    assert len(chats) == 90 and all(text.startswith("2025") for text in chats)
     for part in ("<system>", "<think>", '"get_weather"', "Prove", "Python", "请"):
-        assert 0 < sum(part in text for text in chats) < 120, part
-    assert len(set(chats)) > 140 and not any("$" in text for text in chats)
+        assert 0 < sum(part in text for text in chats) < 72, part
+    assert len(set(chats)) > 84 and not any("$" in text for text in chats)
 
 
 def test_a_template_that_refuses_tools_and_system_prompts_still_gives_chats(texts):
-    assert sum(text.startswith("<user>") for text in texts(REFUSING + TURNS)) == 150
+    assert sum(text.startswith("<user>") for text in texts(REFUSING + TURNS)) == 90
 
 
 def test_a_template_that_always_fails_gives_documents_and_a_warning(texts, caplog):
@@ -46,7 +46,7 @@ def test_a_template_that_always_fails_gives_documents_and_a_warning(texts, caplo
 
 
 def test_a_long_opening_keeps_its_end(texts):
-    assert Counter(texts("x" * 500 + TURNS, longest=11))["<assistant>"] == 150
+    assert Counter(texts("x" * 500 + TURNS, longest=11))["<assistant>"] == 90
 
 
 def test_held_out_openings_share_nothing_with_calibration(texts):
