@@ -30,6 +30,7 @@ PEERS = {
     "qad-rtn-2e-4": ("qad", SHORT | {"start": "rtn", "lr": 2e-4}),
     "qad-gptq-5e-5": ("qad", SHORT | {"start": "gptq", "lr": 5e-5}),
     "qad-gptq-2e-4": ("qad", SHORT | {"start": "gptq", "lr": 2e-4}),
+    "qad-gptq-long": ("qad", SHORT | {"start": "gptq", "lr": 5e-5, "num_epochs": 24}),
     "autoround-defaults": ("autoround", {"iters": 200}),
     "autoround-extended": ("autoround", {"iters": 200, "enable_alg_ext": True}),
     "q4_k_m": ("llama.cpp", "Q4_K_M"),
