@@ -18,6 +18,8 @@ from mlaquant.utils.devices import summing_dtype, tensor_cores
 from mlaquant.utils.distributed import Ranks
 
 ROUTER_PROBE = 3.0
+OWN_TEXT_DAMPING = 0.3
+"""Added for the inputs of experts. They specialize, and real text reaches them in ways that a model's own does not."""
 
 
 def logit_probe(logits: Tensor, generator: torch.Generator) -> Tensor:
@@ -36,9 +38,13 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.empty_like(like).bernoulli_(generator=generator).mul_(2).sub_(1)
 
 
-def _inverse_norms(sizes: Tensor) -> Tensor:
-    """Weights under which a gradient counts by its length, not its square, so that a few tokens do not rule."""
-    return 1 / sizes.clamp_min(1e-20)
+def _token_weights(gradients: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights of each token's input and of its gradient.
+
+    Both then count by the root of the gradient's length, not by its square, so that a few tokens do not rule.
+    """
+    sizes = norms(gradients)
+    return sizes.sqrt(), sizes.clamp_min(1e-20).pow(-1.5)
 
 
 class LinearStatistics:
@@ -53,8 +59,8 @@ class LinearStatistics:
     def add(self, inputs: Tensor, gradients: Tensor | None = None) -> None:
         weights = None
         if self._outputs and gradients is not None:
-            weights = norms(gradients)
-            self._outputs.add(0, gradients, _inverse_norms(weights))
+            weights, own = _token_weights(gradients)
+            self._outputs.add(0, gradients, own)
         self._inputs.add(0, inputs, weights)
 
     def combine(self, ranks: Ranks) -> None:
@@ -102,22 +108,23 @@ class ExpertStatistics:
         """`inner` is down_proj's input, and `routing` [tokens, 1] the router's weights."""
         first = second = routing.abs()
         if self._output_sides and grads:
-            first, second = norms(grads.gate_up), norms(grads.outputs)
+            (first, _), (second, own) = _token_weights(grads.gate_up), _token_weights(grads.outputs)
             self._output_sides[0].add(expert, grads.activation_grads, second)
-            self._output_sides[1].add(expert, grads.outputs, _inverse_norms(second))
+            self._output_sides[1].add(expert, grads.outputs, own)
         self._inputs.add(expert, inputs, first)
         self._inner.add(expert, inner, second)
 
     def solve(
-        self, gate_up: Tensor, down: Tensor, pooled: Pooled, scheme: Scheme, fallbacks: Counter[str]
+        self, gate_up: Tensor, down: Tensor, pooled: Pooled, scheme: Scheme, fallbacks: Counter[str], damping: float = 0
     ) -> tuple[Quantized, Quantized]:
+        """`damping` is added on the side of the inputs."""
         outputs = middle = None
         if self._output_sides and pooled.outputs:
             outputs = self._output_sides[1].finish().blend(pooled.outputs).damped()
             middle = _gate_up_hessian(down.float(), outputs, self._output_sides[0].finish())
-        second = solve(down, self._inner.finish().damped(), outputs, scheme, fallbacks)
+        second = solve(down, self._inner.finish().damped(damping), outputs, scheme, fallbacks)
         del outputs
-        inputs = self._inputs.finish().blend(pooled.inputs).damped()
+        inputs = self._inputs.finish().blend(pooled.inputs).damped(damping)
         return solve(gate_up, inputs, middle, scheme, fallbacks), second
 
 

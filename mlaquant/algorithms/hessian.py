@@ -75,8 +75,8 @@ class HessianEstimate:
         self.noise = torch.hypot((1 - share) * self.noise, share * pooled.noise)
         return self
 
-    def damped(self) -> Hessian:
-        return Hessian(self.matrix, DAMPING * self.noise * (1 + self.noise))
+    def damped(self, more: float = 0) -> Hessian:
+        return Hessian(self.matrix, DAMPING * self.noise * (1 + self.noise) + more)
 
 
 def norms(vectors: Tensor) -> Tensor:

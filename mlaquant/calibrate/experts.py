@@ -146,7 +146,7 @@ class RoutedExperts:
         if not (hessians and state.pooled and self._stats):
             return {}
         scheme = self._stats.schemes[self._experts.first_matrix]
-        solved = hessians.solve(*stored, state.pooled, scheme, fallbacks := Counter[str]())
+        solved = hessians.solve(*stored, state.pooled, scheme, fallbacks := Counter[str](), self._stats.expert_damping)
         self._stats.fallbacks += fallbacks
         return dict(zip((names[0] for names in self._experts.projections), solved, strict=True))
 

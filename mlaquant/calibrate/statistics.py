@@ -24,6 +24,7 @@ class LayerStatistics:
     """The fused groups to solve, each under its first module's name."""
     deliver: Callable[[Sequence[str], Quantized], None]
     """Takes a batch of solved groups."""
+    expert_damping: float = 0
     amax: dict[str, Tensor] = field(default_factory=dict)
     """The largest magnitude at each `Architecture.input_place`, and in the KV cache: `….self_attn.k` and `.v`."""
     expert_tokens: list[int] | None = None

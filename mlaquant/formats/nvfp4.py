@@ -75,8 +75,7 @@ class Nvfp4(Format):
     values = VALUES
     largest = LARGEST
     # Steps along the E4M3 numbers. Four to six steps up put a block's largest weight near the value 4, not 6.
-    search_candidates = (0, -1, 1, 2, 3, 4, 5, 6)
-    gptq_candidates = (0, -2, -1, 1, 2, 3, 4, 5)
+    search_candidates = gptq_candidates = (0, -1, 1, 2, 3, 4, 5, 6)
 
     def parts(self, module: str, shape: Shape, scheme: Scheme) -> Parts:
         rows, columns = shape

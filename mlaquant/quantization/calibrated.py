@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from mlaquant.algorithms.calibrated import OWN_TEXT_DAMPING
 from mlaquant.calibrate.activation_buffer import WorkFolder
 from mlaquant.calibrate.budget import Budget, Sizes, make_budget, work_bytes
 from mlaquant.calibrate.expert_parallel import ExpertParallelGroup
@@ -302,7 +303,8 @@ class Calibrated:
             calibration.approach(stage.layer)
         self.source.location.prefetch(stage.layer)
         opened = pipeline.open(stage, folder)
-        stats = LayerStatistics(schemes, _solved_groups(stage), deliver)
+        damping = OWN_TEXT_DAMPING if self.recipe.self_calibrates else 0
+        stats = LayerStatistics(schemes, _solved_groups(stage), deliver, damping)
         if calibration is not None:
             calibration.solve(stage.layer, stats)
         stats.all_reduce(self.ranks)

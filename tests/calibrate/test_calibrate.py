@@ -113,6 +113,17 @@ def test_gram_matrices_and_their_noise():
     assert torch.equal(estimate.matrix[1].cpu(), torch.eye(600))
 
 
+def test_a_token_counts_by_the_root_of_its_gradients_length():
+    torch.manual_seed(0)
+    x, lengths = torch.randn(50, 24), torch.logspace(-6, 2, 50)[:, None] * (torch.arange(50) != 7)[:, None]
+    directions = torch.nn.functional.normalize(torch.randn(50, 16))
+    statistics = calibrated.LinearStatistics(16, 24, True, torch.device("cpu"))
+    statistics.add(x, directions * lengths)
+    for got, vectors in zip(statistics.finish(), (x.double(), directions.double()), strict=True):
+        expected = (vectors * lengths.sqrt()).T @ vectors
+        assert relative_error(got.matrix[0], expected / expected.diagonal().mean()) < 1e-5
+
+
 @pytest.mark.parametrize("family, settings", [("deepseek_v3", {}), ("granitemoe", {"format": "int4"})])
 def test_each_method_loses_less_than_the_one_before(toy, tmp_path, text, data, family, settings):
     kls = []

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mlaquant import InputError, ResourceError, quantize
+from mlaquant.algorithms import calibrated, hessian
 from mlaquant.data.overlap import shared_share
 from mlaquant.quantization import own_text
 from mlaquant.quantization.calibrated import Calibrated
@@ -114,6 +115,21 @@ def test_data_gets_half_of_the_sequences_and_the_model_fills_up(
     assert len(ids) == 128 and ids.min() >= 0
     given = -(-used // 32)
     assert [(x["kind"], x["sequences"]) for x in recorded(out)["sources"]] == [("file", given), ("self", 4 - given)]
+
+
+def test_only_own_text_damps_the_experts_inputs_further(toy, tmp_path, text, monkeypatch):
+    added, solve = [], calibrated.solve
+
+    def watched(weight, inputs, *rest):
+        added.append(inputs.damping)
+        return solve(weight, inputs, *rest)
+
+    monkeypatch.setattr(hessian, "DAMPING", 0)
+    monkeypatch.setattr(calibrated, "solve", watched)
+    for name, source, expected in (("a", "self", calibrated.OWN_TEXT_DAMPING), ("b", text, 0)):
+        added.clear()
+        quantize(toy(), tmp_path / name, **SELF | {"calibration": source})
+        assert (torch.cat(added) == expected).all()
 
 
 def test_a_file_called_self_is_given_with_its_folder(toy, tmp_path, text, monkeypatch, run):
