@@ -1,6 +1,6 @@
 """The solver's column loop for GPUs, in Triton. One warp takes a tile, with every candidate scale in its registers.
 
-This is for large groups, of which a tile's row has too few for `gptq_wavefront_gpu`.
+This is for INT4's large groups, of which a tile's row has too few for `gptq_wavefront_gpu`.
 """
 
 import torch
@@ -8,15 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaquant.formats import int4, nvfp4
+from mlaquant.formats import int4
 from mlaquant.formats.base import TINY
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize import gptq_wavefront_gpu
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
-from mlaquant.kernels.quantize.pack_gpu import candidate, e2m1_code, nearest_signed, on_device
+from mlaquant.kernels.quantize.pack_gpu import candidate, nearest_signed, on_device
 
-_LARGEST, _HALF_RANGE = tl.constexpr(nvfp4.LARGEST), tl.constexpr(int4.HALF_RANGE)
-_TINY = tl.constexpr(TINY)
+_HALF_RANGE, _TINY = tl.constexpr(int4.HALF_RANGE), tl.constexpr(TINY)
 _BLOCK = tl.constexpr(16)
 """The columns in registers at once. Their feedback reaches the rest of a group in one step."""
 
@@ -34,7 +33,6 @@ def _gptq_block(
     scales: tl.tensor,
     rows: int,
     run: int,
-    fp4: tl.constexpr,
     size: tl.constexpr,
     width: tl.constexpr,
     tries: tl.constexpr,
@@ -49,7 +47,7 @@ def _gptq_block(
     pending = scratch + (tile * tl.num_programs(1) + tl.program_id(1)) * (width + 2 * tries * size)
     residuals, values = pending + width, pending + width + tries * size
     global_scale, choice = tl.load(global_scales + tile), tl.load(choices + trial)
-    divisor = global_scale * (_LARGEST if fp4 else _HALF_RANGE)
+    divisor = global_scale * _HALF_RANGE
 
     i = tl.program_id(1) * run
     last = tl.minimum(i + run, rows)
@@ -68,23 +66,22 @@ def _gptq_block(
             tl.store(pending + every, row)
             tl.debug_barrier()
             amax = tl.max(tl.abs(tl.load(pending + start + in_group)))
-            scale = candidate(tl.zeros_like(choice) + tl.where(amax > 0, amax / divisor, 1.0), choice, fp4)
+            scale = candidate(tl.zeros_like(choice) + tl.where(amax > 0, amax / divisor, 1.0), choice, fp4=False)
             step = (scale * global_scale)[:, None]
             inverse, unit, total = 1.0 / step, 1.0 / tl.maximum(amax, _TINY), tl.zeros_like(choice)
             for part in range(0, size, _BLOCK):
                 columns = start + part + block[None, :]
                 x = tl.load(pending + columns) + tl.zeros((tries, _BLOCK), tl.float32)
-                if size > _BLOCK:
-                    for before in range(0, part, _BLOCK):
-                        for p in tl.static_range(_BLOCK):
-                            residual = tl.load(residuals + trial[:, None] * size + before + p)
-                            x += residual * tl.load(along + (start + before + p) * width + columns)
+                for before in range(0, part, _BLOCK):
+                    for p in tl.static_range(_BLOCK):
+                        residual = tl.load(residuals + trial[:, None] * size + before + p)
+                        x += residual * tl.load(along + (start + before + p) * width + columns)
                 for j in tl.static_range(_BLOCK - 1):
                     column = tl.sum(tl.where(block[None, :] == j, x, 0), 1, keep_dims=True)
-                    residual = column - nearest_signed(column * inverse, fp4) * step
+                    residual = column - nearest_signed(column * inverse, fp4=False) * step
                     x += residual * tl.load(along + (start + part + j) * width + columns)
                 # No column changes after its own turn, so all can be rounded again at once.
-                value = nearest_signed(x * inverse, fp4)
+                value = nearest_signed(x * inverse, fp4=False)
                 x -= value * step
                 total += tl.sum((x * unit) * (x * unit) * tl.load(costs + columns), 1)
                 tl.store(residuals + trial[:, None] * size + part + block, x)
@@ -95,7 +92,7 @@ def _gptq_block(
             best_scale = tl.sum(tl.where(trial == best, scale, 0))
             chosen, place = tl.load(values + best * size + in_group), i * width + start + in_group
             tl.store(scales + i * (width // size) + start // size, best_scale)
-            code = e2m1_code(tl.abs(chosen), chosen < 0) if fp4 else chosen.to(tl.int32) + 8
+            code = chosen.to(tl.int32) + 8
             tl.store(codes + place, code.to(tl.uint8))
             error = tl.load(targets + place) - chosen * (best_scale * global_scale)
             if size < width:
@@ -128,7 +125,6 @@ def gptq_block(tiles: Tiles, scheme: Scheme) -> tuple[Tensor, Tensor]:
             scales,
             rows,
             run,
-            scheme.format is nvfp4.NVFP4,
             size,
             width,
             len(choices),
