@@ -111,6 +111,8 @@ def fuse_rms_norm(module: Any) -> None:
     """Give a norm torch's one kernel in the place of transformers' seven, if it computes the same."""
     if not type(module).__name__.endswith("RMSNorm") or not hasattr(module, "variance_epsilon"):
         return
+    if list(module.state_dict()) != ["weight"]:
+        return
     shape, plain = module.weight.shape, module.forward
     probe = torch.linspace(-1, 2, shape.numel(), device="cpu").view(shape)
     result = functional_call(module, {"weight": probe + 3}, probe)

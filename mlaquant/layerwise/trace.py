@@ -100,7 +100,7 @@ class _Following(TorchFunctionMode):
 @lru_cache(maxsize=8)
 def trace(family: Derived, length: int) -> Trace:
     """The decoder's own code runs on zeros, since it may branch on its masks, and its layers on the meta device."""
-    model, following, results = _weightless(family), _Following(), []
+    model, following, results = weightless(family), _Following(), []
 
     def run_layer(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if index != len(results):
@@ -138,7 +138,7 @@ def trace(family: Derived, length: int) -> Trace:
 
 
 @lru_cache(maxsize=2)
-def _weightless(family: Derived) -> TextModel:
+def weightless(family: Derived) -> TextModel:
     """Experts, linear attention and further embeddings give only their shapes. The rest of the decoder holds zeros."""
     model = TextModel.derived(family, torch.float32)
     for layer in model.layers:

@@ -41,7 +41,8 @@ def buildable(config: Mapping[str, Any]) -> Config:
     return {
         key: buildable(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in _NOT_FOR_BUILDING and not key.startswith("_") and not key.endswith("_implementation")
+        if key == "__float__"
+        or not (key in _NOT_FOR_BUILDING or key.startswith("_") or key.endswith("_implementation"))
     }
 
 

@@ -60,7 +60,7 @@ class HFRunner(ModelRunner):
 
         loader = Loader(checkpoint, weights.device, torch.float32, checked=False)
         self._model.fill_ends(loader)
-        self._load_ends(weights)
+        self._load_ends(weights, loader)
         load = partial(self._load_layer, weights, loader)
         load_layers(weights, range(len(self._layers)), gpu_experts, load, progress)
 
@@ -140,11 +140,13 @@ class HFRunner(ModelRunner):
         ]
         return torch.cat(results, 1) if torch.is_tensor(results[0]) else (torch.cat([x for x, _ in results], 1), None)
 
-    def _load_ends(self, weights: Weights) -> None:
+    def _load_ends(self, weights: Weights, loader: Loader) -> None:
         architecture = weights.checkpoint.architecture
         table = weights.values(f"{EMBEDDING}.weight", *weights.checkpoint.weights[f"{EMBEDDING}.weight"].shape)
         if architecture.tied_head:
             head = Matrix("plain", table[None])
+        elif f"{HEAD}.weight" in self._family.conversions:
+            head = Matrix("plain", loader.stored(f"{HEAD}.weight").to(weights.dtype)[None])
         else:
             head = weights.linear(
                 "", {HEAD: weights.checkpoint.weights[f"{HEAD}.weight"].shape[0]}, architecture.hidden

@@ -67,8 +67,10 @@ class Sweep:
         return whole_model(self.folder / "plain", self.model_type)
 
     def gptq(self):
-        """With static input scales, so every quantized matrix must have been seen to run."""
-        mlaquant.quantize(self.source, self.folder / "gptq", method="gptq", format="nvfp4", **self.settings)
+        """In BF16, as on a GPU. With static scales, so every matrix and every KV cache must have been seen to run."""
+        settings = self.settings | {"format": "nvfp4", "kv_cache": None if self.model_type == "deepseek_v4" else "fp8"}
+        with patch("mlaquant.layerwise.model.working_dtype", lambda _: torch.bfloat16):
+            mlaquant.quantize(self.source, self.folder / "gptq", method="gptq", **settings)
         assert (report := mlaquant.check(self.folder / "gptq", sample=0)).passed, report.findings
 
     def guided(self):
