@@ -189,7 +189,10 @@ def built_as(unit: Sequence[str], architecture: Architecture, engine: str, metho
     if engine == SGLANG and draft:
         renamed, *others = (SGLANG_DRAFT + x.removeprefix(draft) for x in (name, *members))
         yield Built(renamed, tuple(others), experts, mapped)
-    if engine == VLLM or draft in (None, _SGLANG_RENAMES):
+    if engine == VLLM and draft and family.quirks.experts_beside_fp8:  # as a further layer
+        built, *others = (draft + family.naming.on_disk(x).split(".", 2)[2] for x in (name, *members))
+        yield Built(built, tuple(others), experts, mapped)
+    elif engine == VLLM or draft in (None, _SGLANG_RENAMES):
         namings = [family.naming if engine == VLLM else family.sglang_naming]
         if namings[0] is not family.naming and (method != COMPRESSED_TENSORS or family.quirks.sglang_takes_disk_names):
             namings.append(family.naming)

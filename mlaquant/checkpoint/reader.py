@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +49,10 @@ class Checkpoint:
         dropped = dict.fromkeys(("quantization_config", "compression_config"))
         assumed = self.architecture.family.assumed_keys(self.text_config)
         return with_keys(self.config, assumed | dropped) | {key: None for key in assumed if assumed[key] is None}
+
+    def with_mtp_names(self) -> "Checkpoint":
+        common = (architecture := self.architecture.with_mtp_names()).family.naming.common
+        return replace(self, architecture=architecture, weights={common(name): x for name, x in self.weights.items()})
 
     def require_loadable(self) -> None:
         """Refuse a checkpoint that no engine loads as it is saved: no verdict may rest on what was mended here."""

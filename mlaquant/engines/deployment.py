@@ -56,6 +56,11 @@ class Deployment:
     def speculates(self) -> bool:
         return self.has_mtp and self.architecture.family.speculates(self.architecture)
 
+    @property
+    def drafts(self) -> list[str]:
+        """The quantized matrices of the MTP layers."""
+        return [module for module in self.quantized if self.architecture.mtp_prefix(module)]
+
     def having(self, role: Role) -> list[str]:
         return [module for module in self.quantized if self.architecture.role(module) is role]
 

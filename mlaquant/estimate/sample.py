@@ -59,7 +59,7 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
                 raise
             notes.append(f"The weights cannot be read yet, so this follows the config: {error}")
         else:
-            return sample_of(whole, recipe)
+            return sample_of(whole.with_mtp_names() if recipe.quantize_mtp else whole, recipe)
 
     side, shard_bytes = path.with_name(path.name.removesuffix(CONFIG).removesuffix("json") + MODELOPT_CONFIG), 0
     if location.repo:
@@ -76,4 +76,5 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
     except InputError as error:
         raise InputError(f"{path}: {architecture.family.naming.in_text(str(error))}") from error
     made_up = Checkpoint(location, config, architecture, [], weights, [])
+    made_up = made_up.with_mtp_names() if recipe.quantize_mtp else made_up
     return Sample(made_up, experts, False, shard_bytes or SHARD_BYTES, notes)

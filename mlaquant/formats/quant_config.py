@@ -34,7 +34,7 @@ PLAIN = Encoding(BF16)
 _W4A16 = Encoding(NVFP4, "weight_scale_2", nvfp4.BLOCK)
 _MXFP4 = Encoding(MXFP4, "weight_scale", mxfp4.BLOCK)
 V4_EXPERTS = replace(_MXFP4, scale="scale", inputs=Rule("mxfp8", group=mxfp4.BLOCK))
-"""As DeepSeek V4 was released. Engines always build its MTP layer so."""
+"""As DeepSeek V4 was released. SGLang always builds its MTP layer so."""
 _BLOCKS = Encoding(FP8, "weight_scale_inv", "block", inputs=Rule("fp8", group=BLOCK))
 _MXFP8 = Encoding(MXFP8, "weight_scale", mxfp4.BLOCK, inputs=Rule("mxfp8", group=mxfp4.BLOCK))
 _BOTH = {

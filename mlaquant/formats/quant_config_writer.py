@@ -200,14 +200,16 @@ def _beside_fp8(a: Assignment) -> tuple[Config, Config]:
         layers |= dict.fromkeys(
             map(a.architecture.family.naming.on_disk, experts), scheme.format.modelopt_fields(scheme)
         )
-    ignore = ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"]
+    ignore = ["*.attn.*", "*.ffn.shared_experts.*", "head"]
+    ignore += [] if any(map(a.architecture.mtp_prefix, a.quantized)) else ["mtp.*"]
     mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     plain = a.engine_names(x for x in a.kept if a.architecture.role(x) not in (Role.EMBEDDING, Role.MTP))
-    if drafts := [name.removeprefix("mtp.0.") for name in a.kept if name.startswith("mtp.0.")]:
+    naming, layer = a.architecture.family.naming, a.architecture.layers
+    if drafts := [name.removeprefix("mtp.0.") for name in map(naming.on_disk, a.kept) if name.startswith("mtp.0.")]:
         # vLLM builds the draft as a further layer, and SGLang matches whole runs of segments.
-        naming, layer = a.architecture.family.naming, a.architecture.layers
         names = (x for name in drafts for x in a._names_of(naming.common(f"layers.{layer}.{name}")))
-        plain += [f"model.{naming.on_disk(x)}" for x in dict.fromkeys(names) if not x.startswith(SGLANG_DRAFT)]
+        on_disk = (naming.on_disk(x) for x in dict.fromkeys(names) if not x.startswith(SGLANG_DRAFT))
+        plain += [f"model.{name.replace('mtp.0.', f'layers.{layer}.')}" for name in on_disk]
         if "attn.wq_b" in drafts:
             plain += [f"{SGLANG_DRAFT}self_attn", f"{SGLANG_DRAFT}mlp.shared_experts", "model.e_proj", "model.h_proj"]
     # vLLM's shared experts have a `down_proj`, whatever it is called on disk.

@@ -24,7 +24,7 @@ def config_errors(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def build_config(checkpoint: Checkpoint, mtp_layers: int = 0) -> PreTrainedConfig:
-    """Build transformers' config. MTP layers are added as further layers like the last."""
+    """Build transformers' config. MTP layers are added as further layers, by default like the last."""
     family = checkpoint.architecture.family
     family.require_runnable()
     if mtp_layers and (family.derived or family.own_model):
@@ -40,6 +40,8 @@ def build_config(checkpoint: Checkpoint, mtp_layers: int = 0) -> PreTrainedConfi
     fields = deepcopy(buildable(checkpoint.text_config))  # transformers adds to the RoPE settings in place
     fields.pop("model_type", None)
     fields["num_hidden_layers"] = layers = checkpoint.architecture.layers + mtp_layers
+    with config_errors(checkpoint):
+        fields |= family.transformers_keys(fields)
     for key in ("mlp_layer_types", "layer_types"):
         if isinstance(kinds := fields.get(key), list):
             fields[key] = kinds + kinds[-1:] * mtp_layers
@@ -56,11 +58,12 @@ def build_config(checkpoint: Checkpoint, mtp_layers: int = 0) -> PreTrainedConfi
         )
     dense = fields.get("first_k_dense_replace")
     with config_errors(checkpoint):
-        fields |= family.transformers_keys(fields)
         config: PreTrainedConfig = AutoConfig.for_model(model_type, **fields)
     if dense is not None and hasattr(config, "mlp_layer_types") and not fields.get("mlp_layer_types"):
         # transformers would assume one dense layer, where the engines count them.
         config.mlp_layer_types = ["dense" if layer < dense else "sparse" for layer in range(layers)]
+    for key, kind in family.mtp_kinds.items() if mtp_layers else ():
+        setattr(config, key, getattr(config, key)[: layers - mtp_layers] + [kind] * mtp_layers)
     return config
 
 

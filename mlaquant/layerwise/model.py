@@ -147,15 +147,19 @@ class StreamedModel:
         """The function from the next tokens' embeddings and the last states to an MTP layer's input."""
         prefix, size = layer_prefix(index), self.checkpoint.architecture.hidden
         of_token, of_state = deepcopy(self._model.decoder.norm), deepcopy(self._model.decoder.norm)
-        for name, shape in (("enorm", [size]), ("hnorm", [size]), ("eh_proj", [size, 2 * size])):
+        streams = self.row_layout.streams
+        matrices = {"eh_proj": [size, 2 * size]} if streams == 1 else {x: [size, size] for x in ("e_proj", "h_proj")}
+        for name, shape in ({"enorm": [size], "hnorm": [size]} | matrices).items():
             self.loader.require(f"{prefix}{name}.weight", shape)
         self.loader.fill(of_token, f"{prefix}enorm.")
         self.loader.fill(of_state, f"{prefix}hnorm.")
-        weight = self.loader.read(f"{prefix}eh_proj.weight")
+        weight = torch.cat([self.loader.read(f"{prefix}{name}.weight") for name in matrices], 1)
 
         def combine(token: Tensor, state: Tensor) -> Tensor:
-            both = torch.cat([of_token(self.row_layout.values(token)), of_state(self.final_norm(state))], -1)
-            return self.row_layout.rows(linear(both, weight))
+            """With several streams, each is joined with the token by itself, and takes no last norm."""
+            state = self.final_norm(state) if streams == 1 else self.row_layout.values(state).to(self.dtype)
+            tokens, states = (x.unflatten(-1, (streams, size)) for x in (self.row_layout.values(token), state))
+            return self.row_layout.rows(linear(torch.cat([of_token(tokens), of_state(states)], -1), weight).flatten(-2))
 
         return combine
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from mlaquant.models.config import LenientConfig
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from mlaquant.models.family import Family
 
 MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-_MTP_TREE = re.compile(r"(model\.)?mtp\.")
+MTP_TREE = re.compile(r"(model\.)?mtp\.")
+_MOST_MTP_LAYERS = 16
 
 
 def _recurrent_layers(config: Mapping[str, Any], layers: int, origin: str) -> frozenset[int]:
@@ -107,6 +108,19 @@ class Architecture:
             expert_key=next(key for key in family.expert_count_keys if config.get(key)),
         )
 
+    def with_mtp_names(self) -> "Architecture":
+        """With common names for the MTP layers of a tree like `mtp.*`, as further layers. Only quantizing needs it."""
+        family = self.family
+        if not family.mtp_names or not family.speculates(self):
+            return self
+        outer = {
+            (layer_prefix(self.layers + index) + local).rstrip("."): disk.format(index)
+            for index in reversed(range(_MOST_MTP_LAYERS))  # so that what they share belongs to the first
+            for local, disk in family.mtp_names.items()
+        }
+        naming = replace(family.naming, outer={**family.naming.outer, **outer})
+        return replace(self, family=replace(family, naming=naming))
+
     @property
     def cached_layers(self) -> list[int]:
         return [layer for layer in range(self.layers) if self.attentions(layer)]
@@ -143,7 +157,7 @@ class Architecture:
         layer, _ = split_layer(name)
         if layer is not None:
             return layer_prefix(layer) if layer >= self.layers else None
-        tree = _MTP_TREE.match(name)
+        tree = MTP_TREE.match(name)
         return tree[0] if tree else None
 
     def linear(self, module: str) -> Linear | None:

@@ -78,6 +78,8 @@ class Family:
 
     # Names
     naming: Naming = field(default_factory=Naming)
+    mtp_names: Mapping[str, str] = field(default_factory=dict)
+    """Where MTP layers lie in a tree of their own: the disk's name for layer {}, and for modules that it renames."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """Tensors that transformers' modules know by another name than the disk's."""
     respellings: Mapping[str, str] = field(default_factory=dict)
@@ -114,6 +116,8 @@ class Family:
     """The file of layerwise/ that adds `build_as` to transformers."""
     build_as: str | None = None
     """The transformers model type to build, where the family's own needs remote code."""
+    mtp_kinds: Mapping[str, str] = field(default_factory=dict)
+    """An MTP layer's entries in transformers' lists of layers, where they may not be the last layer's."""
     text_model: str | None = None
     """The model type of a multimodal family's language model, saved by itself."""
     adds_experts: bool = True

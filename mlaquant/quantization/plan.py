@@ -13,7 +13,6 @@ from mlaquant.config.quantization import SOLVERS
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Deployment, Verdict, deployment_verdicts, require_target
 from mlaquant.formats.layouts import Packed
-from mlaquant.formats.quant_config import V4_EXPERTS
 from mlaquant.formats.quant_config_writer import Assignment, quantized_configs
 from mlaquant.formats.scheme import DEEPSEEK_FP8, Scheme
 from mlaquant.formats.tensors import TensorRef
@@ -65,7 +64,8 @@ def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
         listed = read_index(location.folder / INDEX) if (location.folder / INDEX).exists() else {}
         if any(name.endswith((".weight_scale", ".scale")) for name in listed):
             sources.require_format(location.name, recipe, four_bits)
-    return open_checkpoint(location, recipe.family)
+    source = open_checkpoint(location, recipe.family)
+    return source.with_mtp_names() if recipe.quantize_mtp else source
 
 
 def staged(steps: Iterable[Step], architecture: Architecture) -> list[Stage]:
@@ -216,6 +216,7 @@ def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
 def _rest_warnings(assignment: Assignment, steps: Iterable[Step]) -> Iterator[str]:
     if again := [module for step in steps if isinstance(step, Encode) for module in only_packed(step.group)]:
         yield f"Double rounding: {first_of(again)} gets other FP8 scales than the source's"
-    released = {scheme.format for scheme in assignment.groups if scheme.layout == DEEPSEEK_FP8}
-    if assignment.beside_fp8 and assignment.architecture.mtp_layers and V4_EXPERTS.format not in released:
-        yield "Engines build the MTP layer's experts in MXFP4, and these are not: speculation will not work"
+    architecture = assignment.architecture
+    packed = any(".experts." in module and architecture.mtp_prefix(module) for module in assignment.schemes)
+    if assignment.beside_fp8 and architecture.mtp_layers and not packed:
+        yield "Engines build the MTP layer's experts in 4 bits, and these are not: speculation will not work"

@@ -64,7 +64,7 @@ def select(architecture: Architecture, roles: Mapping[str, Role], recipe: Recipe
     excluded = set().union(*(chosen_by("--exclude", pattern) for pattern in recipe.exclude))
     kept = {}
     for module, role in roles.items():
-        if role is Role.MTP and split_layer(module)[0] is None:
+        if role is Role.MTP and split_layer(module)[0] is None and not architecture.family.mtp_names:
             kept[module] = "drafts stay exact"
         elif role in ALWAYS_KEPT:
             kept[module] = ALWAYS_KEPT[role]

@@ -310,7 +310,8 @@ def _mimo(tensors, config):
     hidden, draft = config["hidden_size"], "model.mtp.layers.0."
     tensors |= _copied(tensors, "model.layers.1.self_attn.", f"{draft}self_attn.")
     tensors |= _copied(tensors, "model.layers.0.mlp.", f"{draft}mlp.")
-    return tensors | _random({f"{draft}eh_proj": (hidden, 2 * hidden), f"{draft}enorm": (hidden,)})
+    own = dict.fromkeys(("enorm", "hnorm", "input_layernorm", "pre_mlp_layernorm", "final_layernorm"), (hidden,))
+    return tensors | _random({draft + name: x for name, x in (own | {"eh_proj": (hidden, 2 * hidden)}).items()})
 
 
 def _qwen(tensors, config):
@@ -324,7 +325,8 @@ def _qwen(tensors, config):
         )
         tensors |= {f"{experts}.gate_up_proj": torch.cat([gate, up], 1), f"{experts}.down_proj": down}
     tower = {"model.visual.blocks.0.attn.qkv": (96, 32), "model.visual.merger.linear_fc2": (hidden, 128)}
-    return tensors | _random(tower | {"mtp.fc": (hidden, 2 * hidden), "mtp.norm": (hidden,)})
+    norms = dict.fromkeys(("mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"), (hidden,))
+    return tensors | _random(tower | {"mtp.fc": (hidden, 2 * hidden)} | norms)
 
 
 _AS_RELEASED = {

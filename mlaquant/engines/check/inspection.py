@@ -21,8 +21,12 @@ from mlaquant.engines.judge import Verdict, deployment_faults, verdicts, with_co
 from mlaquant.engines.launch import Launch
 from mlaquant.engines.split_rules import SplitDeployment
 from mlaquant.models import Architecture, Unsupported, text_config
+from mlaquant.models.architecture import MTP_TREE
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
+
+_FOUR_BIT = ".weight_packed", ".weight_scale_2"
+"""One of these is in each 4-bit matrix that is not as DeepSeek released it."""
 
 
 class Inspection:
@@ -112,10 +116,12 @@ class Inspection:
                 raise InputError("'model_type' is missing")
             try:  # an MTP layer on disk may be quantized like any other
                 model.architecture = replace(Architecture.from_config(whole, CONFIG), open_mtp=True)
+                if any(MTP_TREE.match(name) and name.endswith(_FOUR_BIT) for name in self._contents.tensors):
+                    model.architecture = model.architecture.with_mtp_names()
             except Unsupported as error:
                 effect = "its family is neither built in nor derived, so only files, formats and scales were checked"
                 fix = f"rely on the engine's own checks for the rest ({error.__cause__ or 'it has no experts'})"
-                yield Fault("family-unknown", "model_type", effect, fix, blocks=False, detail=repr(kind))
+                yield Fault("family-unknown", "model_type", effect, fix, blocks=False, detail=repr(kind), unknown=True)
             yield from quirk_faults(model.config, model.architecture)
         except InputError as error:
             fix = "correct it, or finish the job or download that writes it"

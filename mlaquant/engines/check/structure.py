@@ -21,7 +21,8 @@ _OPTIONAL = ("self_attn.indexer.", "self_attn.rotary_emb", "embed_tokens", "shar
 def structure_faults(model: Model, architecture: Architecture) -> Iterator[Fault]:
     held: dict[int | None, dict[str, Module]] = {}
     for name, module in model.modules.items():
-        layer, local = split_layer(name)
+        in_tree = architecture.family.mtp_names and architecture.mtp_prefix(f"{name}.weight")  # of unknown modules
+        layer, local = (None, name) if in_tree else split_layer(name)
         held.setdefault(layer, {})[local] = module
     if isinstance(architecture.family, Derived):
         yield from _derived(model, architecture, architecture.family, held)
@@ -31,7 +32,7 @@ def structure_faults(model: Model, architecture: Architecture) -> Iterator[Fault
     if architecture.tied_head and not architecture.family.ties_head and HEAD not in outer:
         effect = "not every engine's class for this family ties it, and one that does not leaves it uninitialised"
         yield Fault("head-tied", f"{HEAD}.weight", effect, "store a copy of the embedding", SERVERS, False, "absent")
-    loose_drafts = [name for name in outer if architecture.mtp_prefix(name)]
+    loose_drafts = [name for name in outer if architecture.mtp_prefix(f"{name}.weight")]
     if not architecture.family.described:
         yield from _unexpected({name: x for name, x in outer.items() if name != HEAD and name not in loose_drafts})
     for tower in architecture.family.towers if model.has_tower else ():

@@ -32,10 +32,12 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.quantized and d.in_fp8 and d.scheme.layout != MODELOPT:
         advice = "block FP8 needs a GPU of compute capability 8.9 or later"
         yield Fault("fp8-blocks", next(iter(d.in_fp8)), advice, "on older GPUs, store these in BF16", blocks=False)
-    drafts = [module for module in d.quantized if d.architecture.mtp_prefix(module)]
-    if d.scheme.layout == MODELOPT and not d.in_fp8 and drafts:
+    if d.drafts and d.architecture.family.quirks.experts_beside_fp8:
+        problem = "it builds the MTP layer's experts in MXFP4, so speculation fails"
+        yield Fault("mtp-quantized", d.drafts[0], problem, "drop --quantize-mtp")
+    elif d.drafts and d.scheme.layout == MODELOPT and not d.in_fp8:
         problem = "under the modelopt layout it builds MTP layers unquantized, so speculation fails"
-        yield Fault("mtp-quantized", drafts[0], problem, "keep the MTP layer in BF16, or use compressed-tensors")
+        yield Fault("mtp-quantized", d.drafts[0], problem, "keep the MTP layer in BF16, or use compressed-tensors")
 
 
 def _expert_parallel(d: Deployment) -> Iterator[Fault]:

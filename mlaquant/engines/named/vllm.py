@@ -24,6 +24,13 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.routed and (hidden := d.architecture.expert_inputs) % (tile := d.support.marlin_tile):
         advice = f"launch with {{}}, which pads: Marlin needs a hidden size divisible by {tile}, not {hidden}"
         yield launch_with("moe-kernel", "hidden_size", advice, VLLM, "--moe-backend humming")
+    if d.speculates and _misbuilds_draft(d):
+        problem = "it builds the MTP layer's experts in NVFP4 like the others, so this is served without speculation"
+        yield Fault("mtp-quantized", "moe_quant_algo", problem, "to speculate, give --quantize-mtp", blocks=False)
+
+
+def _misbuilds_draft(d: Deployment) -> bool:
+    return d.architecture.family.quirks.experts_beside_fp8 and bool(d.routed) and not d.drafts
 
 
 def _balances(d: Deployment) -> bool:
@@ -61,7 +68,7 @@ def _command(launch: Launch) -> str:
         words.append('$([ "$NODE" -eq 0 ] || echo --headless)')
     words.append(flag("--enable-auto-tool-choice --tool-call-parser", launch.tool_parser.vllm))
     words.append(flag("--reasoning-parser", launch.reasoning_parser.vllm))
-    if d.speculates:
+    if d.speculates and not _misbuilds_draft(d):
         words.append(f"--speculative-config {_json(method='mtp', num_speculative_tokens=1)}")
     return launch.line("vllm serve", launch.model, *words)
 

@@ -86,6 +86,7 @@ FAMILIES = {
         towers=("vision", "aligner"),
         naming=replace(V4.naming, local=_LOCAL),
         respellings={},
+        mtp_names={},
         draft_count_key="dspark_n_routed_experts",
         runs=False,
         tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v41", "deepseekv41"),),

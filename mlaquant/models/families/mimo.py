@@ -104,6 +104,8 @@ FAMILIES = {
         fp8_by_heads=True,
         renames={_SINK: "self_attn.sinks"},
         respellings={r"self_attn\.sinks$": _SINK},
+        mtp_names={"": "model.mtp.layers.{}", "post_attention_layernorm": "model.mtp.layers.{}.pre_mlp_layernorm"},
+        mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "dense"},
         counts_dense_layers=False,
         tool_parsers=(Parser(("<function=",), "mimo", "mimo"),),
         reasoning_parsers=(_REASONING,),

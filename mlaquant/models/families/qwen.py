@@ -63,6 +63,13 @@ _TEXT = Qwen35(
     linear_attention="linear_attn",
     norm_offset=1.0,
     respellings={r"^model\.(language_model\.)+": "model."},
+    mtp_names={
+        "": "mtp.layers.{}",
+        "eh_proj": "mtp.fc",
+        "enorm": "mtp.pre_fc_norm_embedding",
+        "hnorm": "mtp.pre_fc_norm_hidden",
+    },
+    mtp_kinds={"layer_types": "full_attention"},
     shared_count_keys=(),
     counts_dense_layers=False,
     routing={"scoring_func": "softmax", "norm_topk_prob": True},
