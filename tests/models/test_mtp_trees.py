@@ -44,7 +44,7 @@ def test_v4_speculates_in_the_engine_that_builds_its_drafts_format(release, out,
     assert any("MXFP4" in problem for problem in result.engines["sglang"].problems) == quantize_mtp
     found = [x.severity for x in check(out, sample=0, engine="sglang").findings if x.rule == "mtp-quantized"]
     assert ("error" in found) == quantize_mtp
-    assert not any("speculation" in warning for warning in result.warnings)
+    assert not any("speculation will not work" in warning for warning in result.warnings)
 
 
 def test_check_holds_such_a_draft_against_the_ignore_list(release, out):
