@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from mlaquant.checkpoint.ngram import is_table_part
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.formats.tensors import DTYPES
 from mlaquant.layerwise.row_layout import RowLayout
@@ -131,6 +132,8 @@ class Footprint:
         architecture, on_gpu = sizes.architecture, device == "cuda"
         hidden, width, itemsize = architecture.hidden, architecture.expert_width, 2 if on_gpu else 4
         batch = min(2**25 // hidden, 2**14) if on_gpu else min(2**21 // hidden, 2**11)
+        if on_gpu and architecture.recurrent_layers:  # which take some 800 bytes for each number of the hidden state
+            batch = min(batch, 2**24 // hidden)
         batch = min(max(batch, length), tokens)
         token_chunk = min(2 ** (27 if on_gpu else 23) // hidden, tokens)
         per_expert = min(token_chunk, 2**15 if on_gpu else 2**11)
@@ -195,7 +198,7 @@ def _outside_experts(source: Checkpoint) -> tuple[int, int]:
     """The most weights that a layer has outside its routed experts, and the most outputs of its matrices."""
     weights, outputs = torch.zeros(2, source.architecture.layers, dtype=torch.int64).tolist()
     for name, weight in source.weights.items():
-        layer, _ = split_layer(name)
+        layer = None if is_table_part(name) else split_layer(name)[0]
         if layer is not None and source.architecture.role(name.removesuffix(".weight")) not in (Role.EXPERT, Role.MTP):
             layer = min(layer, len(weights) - 1)
             weights[layer] += weight.numel

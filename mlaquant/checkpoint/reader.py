@@ -76,10 +76,10 @@ class Checkpoint:
         """Every tensor under its name on disk, with a stack of experts cut into its matrices."""
         tensors, naming = {x.name: x for x in self.activation_scales}, self.architecture.family.naming
         for name, weight in self.weights.items():
-            if isinstance(weight, Strided):
+            if isinstance(weight.parts[0], Strided):
                 raise InputError(
-                    f"{self.location.name}: {weight.name} holds its experts transposed or interleaved, so they cannot "
-                    "be copied one by one. Quantize all of the routed experts first."
+                    f"{self.location.name}: {weight.parts[0].name} holds its experts transposed or interleaved, so "
+                    "they cannot be copied one by one. Quantize all of the routed experts first; for gpt-oss, to NVFP4."
                 )
             if isinstance(weight, TensorRef) and weight.name != name and naming.common(weight.name) != name:
                 tensors[naming.on_disk(name)] = weight

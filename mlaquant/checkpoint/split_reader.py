@@ -25,6 +25,7 @@ Places = Mapping[str, tuple[int, int] | None]
 def expert_of(name: str, architecture: Architecture) -> tuple[int, int] | None:
     """The layer and the routed expert that a tensor belongs to. An MTP layer's belong to none."""
     module = architecture.family.naming.common(name).rpartition(".")[0]
+    module += ".up_proj" * module.rpartition(".")[2].isdigit()  # a fused expert's tensors have no module of their own
     if architecture.role(module) is not Role.EXPERT:
         return None
     return split_layer(module)[0] or 0, int(module.rsplit(".", 2)[1])

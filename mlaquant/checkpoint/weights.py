@@ -1,17 +1,18 @@
 """One view of a checkpoint's weights, whether experts are stacked and whether tensors are packed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from mlaquant.checkpoint.by_heads import by_heads
+from mlaquant.checkpoint.ngram import is_table_part, tables_in
+from mlaquant.checkpoint.stacks import EXPERT_KEYS, unstack
 from mlaquant.formats.layouts import ACTIVATION_SCALES, PARTS, Packed, recognise
-from mlaquant.formats.tensors import Strided, TensorRef
+from mlaquant.formats.tensors import TensorRef
 from mlaquant.models import EMBEDDING, HEAD, Architecture, Role, layer_prefix, split_layer
 from mlaquant.models.derived.family import Derived
 from mlaquant.utils.errors import InputError, first_of
 
 Weight = TensorRef | Packed
-_EXPERT_KEYS = "If experts were pruned or narrowed, correct their count or '{0.expert_width_key}' in config.json."
 
 
 def module_of(name: str) -> str:
@@ -30,7 +31,7 @@ def gather_weights(
             module, _, part = name.rpartition(".")
             if part in ACTIVATION_SCALES:
                 activation_scales.append(tensor)
-            elif part not in PARTS or not module:
+            elif part not in PARTS or not module or is_table_part(name):
                 if weights.setdefault(name, tensor) is not tensor:
                     raise InputError(f"{tensor.name} is stored twice, under two names.")
             elif modules[module].setdefault(part, tensor) is not tensor:
@@ -43,42 +44,10 @@ def gather_weights(
             weights[f"{module}.weight"] = special.get(module) or recognise(module, parts)
     if isinstance(family := architecture.family, Derived):
         _check_derived(weights, architecture, family)
+        tables_in(weights)
     else:
         _check_whole(weights, architecture)
     return weights, activation_scales
-
-
-def unstack(tensor: TensorRef, architecture: Architecture) -> Iterator[tuple[str, TensorRef]]:
-    """A tensor under its common name or, for a 3-D stack of experts, each matrix in it."""
-    family = architecture.family
-    common = family.naming.common(tensor.name)
-    name = next((name for name in family.stacks if common.endswith(f".{name}")), None)
-    if name is None or (family.derived and split_layer(common)[0] not in range(architecture.layers)):
-        yield common, tensor
-        return
-    stack = family.stacks[name]
-    (rows, columns), count = architecture.expert_shape(stack.projections[0]), len(stack.projections)
-    sides, transposed = (rows * count, columns), stack.transposed
-    if stack.either_way and tensor.shape[1:] != (sides[::-1] if transposed else sides):
-        transposed = not transposed
-    if tensor.shape != (expected := (architecture.experts, *(sides[::-1] if transposed else sides))):
-        raise InputError(
-            f"{tensor.name} has the shape {list(tensor.shape)}, but the config says {list(expected)} "
-            f"(experts, {'inputs, outputs' if transposed else 'outputs, inputs'}). {_EXPERT_KEYS.format(family)}"
-        )
-    experts = common.removesuffix(name) + family.experts
-    for expert in range(architecture.experts):
-        matrix = tensor.rows(expert * expected[1], (expert + 1) * expected[1])
-        for index, projection in enumerate(stack.projections):
-            if transposed or stack.interleaved:
-                place = matrix.path, matrix.offset + index * matrix.nbytes // count
-                strides = (index, count) if stack.interleaved else (index * rows, 1)
-                part: TensorRef = Strided(
-                    tensor.name, tensor.dtype, (rows, columns), *place, matrix, transposed, *strides
-                )
-            else:
-                part = matrix.rows(index * rows, (index + 1) * rows)
-            yield f"{experts}.{expert}.{projection}.weight", part
 
 
 def _check_derived(weights: Mapping[str, Weight], architecture: Architecture, family: Derived) -> None:
@@ -179,7 +148,7 @@ def _check_experts(prefix: str, held: dict[str, Weight], router: Weight | None, 
             if shape != expected:
                 raise InputError(
                     f"{prefix}{module}.weight has the shape {list(shape)}, but the config says {list(expected)}. "
-                    + _EXPERT_KEYS.format(family)
+                    + EXPERT_KEYS.format(family)
                 )
     if held:
         raise InputError(f"{prefix}{first_of(held)} lies beyond the config's {count} experts.")

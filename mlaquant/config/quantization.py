@@ -60,6 +60,9 @@ class QuantizationConfig(TargetConfig):
     kv_cache: str | None = option(
         Section.OUTPUT, "Declare a KV cache of this type. Without MLA, its scales need calibration.", choices=("fp8",)
     )
+    ngram_dtype: str | None = option(
+        Section.OUTPUT, "The type of Qwen4's n-gram tables. [default: unchanged]", choices=("bf16", "fp8")
+    )
     quantize_mtp: bool = option(Section.OUTPUT, "Treat MTP layers like the other layers.", default=False)
     method: str | None = option(
         Section.CALIBRATION,
@@ -162,7 +165,7 @@ class QuantizationConfig(TargetConfig):
     def resolved(self) -> dict[str, Any]:
         """The settings that decide the output's bytes, with defaults filled in. The data is recorded apart."""
         chosen = {"scope": self.scope, "include": sorted(self.include), "exclude": sorted(self.exclude)}
-        optional = {key: getattr(self, key) for key in ("rest", "kv_cache", "quantize_mtp", "family")}
+        optional = {key: getattr(self, key) for key in ("rest", "kv_cache", "ngram_dtype", "quantize_mtp", "family")}
         optional["seed"] = self.chosen_method in SOLVERS and self.seed
         return self.scheme.settings | chosen | {"method": self.chosen_method} | {k: x for k, x in optional.items() if x}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from mlaquant.engines.deployment import Deployment
-from mlaquant.models import FAMILIES, Architecture, Role
+from mlaquant.models import Architecture, Role
 from mlaquant.utils.faults import Fault
 
 FILE = Path(__file__).with_name("loaded.yaml")
@@ -27,7 +27,7 @@ def class_name(model: Architecture) -> str:
 
 def kinds(d: Deployment) -> set[str]:
     """What a class must have loaded, where the rules do not know its code and so cannot go from one run to the rest."""
-    if d.architecture.config.get("model_type") in FAMILIES:
+    if not d.architecture.family.derived:
         return set()
     others = {
         "FP8 linears": d.in_fp8,

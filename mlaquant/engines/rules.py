@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.support import SUPPORT
 from mlaquant.formats.fp8 import BLOCK
+from mlaquant.formats.int4 import INT4
 from mlaquant.formats.scheme import MODELOPT
 from mlaquant.models import Role, split_layer
 from mlaquant.models.quirks import QuantizedModules
+from mlaquant.utils.engine_names import ON_SGLANG, VLLM
 from mlaquant.utils.errors import first_of
 from mlaquant.utils.faults import Fault
 
@@ -21,6 +23,12 @@ def general_faults(d: Deployment) -> Iterator[Fault]:
     family, role = d.architecture.family, d.architecture.role
     if d.quantized and d.scheme.format not in SUPPORT:
         yield Fault("moe-kernel", "quantization_config", f"it has no kernels for {d.scheme.format.title}", DEQUANTIZE)
+    if d.routed and family.fuses_experts:
+        effect, fix = "its class takes 4-bit experts only in the release's MXFP4", "serve the release"
+        yield Fault("family-class", d.routed[0], effect, fix, ON_SGLANG)
+        if d.scheme.format is not INT4:
+            effect = "its class has taken 4-bit experts only in the release's MXFP4 and in INT4 (use --format int4)"
+            yield Fault("family-class", d.routed[0], effect, fix, (VLLM,), blocks=False, unknown=True)
     if d.quantized and not family.described:
         modules = QuantizedModules(
             four_bit=Counter(map(role, d.quantized)),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
+from mlaquant.checkpoint.ngram import is_table_part
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Deployment, deployment_verdicts
@@ -26,6 +27,8 @@ def fitting_gpus(sample: Sample, output: Mapping[str, int], deployment: Deployme
         module = module_of(name)
         linear, role = architecture.linear(module), architecture.role(module)
         if architecture.mtp_prefix(module):  # engines load it only to speculate
+            continue
+        if is_table_part(name):  # and keep these in the host's memory
             continue
         if role is Role.EXPERT:
             routed += size

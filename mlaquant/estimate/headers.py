@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.matching import Built, Matcher, Refused
+from mlaquant.checkpoint.ngram import DTYPE_KEY, FP8_NAME, FP8_TYPE, SCALE, is_table_part
 from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.formats.encoding import Encoding
 from mlaquant.formats.layouts import recognise
@@ -41,7 +42,15 @@ def made_up_weights(
             if min(shape, default=1) < 1:
                 raise InputError(f"its sizes do not give {name} a shape. Give a folder that holds the weights too.")
             module = module_of(name)
-            if name.endswith(".weight") and (encoding := _encoding(module, declared, matcher, architecture)) != PLAIN:
+            if is_table_part(name):
+                weights |= _table_shard(
+                    name, shape, dtype, text.get(DTYPE_KEY) == FP8_NAME or declared.method == DEEPSEEK_FP8
+                )
+            elif (
+                name.endswith(".weight")
+                and len(shape) == 2
+                and (encoding := _encoding(module, declared, matcher, architecture)) != PLAIN
+            ):
                 weights[name] = _packed(module, shape, encoding, text.get("expert_dtype") is not None)
             else:
                 own = "I64" if name.endswith("tid2eid") else "F32" if _IN_FLOAT32.search(name) else dtype
@@ -52,12 +61,21 @@ def made_up_weights(
     return weights
 
 
+def _table_shard(name: str, shape: tuple[int, ...], dtype: str, in_fp8: bool) -> dict[str, Weight]:
+    scale = f"{module_of(module_of(name))}.{SCALE}"
+    specs = {name: (FP8_TYPE, shape), scale: ("BF16", (1,))} if in_fp8 else {name: (dtype, shape)}
+    return {name: TensorRef(name, *spec, _NOWHERE, 0) for name, spec in specs.items()}
+
+
 def _encoding(module: str, declared: Declared, matcher: Matcher, architecture: Architecture) -> Encoding:
     """How a matrix is stored, which is how vLLM would build it."""
     naming, in_tree, like = architecture.family.naming, _DRAFT_TREE.match(module), module
     if in_tree:
         like = naming.common(f"{naming.on_disk('model.layers')}.{architecture.layers}.{module[in_tree.end() :]}")
     linear = architecture.linear(like)
+    if linear is None and architecture.family.derived:  # its config lists what was left out
+        held = architecture.role(module) in (Role.FIXED, Role.RECURRENT) and declared.method == DEEPSEEK_FP8
+        return matcher.encoding(Built(naming.on_disk(module))) if held else PLAIN
     if linear is None and not (declared.method == DEEPSEEK_FP8 and _FIXED_IN_FP8.search(like)):
         return PLAIN
     if linear is None or linear.role is not Role.EXPERT:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlaquant.checkpoint.location import Location
+from mlaquant.checkpoint.ngram import is_table_part
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.job import MachineConfig
 from mlaquant.config.options import File, keywords_from
@@ -29,9 +30,11 @@ from mlaquant.quantization.cost.work import Work
 from mlaquant.quantization.passthrough import Convert, Copy
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
 from mlaquant.quantization.selection import select
+from mlaquant.quantization.steps import Quantize
 from mlaquant.utils.errors import InputError, MlaquantError
 
 MAX_SOURCE_BYTES = 10**14
+_TABLES = "engines look their rows up in the host's memory; --ngram-dtype fp8 halves a BF16 table"
 
 
 @keywords_from(QuantizationConfig, MachineConfig)
@@ -140,6 +143,9 @@ def _output_bytes(work: Work) -> dict[str, int]:
     weights, written = work.sample.source.weights, Counter[str]()
     for name, spec in work.written.items():
         written[name if name in weights else f"{module_of(name)}.weight"] += spec.nbytes
+    for step in (step for step in work.steps if isinstance(step, Quantize) and step.fused):
+        share = sum(spec.nbytes for spec in step.writes) // len(step.matrices)
+        written.update(dict.fromkeys((f"{module}.weight" for module in step.matrices), share))
     sizes = {}
     for name, weight in weights.items():  # unquantized experts may be written under their stack's name
         size = written.get(name, 2 * weight.numel if isinstance(weight, Packed) else weight.nbytes)
@@ -162,7 +168,8 @@ def _parts(work: Work, output: dict[str, int]) -> tuple[list[Part], list[Part]]:
         stored, decoded = (weight.format.title, "BF16") if isinstance(weight, Packed) else (weight.dtype, weight.dtype)
         plain = spec.dtype if (spec := work.written.get(name)) else decoded
         why = work.plan.kept[name][1] if name in work.plan.kept else reasons.get(module)
-        kinds[str(roles[module]), why].append((name, stored, becomes[module] if matrix else plain))
+        what, why = ("n-gram tables", _TABLES) if is_table_part(name) else (str(roles[module]), why)
+        kinds[what, why].append((name, stored, becomes[module] if matrix else plain))
     parts = []
     for (what, why), tensors in kinds.items():
         names, before, after = zip(*sorted(tensors, key=lambda x: -output[x[0]]), strict=True)

@@ -72,16 +72,18 @@ class Int4(Format):
         symmetric = {"weight_shape": (2,)}
         asymmetric = symmetric | {"weight_zero_point": (-(-rows // 8), groups)}
         shapes = {part: tensor.shape for part, tensor in others.items()}
-        return (rows, 8 * words) if shapes in (symmetric, asymmetric) else None
+        fused = not others and codes.name.endswith("_weight_packed")  # vLLM takes no shape beside a fused expert
+        return (rows, 8 * words) if fused or shapes in (symmetric, asymmetric) else None
 
     def decode(self, weight: Packed, load: Load) -> Tensor:
         codes, scales = load(weight.codes), load(weight.scales)
         others = {part: load(stored) for part, stored in weight.others.items()}
-        self.require_sound(weight, weight.others["weight_shape"], others["weight_shape"])
+        for part, stored in weight.others.items():
+            self.require_sound(weight, stored, others[part])
         return decode(codes.view(torch.uint8), scales, others.get("weight_zero_point"))
 
     def require_sound(self, weight: Packed, part: TensorRef, tensor: Tensor) -> None:
-        if part is weight.others["weight_shape"] and tuple(tensor.tolist()) != weight.shape:
+        if part is weight.others.get("weight_shape") and tuple(tensor.tolist()) != weight.shape:
             raise InputError(f"{weight.codes.name} is not 4-bit: its 'weight_shape' is {tensor.tolist()}.")
 
     def operands(self, stack: Stack, routed: bool) -> Operands:

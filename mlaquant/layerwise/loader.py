@@ -1,6 +1,7 @@
 """A checkpoint's weights on a device, under the names that transformers' modules have."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -8,10 +9,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from mlaquant.checkpoint.ngram import Table, tables_in
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.formats.floats import all_finite
 from mlaquant.formats.tensors import DTYPES, TensorRef
+from mlaquant.layerwise.ngram import RowReader
 from mlaquant.models import EMBEDDING, HEAD, layer_prefix, split_layer
 from mlaquant.utils.devices import wait_for_stream
 from mlaquant.utils.errors import not_finite
@@ -25,7 +28,9 @@ class Loader:
         self._checkpoint, self.device, self._dtype, self._checked = checkpoint, device, dtype, checked
         self._io, self._stacking = TensorIO(device), threading.Lock()
         self._family = family = checkpoint.architecture.family
-        self._on_disk = family.naming.on_disk
+        self._on_disk, self._tables = family.naming.on_disk, defaultdict[str, list[Table]](list)
+        for table in tables_in(checkpoint.weights):
+            self._tables[layer_prefix(split_layer(table.name)[0] or 0)].append(table)
         self._names = {self._module_name(name): [name] for name in checkpoint.weights}
         if checkpoint.architecture.tied_head:
             self._names.setdefault(f"{HEAD}.weight", [f"{EMBEDDING}.weight"])
@@ -65,7 +70,10 @@ class Loader:
         return values.to(self._dtype, copy=values.is_cpu)  # torch aligns its copy, and sums depend on alignment
 
     def fill(self, module: nn.Module, prefix: str) -> None:
-        """Buffers, such as a router's bias, stay in float32, or whole numbers."""
+        """Buffers, such as a router's bias, stay in float32, or whole numbers. An n-gram table stays on disk."""
+        for table in self._tables.get(prefix, ()):
+            scale = float(self._io.load(table.scale)) if table.scale else 1.0
+            module.set_submodule(table.name.removeprefix(prefix), RowReader(table, scale, self._dtype))
         buffers = dict(module.named_buffers())
         if self._family.derived:  # and so do the parameters that its code keeps in float32
             buffers |= {name: x for name, x in module.named_parameters() if x.dtype == torch.float32 != self._dtype}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mlaquant.models.family import Family
 
 MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-MTP_TREE = re.compile(r"(model\.)?mtp\.")
+MTP_TREE = re.compile(r"(model\.)?(mtp|mtp_layers|dfly_layers)\.")
 _MOST_MTP_LAYERS = 16
 
 

@@ -130,6 +130,8 @@ class Family:
     """Whether all engines' classes take the head from the embedding where the config ties them."""
     moves_experts: tuple[str, ...] = SERVERS
     """The engines whose code for it can replicate experts and move them between ranks."""
+    fuses_experts: bool = False
+    """Whether vLLM takes its INT4 experts only with the gate and up rows alternating in one matrix."""
     has_draft_class: bool = False
     """Whether vLLM and SGLang both have a class for its MTP layer."""
     tool_parsers: tuple[Parser, ...] = ()

@@ -8,8 +8,10 @@ from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.output.folder import check_destination
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.options import File
+from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.layouts import Packed
 from mlaquant.quantization.conversion import Conversion, convert
+from mlaquant.quantization.ngram import table_steps
 from mlaquant.quantization.plan import staged
 from mlaquant.quantization.steps import plain_steps
 from mlaquant.utils.devices import Memory, resolve_device
@@ -38,12 +40,13 @@ def dequantize(
     check_destination(folder, location.folder)
     source = open_checkpoint(location)
     decoded = sum(isinstance(weight, Packed) for weight in source.weights.values())
-    if not decoded:
+    tables, others, config = table_steps(source.weights, source.plain_config, BF16.name)
+    if not decoded and not tables:
         raise InputError(f"{location.name} holds no quantized tensor, so there is nothing to dequantize.")
 
-    stages = staged(plain_steps(source, source.weights), source.architecture)
+    stages = staged([*tables, *plain_steps(source, others)], source.architecture)
     # The engines build V4's experts in the format that this key names.
-    config = {key: value for key, value in source.plain_config.items() if key != "expert_dtype"}
+    config = {key: value for key, value in config.items() if key != "expert_dtype"}
     job = Conversion("dequantize", {}, source, stages, {CONFIG: config})
     done = convert(job, folder, Memory(where), overwrite, progress or Progress())
     return DequantizeResult(

@@ -7,6 +7,7 @@ from typing import Any
 from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG
 from mlaquant.checkpoint.index import read_index
 from mlaquant.checkpoint.location import Location
+from mlaquant.checkpoint.ngram import tables_in
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.quantization import SOLVERS
@@ -22,6 +23,7 @@ from mlaquant.quantization import sources
 from mlaquant.quantization.assignment import Matrices, assign_schemes, empty_modules
 from mlaquant.quantization.batching import steps_for
 from mlaquant.quantization.conversion import Conversion
+from mlaquant.quantization.ngram import table_steps
 from mlaquant.quantization.passthrough import Copy, only_packed
 from mlaquant.quantization.scales import scale_steps
 from mlaquant.quantization.stages import Stage, into_stages
@@ -129,8 +131,11 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
 
     changed = {f"{module}.weight" for module in (*schemes, *empty_modules(matrices, roles))}
     others = {name: x for name, x in tensors.items() if name not in changed}
-    stages = staged([*steps, *scale_steps(assignment, cached), *plain_steps(source, others)], architecture)
-    config, side = quantized_configs(source.plain_config, assignment)
+    tables, others, config = table_steps(others, source.plain_config, recipe.ngram_dtype)
+    if recipe.ngram_dtype and not tables_in(source.weights):
+        raise InputError(f"{source.location.name} has no n-gram table. Drop --ngram-dtype.")
+    stages = staged([*steps, *tables, *scale_steps(assignment, cached), *plain_steps(source, others)], architecture)
+    config, side = quantized_configs(config, assignment)
     configs = {MODELOPT_CONFIG: side, CONFIG: config} if side else {CONFIG: config}
     conversion = Conversion("quantize", recipe.resolved() | deployment.scheme.settings, source, stages, configs)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from mlaquant.algorithms.data_free import quantize_batch
 from mlaquant.checkpoint.output.shard_writer import ShardWriter
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.stacks import FUSED
 from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.config.quantization import SOLVERS
@@ -105,6 +106,8 @@ class Quantize:
     method: str
     gain_offset: float = 0.0
     naming: Naming = field(default_factory=Naming)
+    fused: bool = False
+    """Whether each group is an expert's, and is written as one matrix in which their rows alternate."""
 
     @cached_property
     def matrices(self) -> dict[str, Weight]:
@@ -121,6 +124,8 @@ class Quantize:
     def writes(self) -> list[TensorSpec]:
         """All codes, then all scales, then the small tensors, so that each kind is written at once."""
         specs = [packed_specs(module, matrix.shape, self.scheme) for module, matrix in self.matrices.items()]
+        if self.fused:
+            specs = [_fused_specs(group, self.scheme) for group in self.groups]
         return on_disk([spec for kind in zip(*specs, strict=True) for spec in kind], self.naming)
 
     @property
@@ -138,14 +143,25 @@ class Quantize:
     def pieces(self, first: int, result: Quantized) -> Iterator[tuple[Sequence[TensorSpec], Tensor]]:
         """The tensors and their bytes, for a run of the groups that starts at `first`."""
         rows = [matrix.shape[0] for matrix in self.groups[0].values()]
-        return self.with_specs(first, self.scheme.format.serialize(result, rows, self.scheme))
+        tensors = self.scheme.format.serialize(result, rows, self.scheme)
+        if self.fused:
+            tensors = [x.unflatten(1, (len(rows), -1)).transpose(1, 2).contiguous() for x in tensors[:2]]
+        return self.with_specs(first, tensors)
 
     def with_specs(self, first: int, tensors: Sequence[Tensor]) -> Iterator[tuple[Sequence[TensorSpec], Tensor]]:
         """`tensors` has the codes of a run of the groups, then their scales, and so on."""
-        modules = len(self.groups[0])
+        modules = 1 if self.fused else len(self.groups[0])
         for kind, tensor in enumerate(tensors):
-            start = kind * len(self.matrices) + first * modules
+            start = (kind * len(self.groups) + first) * modules
             yield self.writes[start : start + len(tensors[0]) * modules], tensor
+
+
+def _fused_specs(group: Mapping[str, Weight], scheme: Scheme) -> list[TensorSpec]:
+    """Codes and scales, under vLLM's names."""
+    module, (rows, columns) = next((module, matrix.shape) for module, matrix in group.items())
+    start = f"{module_of(module)}.{next(name for name, members in FUSED.items() if len(members) == len(group))}"
+    parts = list(scheme.format.parts(module, (rows * len(group), columns), scheme).items())
+    return [TensorSpec(f"{start}_{part}", *form) for part, form in parts[:2]]
 
 
 def _load_groups(io: TensorIO, matrices: Mapping[str, Weight], count: int, naming: Naming) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from mlaquant.checkpoint.ngram import is_table_part
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.formats.layouts import Packed
@@ -27,7 +28,7 @@ def copy_bytes(source: Checkpoint, copies: Callable[[str], float] = lambda _: 1)
     """The memory of the 4-bit copy. Where `source` is a sample, `copies` says how many tensors a name stands for."""
     total = 0.0
     for name, weight in source.weights.items():
-        if source.architecture.role(module_of(name)) not in (Role.MTP, Role.VISION):
+        if source.architecture.role(module_of(name)) not in (Role.MTP, Role.VISION) and not is_table_part(name):
             packed = needs_packing(source.architecture, module_of(name), weight)
             total += copies(name) * (weight.numel * 9 / 16 if packed else weight.nbytes)
     return round(total)

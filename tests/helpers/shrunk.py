@@ -105,6 +105,7 @@ OWN = {
     "minimax_m3_vl_text": _DENSE_FIRST
     | {"layer_types": [_FULL, _INDEXED] * 2, "rotary_dim": 16, "index_block_size": 8, "index_topk_blocks": 2}
     | {"index_n_heads": 2},
+    "mistral3": {"text_config": "mistral4"},
     "mistral_large4_text": _SHARED_INDICES | {"kv_source_layers": [0, 0, 0, 3]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [32] * 4, "depths": [1] * 4},
     "nemotron3_5_transcribe_word_timestamp": {"blank_token_id": 1, "num_key_value_heads": 4},
@@ -151,7 +152,9 @@ def _shrunk(config_class, sizes):
     own = dict(OWN.get(config_class.model_type, {}))
     fields = _fields(config_class, sizes, text=_is_text(config_class))
     for key, inner in config_class.sub_configs.items():
-        if key not in own:
+        if isinstance(own.get(key), str):
+            fields[key] = _shrunk(CONFIG_MAPPING[own.pop(key)], sizes).to_dict()
+        elif key not in own:
             inner = type(getattr(config_class(), key)) if inner is transformers.AutoConfig else inner
             if inner is not type(None):
                 fields[key] = _shrunk(inner, sizes).to_dict()

@@ -9,14 +9,17 @@ from functools import cached_property
 from typing import Any
 
 from mlaquant.checkpoint.by_heads import by_heads
+from mlaquant.checkpoint.ngram import DTYPE_KEY, FP8_NAME, MODULE, is_table_part, tables_in
 from mlaquant.checkpoint.split_reader import CODES
-from mlaquant.checkpoint.weights import Weight, module_of, unstack
+from mlaquant.checkpoint.stacks import unstack
+from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.engines.check.configs import Quantization
 from mlaquant.engines.check.shards import Contents
 from mlaquant.formats.layouts import PARTS, Packed, recognise
 from mlaquant.formats.registry import readable_formats
 from mlaquant.formats.tensors import FLOATS, TensorRef
 from mlaquant.models import Architecture, Naming, Role
+from mlaquant.utils.engine_names import SERVERS, VLLM
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
 
@@ -87,16 +90,18 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
         if (expected := naming.on_disk(name)) != stored.name:
             effect, fix = "the engines' classes expect the release's names", "quantize it, which writes those"
             yield Fault("tensor-unexpected", expected, effect, fix, blocks=False, detail="stored under another name")
-        if architecture and len(stored.shape) == 3:
+        if architecture:
             try:
-                pieces = list(unstack(stored, architecture)) if stored.dtype in FLOATS else pieces
+                pieces = list(unstack(stored, architecture))
             except InputError as error:
                 effect, fix = "the experts do not load", "make the config and the tensors agree"
                 yield Fault("tensor-shape", stored.name, effect, fix, detail=str(error))
             family = architecture.family
-            if pieces[0][0] == name and (
-                name.endswith(tuple(family.stacks)) or ("experts" in name and not family.derived)
-            ):
+            if family.fuses_experts and stored.dtype == "I32" and name.endswith(".up_proj.weight_packed"):
+                effect = "vLLM skips this family's INT4 experts unless their gate and up rows are one matrix"
+                yield Fault("tensor-names", stored.name, effect, REQUANTIZE, (VLLM,))
+            whole = pieces[0][0] == name and len(stored.shape) == 3
+            if whole and (name.endswith(tuple(family.stacks)) or ("experts" in name and not family.derived)):
                 model.unread_experts.add(_layer_of(name))
         for name, tensor in pieces:
             if module_for(name).parts.setdefault(name.rpartition(".")[2], tensor) is not tensor:
@@ -107,6 +112,7 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
         stacks = tuple(architecture.family.stacks)
         model.unread_experts |= {_layer_of(common(name)) for name in contents.lost if name.endswith(stacks)}
 
+    yield from _table_faults(model)
     size = architecture and architecture.key_head_size
     special = by_heads({name: module.parts for name, module in modules.items()}, size) if size else {}
     for name, module in modules.items():
@@ -114,6 +120,8 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
         codes = CODES if quantization.known_format else [x for x in module.parts if not _BESIDE_CODES.search(x)]
         module.has_weight = name in unreadable or not module.parts.keys().isdisjoint(codes)
         plain = parts.keys() == {"weight"} and parts["weight"].dtype in FLOATS
+        if not plain and is_table_part(f"{name}.weight"):
+            continue
         if name in unreadable or not module.has_weight or not (plain or quantization.known_format):
             continue
         if name in special:
@@ -127,6 +135,18 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
             fix = f"restore the codes and scales that docs/reference.md lists, or {REQUANTIZE}"
             detail = f"no whole {readable_formats()} matrix: {found}"
             yield Fault("matrix-malformed", name, effect, fix, detail=detail)
+
+
+def _table_faults(model: Model) -> Iterator[Fault]:
+    parts = {f"{name}.{part}": x for name, y in model.modules.items() if MODULE in name for part, x in y.parts.items()}
+    try:
+        tables = tables_in(parts)
+    except InputError as error:
+        yield Fault("matrix-malformed", MODULE, "the table does not load", REQUANTIZE, detail=str(error))
+        return
+    if model.config.get(DTYPE_KEY) == FP8_NAME and (plain := [x.name for x in tables if not x.scale]):
+        effect = "the table is built in FP8, and has no scale"
+        yield Fault("format-mismatch", plain[0], effect, f"remove '{DTYPE_KEY}' from config.json", SERVERS)
 
 
 def _layer_of(name: str) -> str:

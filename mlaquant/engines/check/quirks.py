@@ -13,7 +13,12 @@ def quirk_faults(config: dict[str, Any], architecture: Architecture | None) -> I
     if not (isinstance(names, list) and names and isinstance(names[0], str)):
         effect, fix = "SGLang chooses the model's class, and detects MLA, by its first entry", "name the model's class"
         yield Fault("config-architectures", "architectures", effect, fix, ON_SGLANG, detail=repr(names))
-    elif architecture and (classes := architecture.family.classes) and names[0] not in classes:
+    elif (
+        architecture
+        and not architecture.family.derived
+        and (classes := architecture.family.classes)
+        and names[0] not in classes
+    ):
         effect = "the engines choose the model's class by it, and SGLang detects MLA by it; this is not the family's"
         fix = f"name a class that fits the tensors, such as {classes[0]}; 'mlaquant rename' makes the sound changes"
         yield Fault("config-architectures", "architectures", effect, fix, SERVING, False, f"{names[0]!r:.80}")

@@ -10,6 +10,7 @@ from statistics import median, median_low
 import torch
 from torch import Tensor
 
+from mlaquant.checkpoint.ngram import MODULE, SCALE, is_table_part
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.checkpoint.weights import Weight, module_of
@@ -24,6 +25,7 @@ _OUTLIER_ERROR, _OUTLIER_RATIO = 0.3, 2.5
 _COPY_ERROR = 0.004
 """What writing decoded weights as BF16 can add."""
 _EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+_TABLE_SCALE, _TABLE_ROWS = f"{MODULE}.{SCALE}", 4096
 _IN_LAYER = re.compile(r"(.*?\.\d+\.)(.+)")
 _SHARED_WITH_DRAFT = re.compile(r"embed|\.emb\.|head\.weight|inv_freq")
 
@@ -45,7 +47,7 @@ class WeightComparison:
         self._errors: dict[str, float] = {}
         self._layers: dict[str, dict[str, str]] = defaultdict(dict)
         for name in self._original:
-            if name in self._got and name != _EMBEDDING:
+            if name in self._got and name != _EMBEDDING and not name.endswith(_TABLE_SCALE):
                 prefix, local = self._place(name)
                 self._layers[prefix][local] = name
         self._rotation = self._compare_embedding()
@@ -85,7 +87,7 @@ class WeightComparison:
         in_mtp = self._architecture.mtp_prefix
         if any(map(in_mtp, self._original)) and not any(map(in_mtp, self._got)):
             warnings.append("The checkpoint lacks the reference's MTP layers, so engines cannot draft with them")
-        if extra := [name for name in self._got if name not in self._original]:
+        if extra := [name for name in self._got if name not in self._original and not name.endswith(_TABLE_SCALE)]:
             warnings.append(f"The reference lacks {self._shown(extra)}, so that could not be compared")
         return warnings
 
@@ -148,10 +150,18 @@ class WeightComparison:
         }
 
     def _distance(self, name: str) -> Distance:
-        return distance(self._io.values(self._got[name]), self._io.values(self._original[name]))
+        return distance(self._values(self._got, name), self._values(self._original, name))
+
+    def _values(self, weights: Mapping[str, Weight], name: str) -> Tensor:
+        """Of a shard of an n-gram table, only the first rows."""
+        if not is_table_part(name):
+            return self._io.values(weights[name])
+        shard, scale = weights[name].parts[0], weights.get(f"{module_of(module_of(name))}.{SCALE}")
+        rows = self._io.values(shard.rows(0, min(shard.shape[0], _TABLE_ROWS))).float()
+        return rows * self._io.values(scale).float() if scale else rows
 
     def _load(self, weights: Mapping[str, Weight], names: Mapping[str, str], module: str) -> Tensor:
-        return self._io.values(weights[names[module]]).float()
+        return self._values(weights, names[module]).float()
 
     def _place(self, name: str) -> tuple[str, str]:
         """The start of the names in a tensor's layer, and its common name there. Draft layers count as layers."""

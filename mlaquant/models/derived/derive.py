@@ -12,6 +12,7 @@ from mlaquant.models.architecture import MTP_KEYS
 from mlaquant.models.derived.disk import DiskLayout, own_stack
 from mlaquant.models.derived.family import Derived
 from mlaquant.models.derived.meta_model import MetaModel, is_experts
+from mlaquant.models.derived.releases import MISSAVED, RELEASES
 from mlaquant.models.derived.roles import attention_names, block_linears
 from mlaquant.models.linears import EXPERT_LINEARS, Linear
 from mlaquant.models.names import HEAD, Naming, layer_prefix, split_layer
@@ -28,7 +29,8 @@ _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 def derive(config: str) -> Derived:
     """From the text of a config.json. An InputError's message ends the sentence "... is not supported: "."""
     try:
-        return _derive(json.loads(config))
+        family = _derive(json.loads(config))
+        return RELEASES.get(family.config["model_type"], replace)(family)
     except InputError:
         raise
     except Exception as error:  # its validators and its models raise classes of several libraries
@@ -50,7 +52,7 @@ def _derive(keys: dict[str, Any]) -> Derived:
     inputs, width = sides[::-1] if own["down_proj"].transposed else sides
 
     disk = DiskLayout(model, {f"{model.decoder_name}.layers.{i}.{path}": x for (i, _), x in routed.items()})
-    disk.read()
+    disk.read(MISSAVED.get(keys["model_type"], {}))
     naming = disk.naming()
     settings = _settings(config)
     kinds = settings.get("layer_types") or ()

@@ -62,13 +62,15 @@ class DiskLayout:
         self._renamings = [x for x in transforms if not isinstance(x, WeightConverter)]
         self._state = self.model.whole.state_dict()
 
-    def read(self) -> None:
+    def read(self, missaved: Mapping[str, str]) -> None:
         """Save the model as `save_pretrained` would, with one expert in each layer, and follow each tensor back."""
         whole, stacks = self.model.whole, {f"{x}.{y}" for x in self.experts for y in STACKS}
         state = {name: x[:1] if name in stacks else x for name, x in self._state.items()}
         state = {name: x for name, x in state.items() if name not in whole.all_tied_weights_keys}
         sources = defaultdict[str, list[tuple[str, str, Tensor]]](list)
         for disk, tensor in revert_weight_conversion(whole, state).items():
+            for wrong, right in missaved.items():
+                disk = re.sub(wrong, right, disk)
             target, pattern = self._target(disk, self._converters)
             if target not in state or (common := self.model.common(target)) is None:
                 self.others[disk] = tuple(tensor.shape)

@@ -1,6 +1,6 @@
 """A family whose facts were read from transformers' model for one config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,7 +9,9 @@ from mlaquant.models.config import LenientConfig, text_config
 from mlaquant.models.family import Family
 from mlaquant.models.linears import Role, Stack
 from mlaquant.models.names import layer_prefix, split_layer
-from mlaquant.models.shapes import Shapes
+from mlaquant.models.quirks import QuantizedModules
+from mlaquant.models.shapes import Shapes, prefixed
+from mlaquant.utils.faults import Fault
 
 if TYPE_CHECKING:
     from mlaquant.models.derived.disk import DiskLayout
@@ -33,6 +35,8 @@ class Derived(Family):
     layouts: Mapping[str, Stack]
     """Every spelling of the stacks of experts."""
     disk: "DiskLayout" = field(repr=False)
+    faults: Callable[[QuantizedModules], Sequence[Fault]] = lambda _: ()
+    """What the engines' classes demand of this config."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
 
@@ -54,10 +58,20 @@ class Derived(Family):
         shapes = {split_layer(name)[1].removesuffix(".weight"): shape for name, shape in self.tensors.items()}
         return {name: shapes[name] for name, x in self.linears.items() if x.role is Role.SHARED and name in shapes}
 
+    def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
+        return iter(self.faults(quantized))
+
     def model_tensors(self, model: Architecture, experts: Sequence[int], vision: LenientConfig) -> Shapes:
         routed = (f"{layer_prefix(layer)}{self.experts}.{e}" for layer in sorted(self.moe_layers) for e in experts)
         matrices = {f"{start}.{x}.weight": model.expert_shape(x) for start in routed for x in self.expert_linears}
-        return self.tensors | matrices | self.disk.others
+        tensors = self.tensors | matrices
+        # transformers has no MTP layer. It is taken to be like the last with attention and the last with experts.
+        last = max(model.cached_layers, default=0), max(self.moe_layers)
+        draft = {split_layer(name)[1]: x for name, x in tensors.items() if split_layer(name)[0] in last}
+        draft["eh_proj.weight"] = model.hidden, 2 * model.hidden
+        for index in range(model.mtp_layers):
+            tensors |= prefixed(layer_prefix(model.layers + index), draft)
+        return tensors | self.disk.others
 
     def respelled(self, name: str) -> str:
         """transformers loads several spellings. The output gets the one that it saves."""

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mlaquant.calibrate.budget import Shape, Sizes
 from mlaquant.calibrate.tokens import FIRST_TOKEN_SHARE
+from mlaquant.checkpoint.ngram import is_table_part
 from mlaquant.checkpoint.tensor_io import CHUNK_BYTES
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.quantization import SOLVERS
@@ -122,7 +123,7 @@ class Work:
         """How many weights of each role a token passes through."""
         active, role = defaultdict[Role, float](float), self.sample.source.architecture.role
         for name, weight in self.sample.source.weights.items():
-            if not self.sample.source.architecture.mtp_prefix(name):
+            if not self.sample.source.architecture.mtp_prefix(name) and not is_table_part(name):
                 active[role(module_of(name))] += weight.numel * self._uses(name)
         return {kind: round(count) for kind, count in active.items() if kind is not Role.VISION}
 

@@ -1,0 +1,46 @@
+"""What transformers' model does not tell of a derived family: a release's quirks, and what an engine demands."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlaquant.models.derived.family import Derived
+from mlaquant.models.linears import Role
+from mlaquant.utils.engine_names import ON_SGLANG, VLLM
+from mlaquant.utils.faults import Fault, launch_with
+
+
+def _ling(family: Derived) -> Derived:
+    """Only MLA's output projection is called `dense`, although transformers saves that of linear attention so too."""
+    starts = [f"model.layers.{layer}.attention" for layer in family.sizes["recurrent_layers"]]
+    naming = replace(family.naming, outer={**family.naming.outer, **{f"{x}.dense": f"{x}.o_proj" for x in starts}})
+    flag = f"""--hf-overrides '{{"head_dim": {family.settings["linear_head_dim"]}}}'"""
+    advice = launch_with("family-class", "head_dim", "launch with {}: transformers overwrites that key", VLLM, flag)
+    return replace(family, naming=naming, faults=lambda _: [advice])
+
+
+def _longcat(family: Derived) -> Derived:
+    fault = Fault("family-class", "rope_scaling", "its class fails without 'rope_scaling'", "use vLLM", ON_SGLANG)
+    return family if family.config.get("rope_scaling") else replace(family, faults=lambda _: [fault])
+
+
+def _hunyuan(family: Derived) -> Derived:
+    effect = "its class drops the block scales of the modelopt layout (use --layout compressed-tensors)"
+    fault = Fault("family-class", "quant_method", effect, "quantize with --engine sglang", ON_SGLANG)
+    return replace(family, faults=lambda quantized: [fault] * quantized.modelopt)
+
+
+def _minimax_m3(family: Derived) -> Derived:
+    """vLLM fuses the indexer's matrices with those of attention."""
+    return replace(family, linears={name: x for name, x in family.linears.items() if x.role is not Role.ATTENTION})
+
+
+RELEASES: dict[str, Callable[[Derived], Derived]] = {
+    "bailing_hybrid": _ling,
+    "gpt_oss": lambda family: replace(family, fuses_experts=True),
+    "hy_v4": _hunyuan,
+    "longcat_flash": _longcat,
+    "minimax_m3_vl": _minimax_m3,
+}
+_HY = {r"hc_pre\.(?=hc_head)": "", r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre", r"(?<!attn)\.linear_gate": ".gate_proj"}
+MISSAVED = dict.fromkeys(("hy_v4", "hy_v4_vl"), _HY)
+"""Patterns for the names that save_pretrained gets wrong, and the release's, which alone the engines load."""

@@ -1,0 +1,147 @@
+"""The derived families that are known by name, in their releases' own names and number formats."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING
+
+from mlaquant import InputError, check, dequantize, generate, plan, quantize, split, validate
+from mlaquant.checkpoint.tensor_io import TensorIO
+from tests.helpers.named import make_named
+from tests.helpers.number_formats import RELEASED, as_released
+from tests.helpers.oracles import relative_error, sequences_of, token_kl
+from tests.helpers.shrunk import make_shrunk, model_class
+from tests.helpers.toys import editing, editing_json, json_of, same_bits, shards_of, tensors_of
+
+SMALL = {"samples": 2, "seq_len": 32}
+TABLE = "model.language_model.layers.1.ple.ple_embedding.ngram_embedding"
+EXPERT = "model.layers.1.mlp.experts."
+pytestmark = pytest.mark.skipif("mistral_large4" not in CONFIG_MAPPING, reason="transformers lacks them")
+
+
+@pytest.fixture(scope="module")
+def named(tmp_path_factory):
+    return functools.cache(lambda name: make_named(tmp_path_factory.mktemp(name), name))
+
+
+def assert_same_tensors(ours, theirs):
+    ours, theirs = tensors_of(ours), tensors_of(theirs)
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_release_is_read_as_its_bf16_twin(named, tmp_path, name):
+    release, plain = as_released(named(name), name, tmp_path)
+    dequantize(release, tmp_path / "decoded")
+    assert_same_tensors(tmp_path / "decoded", plain)
+    assert check(release, sample=0).passed
+    for source in (release, plain):
+        assert quantize(source, tmp_path / f"int4-{source.name}", format="int4", method="rtn").check.passed
+    assert shards_of(tmp_path / "int4-a") == shards_of(tmp_path / "int4-b")
+
+
+def test_a_stack_whose_scales_are_lost_or_misshapen_is_refused(named, tmp_path, refused):
+    release, _ = as_released(named("gpt_oss"), "gpt_oss", tmp_path)
+    with editing(release) as tensors:
+        scales = tensors[name := f"{EXPERT}down_proj_scales"]
+        tensors[name] = scales[:, :, 1:]
+    assert f"{name} has the shape" in refused(release, "--format", "int4")
+    with editing(release) as tensors:
+        del tensors[name]
+    assert "a scale is missing" in refused(release, "--format", "int4") and not check(release).passed
+
+
+def test_gpt_oss_keeps_its_values_in_nvfp4_and_is_fused_in_int4(named, tmp_path, out, data):
+    release, plain = as_released(named("gpt_oss"), "gpt_oss", tmp_path)
+    made = quantize(release, out, format="nvfp4a16")
+    assert [made.engines[x].loads for x in ("vllm", "sglang")] == [None, False]
+    dequantize(out, tmp_path / "same")
+    assert_same_tensors(tmp_path / "same", plain)
+
+    made = quantize(plain, out, format="int4", method="gptq", overwrite=True, **data)
+    dequantize(out, tmp_path / "rounded")
+    packed, name = tensors_of(out), f"{EXPERT}gate_up_proj"
+    codes = packed[f"{EXPERT}2.w13_weight_packed"].view(torch.uint8).int()
+    values = torch.stack([codes & 15, codes >> 4], -1).flatten(1) - 8
+    values = values * packed[f"{EXPERT}2.w13_weight_scale"].repeat_interleave(32, 1)
+    assert torch.equal(values.T, tensors_of(tmp_path / "rounded")[name][2])
+    assert relative_error(values.T, tensors_of(plain)[name][2]) < 0.25
+    assert plan(plain, format="int4").bits_per_weight < 8
+    with pytest.raises(InputError, match="interleaved"):
+        split(out, tmp_path / "parts", ranks=2)
+
+
+@pytest.mark.parametrize(
+    "name, released",
+    [
+        ("hy_v4", ["0.hc_attn_layer.hc_pre.hc_fn", "0.mlp.gate_proj.weight", "0.self_attn.linear_gate.weight"]),
+        ("bailing_hybrid", ["0.attention.o_proj.weight", "1.attention.dense.weight"]),
+    ],
+)
+def test_names_that_transformers_saves_wrongly_become_the_releases(named, tmp_path, name, released):
+    for index, source in enumerate([named(name), make_shrunk(tmp_path / "saved", name)]):
+        assert quantize(source, output := tmp_path / str(index), method="rtn").check.passed
+        assert {f"model.layers.{x}" for x in released} <= tensors_of(output).keys()
+
+
+def test_an_ngram_table_is_read_by_rows_and_stored_in_fp8_on_request(named, tmp_path, out, text, data, monkeypatch):
+    source, load = named("qwen4_exp"), TensorIO.load_flat
+
+    def load_flat(io, tensors):
+        assert not any(".shard_" in tensor.name and tensor.shape[0] > 8 for tensor in tensors)
+        return load(io, tensors)
+
+    monkeypatch.setattr("mlaquant.eval.equivalence.weights._TABLE_ROWS", 8)
+    monkeypatch.setattr(TensorIO, "load_flat", load_flat)
+    assert quantize(source, out, method="gptq", ngram_dtype="fp8", **data).check.passed
+    assert json_of(out / "config.json")["text_config"]["ple_embedding_dtype"] == "float8_e4m3fn"
+    before, after = (
+        torch.cat([tensors_of(x)[f"{TABLE}.shard_{i}.weight"].float() for i in range(4)]) for x in (source, out)
+    )
+    scale = tensors_of(out)[f"{TABLE}.weight_scale"].float()
+    assert after.abs().max() == 448 and torch.allclose(after * scale, before, rtol=2**-4, atol=float(scale) * 2**-10)
+
+    dequantize(out, plain := tmp_path / "plain")
+    assert tensors_of(plain).keys() == tensors_of(source).keys()
+    assert "ple_embedding_dtype" not in str(json_of(plain / "config.json"))
+    ids = sequences_of(source, text, **SMALL)
+    logits = [model_class("qwen4_exp").from_pretrained(x, dtype=torch.float32)(ids).logits for x in (source, plain)]
+    measured = validate(out, source, text=text, **SMALL)
+    assert measured.passed and measured.kl == pytest.approx(token_kl(*logits).mean().item(), rel=0.03)
+    assert generate(out, "Hello", max_tokens=2).text is not None
+
+    quantize(out, again := tmp_path / "again", format="int4", method="rtn")
+    assert all(same_bits(x, tensors_of(again)[name]) for name, x in tensors_of(out).items() if TABLE in name)
+    with editing(out) as tensors:
+        del tensors[f"{TABLE}.weight_scale"]
+    assert not check(out).passed
+    with pytest.raises(InputError, match="weight_scale"):
+        dequantize(out, tmp_path / "broken")
+
+
+def test_a_model_without_ngram_tables_refuses_their_flag(toy, refused):
+    assert "no n-gram table" in refused(toy(), "--ngram-dtype", "fp8")
+
+
+def test_longcat_is_not_promised_to_sglang_without_rope_scaling(named, tmp_path):
+    with editing_json(shutil.copy(named("longcat_flash") / "config.json", tmp_path / "x.json")) as config:
+        del config["rope_scaling"]
+    assert "rope_scaling" in plan(tmp_path / "x.json").engines["sglang"].problems[0]
+
+
+@pytest.mark.parametrize("name", ["glm5_next", "qwen4_moe"])
+def test_plan_counts_a_config_of_real_size_as_transformers_does(tmp_path, name):
+    tables = {"ple_layer_ids": [2], "eos_token_id": 0} if name == "qwen4_moe" else {}
+    config = CONFIG_MAPPING[name](text_config=tables | {"num_hidden_layers": 4}, vision_config={"depth": 1})
+    (tmp_path / "x.json").write_text(json.dumps(config.to_dict() | {"architectures": [model_class(name).__name__]}))
+    with torch.device("meta"):
+        sizes = {key: x.numel() for key, x in model_class(name)(config).state_dict().items()}
+    planned, table = plan(tmp_path / "x.json", device="cuda"), sum(x for key, x in sizes.items() if "ngram_emb" in key)
+    assert planned.parameters == sum(sizes.values())
+    assert planned.needs.least_memory_bytes < 24 * 2**30
+    if table:
+        assert planned.active_parameters < table / 4
+        assert planned.output_bytes - plan(tmp_path / "x.json", ngram_dtype="fp8").output_bytes == pytest.approx(table)
