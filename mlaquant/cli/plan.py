@@ -68,6 +68,11 @@ def _summary(result: PlanResult) -> Iterator[str]:
             f"  {cards.count:3} x {cards.card:13}{cards.memory_gib:4} GiB  {layout:17}"
             f"{_gib(cards.weight_bytes_per_card):>10} of weights each  {', '.join(cards.engines)}"
         )
+    if result.fits is not None:
+        yield result.shortfall or "Choices that fit, the least loss first"
+        yield from (f"  {summaries.fit_line(fit)}" for fit in result.choices)
+    if result.command:
+        yield from ("To write the first", f"    {result.command}")
     yield from summaries.engine_lines(result.engines)
     yield from (f"Warning: {warning}" for warning in result.warnings)
 

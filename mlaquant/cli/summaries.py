@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mlaquant.engines import Verdict
     from mlaquant.eval.comparison import Comparison
     from mlaquant.eval.results import DecodeReport, EndpointReport, TaskReport
+    from mlaquant.quantization.fit import Fit
 
 
 def counted(count: int, noun: str) -> str:
@@ -30,6 +31,13 @@ def recipe_line(recipe: Mapping[str, Any]) -> str:
     return "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}".format(**recipe)
 
 
+def fit_line(fit: Fit) -> str:
+    line = f"{fit.flags}: {decimal(fit.output_bytes, precision=2)}"
+    if fit.weight_bytes_per_card is None:
+        return line
+    return f"{line}, {fit.weight_bytes_per_card / 2**30:.1f} GiB on each GPU, room for {fit.kv_tokens:,} tokens"
+
+
 def engine_line(engine: str, verdict: Verdict) -> str:
     said = "; ".join(["loads" if verdict.loads else "unknown", *verdict.other_notes()])
     return f"  {engine:15}" + ("no: " + "; ".join(verdict.problems) if verdict.problems else said)
@@ -41,6 +49,8 @@ def engine_lines(engines: Mapping[str, Verdict]) -> Iterator[str]:
         yield "Engines, with the checkpoint's folder in MODEL"
     else:
         yield "Engines, with each node's folder mounted at /model" if " /model" in commands else "Engines"
+    if "$MODEL" in commands and "$NODE" in commands:
+        yield "  Run one on each node, with its number in NODE and the first one's address in HEAD."
     for engine, verdict in engines.items():
         yield engine_line(engine, verdict)
         if verdict.command:
@@ -62,6 +72,8 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
         f"{result.bits_per_quantized_weight:.2f} in the {result.quantized_matrices} quantized matrices"
     )
     yield f"{recipe_line(result.recipe)}, method {result.recipe['method']}"
+    if result.fit:
+        yield f"  Fits        {fit_line(result.fit)}"
     if result.rest_matrices:
         yield f"  Rest        {result.rest_matrices} more matrices in {result.recipe['rest'].upper()}"
     if result.carried_matrices:

@@ -93,6 +93,13 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def flags_of(settings: Mapping[str, Any]) -> Iterator[str]:
+    """The words of a command line. Empty values are left out."""
+    for key, value in settings.items():
+        for item in filter(None, value if isinstance(value, list | tuple) else [value]):
+            yield from [flag_of(key)] if item is True else [flag_of(key), str(item)]
+
+
 def key_of(written: object) -> str:
     """The name of an option, from a key in any letter case and with - for _."""
     return str(written).strip().lower().replace("-", "_")

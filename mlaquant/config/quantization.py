@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from mlaquant.config.budget import BudgetConfig
 from mlaquant.config.data import SAMPLED, SELF, STREAMED, Data, parse_distinct_data
 from mlaquant.config.evaluation import DATA_HELP, SEQ_LEN, EvalConfig
 from mlaquant.config.options import Default, Section, option, reuse
-from mlaquant.config.target import TargetConfig
 from mlaquant.formats.base import Format
 from mlaquant.formats.registry import REST_FORMATS, format_options, group_size_options, named_scheme
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
@@ -25,7 +25,7 @@ SELF_SEQ_LEN = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizationConfig(TargetConfig):
+class QuantizationConfig(BudgetConfig):
     """What to quantize, how, and where the result must load."""
 
     format: str = option(
@@ -47,7 +47,7 @@ class QuantizationConfig(TargetConfig):
     scope: str = option(
         Section.OUTPUT,
         "Routed experts; also shared and dense MLPs; also attention.",
-        default="experts",
+        default=Default("experts"),
         choices=("experts", "mlp", "all"),
     )
     include: Sequence[str] = option(Section.OUTPUT, "Also quantize these modules.", default=(), metavar="GLOB")
@@ -164,7 +164,7 @@ class QuantizationConfig(TargetConfig):
 
     def resolved(self) -> dict[str, Any]:
         """The settings that decide the output's bytes, with defaults filled in. The data is recorded apart."""
-        chosen = {"scope": self.scope, "include": sorted(self.include), "exclude": sorted(self.exclude)}
+        chosen = {"scope": str(self.scope), "include": sorted(self.include), "exclude": sorted(self.exclude)}
         optional = {key: getattr(self, key) for key in ("rest", "kv_cache", "ngram_dtype", "quantize_mtp", "family")}
         optional["seed"] = self.chosen_method in SOLVERS and self.seed
         return self.scheme.settings | chosen | {"method": self.chosen_method} | {k: x for k, x in optional.items() if x}

@@ -24,6 +24,8 @@ class Launch:
     """The folder or Hub id, as a word of the shell."""
     nodes: int = 1
     """With several, the variable NODE holds this one's number, and HEAD the first one's address."""
+    context: int | None = None
+    """The most tokens in a sequence, if not the model's own limit."""
     flags: Sequence[str] = ()
     """Those that the engine's rules ask for."""
 
@@ -45,7 +47,7 @@ class Launch:
 
 def flag(name: str, value: object) -> str:
     """Nothing, for a value that is empty or a size of 1."""
-    return "" if value in ("", 1) else f"{name} {value}"
+    return "" if value in ("", 1, None) else f"{name} {value}"
 
 
 def _read(location: Location, name: str) -> str:

@@ -1,39 +1,44 @@
 """`plan`: quantize's own planning, run on a sample of the source, and what follows from it."""
 
 import os
-from collections import Counter, defaultdict
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.ngram import is_table_part
 from mlaquant.checkpoint.weights import module_of
+from mlaquant.config.budget import GPU_GIB
 from mlaquant.config.job import MachineConfig
-from mlaquant.config.options import File, keywords_from
+from mlaquant.config.options import File, flags_of, keywords_from
 from mlaquant.config.quantization import QuantizationConfig
 from mlaquant.config.recipe import NeedsData, Recipe
 from mlaquant.config.recipe_file import resolve_recipe
 from mlaquant.engines import Deployment
 from mlaquant.engines.judge import with_commands
 from mlaquant.engines.launch import TOKENIZER_FILES, Launch
-from mlaquant.estimate.gpus import fitting_gpus
-from mlaquant.estimate.result import Part, PlanResult
-from mlaquant.estimate.sample import open_sample, without_counts
+from mlaquant.estimate.result import GpuFit, Part, PlanResult
 from mlaquant.formats.layouts import Packed
 from mlaquant.models import Role
 from mlaquant.quantization import sources
 from mlaquant.quantization.choice import Chooser
 from mlaquant.quantization.cost.needs import Machine, Needs, streaming
+from mlaquant.quantization.cost.opening import open_sample, without_counts
 from mlaquant.quantization.cost.sample import Sample
+from mlaquant.quantization.cost.serving import Serving
 from mlaquant.quantization.cost.work import Work
+from mlaquant.quantization.fit import Fitter
 from mlaquant.quantization.passthrough import Convert, Copy
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
 from mlaquant.quantization.selection import select
-from mlaquant.quantization.steps import Quantize
 from mlaquant.utils.errors import InputError, MlaquantError
 
 MAX_SOURCE_BYTES = 10**14
+_CARDS = ("RTX 4090", "RTX 5090", "L40S", "A100 or H100", "RTX PRO 6000", "H200", "B200")
 _TABLES = "engines look their rows up in the host's memory; --ngram-dtype fp8 halves a BF16 table"
 
 
@@ -49,10 +54,18 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
     sample = open_sample(source, recipe)
     if sample.nbytes(sample.source.weights.items()) > MAX_SOURCE_BYTES:
         raise InputError(f"{source} describes more than the limit of {MAX_SOURCE_BYTES // 10**12} TB of weights.")
-    recipe, assumed = _with_format(recipe, sample)
-    chooser = Chooser(sample, recipe, machine, streamed=config.stream_source and not sample.from_headers)
+    fitter = Fitter(sample, recipe)
     try:
         require_sound_config(sample.source.architecture, sample.source.location.name, recipe)
+        choices = fitter.listed() if recipe.has_budget else []
+        fit = choices[0] if choices else fitter.nearest() if recipe.has_budget else None
+    except InputError as error:
+        raise InputError(without_counts(str(error))) from error
+    unbound = recipe.override({key: x for key, x in fit.settings.items() if key not in ("tp", "ep")}) if fit else None
+    recipe, assumed = _with_format(recipe.override(fit.settings) if fit else recipe, sample)
+    assumed += fitter.warnings(fit)
+    chooser = Chooser(sample, recipe, machine, streamed=config.stream_source and not sample.from_headers)
+    try:
         try:
             choice = chooser.choose()
         except NeedsData:
@@ -79,7 +92,7 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
     architecture, weights = sample.source.architecture, sample.source.weights
     total = sample.numel(weights.items())
     mtp = sample.numel(item for item in weights.items() if architecture.mtp_prefix(item[0]))
-    output = _output_bytes(work)
+    output = work.weight_bytes
     quantized, others = _parts(work, output)
     return PlanResult(
         source=os.fspath(source),
@@ -105,8 +118,12 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
         needs=here,
         needs_on_gpu=_on_gpu(chooser, config) if here.device == "cpu" else None,
         streaming=streaming(work) if chooser.streamed else None,
-        cards=fitting_gpus(sample, output, planned.deployment, recipe),
-        engines=with_commands(planned.engines, _launch(planned.deployment, sample.source.location)),
+        cards=list(_cards(Serving.of(work), unbound or recipe)),
+        fits=fit.fits if fit else None,
+        choices=choices,
+        shortfall=fitter.shortfall() if fit and not fit.fits else None,
+        command=_command(source, recipe) if choices else None,
+        engines=with_commands(planned.engines, fitter.launch(_launch(planned.deployment, sample.source.location), fit)),
         warnings=warnings,
     )
 
@@ -138,19 +155,23 @@ def _with_format(recipe: Recipe, sample: Sample) -> tuple[Recipe, list[str]]:
     return recipe, warnings
 
 
-def _output_bytes(work: Work) -> dict[str, int]:
-    """For each weight of the sample, what it and those that it stands for take in the output, with their scales."""
-    weights, written = work.sample.source.weights, Counter[str]()
-    for name, spec in work.written.items():
-        written[name if name in weights else f"{module_of(name)}.weight"] += spec.nbytes
-    for step in (step for step in work.steps if isinstance(step, Quantize) and step.fused):
-        share = sum(spec.nbytes for spec in step.writes) // len(step.matrices)
-        written.update(dict.fromkeys((f"{module}.weight" for module in step.matrices), share))
-    sizes = {}
-    for name, weight in weights.items():  # unquantized experts may be written under their stack's name
-        size = written.get(name, 2 * weight.numel if isinstance(weight, Packed) else weight.nbytes)
-        sizes[name] = round(size * work.sample.copies(name))
-    return sizes
+def _cards(serving: Serving, recipe: Recipe) -> Iterator[GpuFit]:
+    """A GPU that no count suits is left out."""
+    for card in _CARDS:
+        if layout := serving.fewest(gib := GPU_GIB[card.split(" or ")[0]], recipe):
+            yield GpuFit(card, gib, *layout, serving.engines(layout, recipe), serving.model.on_one_gpu(layout))
+
+
+def _command(source: File, recipe: Recipe) -> str:
+    """`quantize` with the settings spelled out. It keeps the budget, which that checks against the real tensors."""
+    options = QuantizationConfig.options()
+    settings = {key: getattr(recipe, key) for key, x in options.items() if getattr(recipe, key) is not x.default}
+    settings |= {key: None for key in ("tp", "ep") if settings.get(key) == 1}
+    settings["calibration"] = [x if isinstance(x, str) else "DATA" for x in recipe.calibration]
+    if settings.pop("family", None):
+        settings["recipe"] = "FAMILY.yaml"
+    name = "SOURCE" if Path(source).expanduser().is_file() else os.fspath(source)
+    return shlex.join(["mlaquant", "quantize", name, "OUTPUT", *flags_of(settings)])
 
 
 def _parts(work: Work, output: dict[str, int]) -> tuple[list[Part], list[Part]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlaquant.engines import Verdict
 from mlaquant.quantization.cost.needs import Needs, Streaming
+from mlaquant.quantization.fit import Fit
 
 
 @dataclass(frozen=True)
@@ -64,5 +65,13 @@ class PlanResult:
     """The same on a GPU, if that device is the CPU."""
     streaming: Streaming | None
     cards: list[GpuFit]
+    fits: bool | None
+    """Whether any choice meets --fit and --max-size. All else is for the best that does, or for the nearest."""
+    choices: list[Fit]
+    """Best first."""
+    shortfall: str | None
+    """If nothing fits: by how much, and what would."""
+    command: str | None
+    """The `quantize` command for the best choice."""
     engines: dict[str, Verdict]
     warnings: list[str]

@@ -1,12 +1,11 @@
 """The model card's account of the calibration data, and the command that makes the checkpoint again."""
 
 import shlex
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from mlaquant.checkpoint.manifest import DataRecord, DataSource, Manifest
 from mlaquant.config.data import KEYWORDS
-from mlaquant.config.options import flag_of
+from mlaquant.config.options import flags_of
 from mlaquant.engines import Verdict
 from mlaquant.formats.registry import named_scheme
 from mlaquant.utils.engine_names import SERVERS
@@ -55,7 +54,7 @@ def command_section(manifest: Manifest, engines: Mapping[str, Verdict]) -> list[
         if x.kind == "memory":
             notes.append(f"{code(name)} holds the records that were given in Python, as JSON Lines.")
     # No part of a name may pass for one of the card's marks.
-    command = printable_lines(shlex.join([*words, *_flags(settings)])).replace("<!--", "<!''--")
+    command = printable_lines(shlex.join([*words, *flags_of(settings)])).replace("<!--", "<!''--")
     return [" ".join(["This command makes the checkpoint again.", *notes]), fenced(command, "bash")]
 
 
@@ -70,9 +69,3 @@ def _names(sources: list[DataSource]) -> list[str]:
             name = f"./{name}"
         names.append(name)
     return names
-
-
-def _flags(settings: dict[str, Any]) -> Iterator[str]:
-    for key, value in settings.items():
-        for item in filter(None, value if isinstance(value, list) else [value]):
-            yield from [flag_of(key)] if item is True else [flag_of(key), str(item)]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mlaquant.models.config import LenientConfig
@@ -173,7 +174,16 @@ class Architecture:
             return None  # engines fuse these matrices each in its own way
         return self.family.linears.get(local)
 
+    @cached_property
+    def _roles(self) -> dict[str, Role]:
+        return {}
+
     def role(self, module: str) -> Role:
+        if module not in self._roles:  # the engines' rules ask again for each layout
+            self._roles[module] = self._role(module)
+        return self._roles[module]
+
+    def _role(self, module: str) -> Role:
         linear = self.linear(module)
         if self.mtp_prefix(module) and not (linear and self.open_mtp):
             return Role.MTP

@@ -25,6 +25,7 @@ from mlaquant.engines.check.checker import check
 from mlaquant.engines.placement import SplitLayout
 from mlaquant.formats.scheme import MODELOPT
 from mlaquant.hub.model_card import record_card, write_model_card
+from mlaquant.quantization.budget_step import BudgetStep, require_reachable
 from mlaquant.quantization.conversion import convert
 from mlaquant.quantization.cost.needs import Machine
 from mlaquant.quantization.method_step import MethodStep
@@ -107,6 +108,8 @@ class _Job:
             check_rewrite(self._source_config, self._config.rename_to, location.name, moves_tensors=False)
         if self._split:
             self._recipe = self._split.fitted(location.folder, architecture, self._recipe)
+        if self._recipe.has_budget and location.repo:
+            require_reachable(location, self._recipe)
         streamed = self._config.stream_source
         self._on_rank_0(
             lambda: self._validate.require_source(location, architecture, streamed) if self._validate else None
@@ -116,7 +119,10 @@ class _Job:
 
     def plan(self, location: Location, progress: Progress) -> Plan:
         """Choose the method and plan the output. Refuse it if it could not pass its check, its gates or its push."""
-        source, machine = open_source(location, self._recipe), Machine.here(self._memory, self._ranks.size)
+        opened = replace(self._recipe, format=str(self._recipe.format)) if self._recipe.has_budget else self._recipe
+        source, machine = open_source(location, opened), Machine.here(self._memory, self._ranks.size)
+        self._budget = BudgetStep.of(source, self._recipe)
+        self._recipe = self._budget.recipe
         self._method = MethodStep(source, self._folder, self._config, machine)
         self._choice = self._ranks.broadcast(
             self._on_rank_0(lambda: self._method.choose(self._recipe, self._needs_load))
@@ -144,7 +150,8 @@ class _Job:
         source, recipe = plan.conversion.source, plan.recipe
         checked = check(self._folder, **vars(recipe.part(TargetConfig)), sample=0)
         write_model_card(self._folder, source.location.folder, checked.verdicts)
-        result = replace(result, check=checked, engines=checked.verdicts)
+        engines = self._budget.commands(plan, self._folder) or checked.verdicts
+        result = replace(result, check=checked, engines=engines, fit=self._budget.fit)
         if self._validate:
             expect(source, [], self._ranks)
             result = replace(result, validation=self._validate.run(progress))
@@ -167,7 +174,7 @@ class _Job:
 
     def _chosen_plan(self, source: Checkpoint) -> Plan:
         plan = make_plan(source, self._choice.applied(self._recipe), self._needs_load)
-        plan = replace(plan, warnings=[*self._choice.warnings, *plan.warnings])
+        plan = replace(plan, warnings=[*self._choice.warnings, *self._budget.warnings, *plan.warnings])
         return plan if self._config.rename_to is None else _renamed(plan, self._config.rename_to)
 
     def _write(self, plan: Plan, overwrite: bool, progress: Progress) -> QuantizeResult:

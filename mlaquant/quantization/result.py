@@ -13,6 +13,7 @@ from mlaquant.engines.findings import CheckResult
 from mlaquant.eval.results import Validation
 from mlaquant.formats.registry import FORMATS
 from mlaquant.quantization.conversion import Converted
+from mlaquant.quantization.fit import Fit
 from mlaquant.quantization.plan import Plan
 from mlaquant.transforms.rename.configs import RewriteReport
 from mlaquant.transforms.split.split import SplitResult
@@ -78,6 +79,8 @@ class QuantizeResult:
     """Of the quantized matrices, those that keep the source's 4-bit codes."""
     decoded_matrices: int = 0
     """Quantized matrices of the source that became BF16."""
+    fit: Fit | None = None
+    """What --fit or --max-size chose."""
     check: CheckResult | None = None
     """Of the written files; None on torchrun's other ranks."""
     push: "PushResult | None" = None

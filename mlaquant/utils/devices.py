@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from mlaquant.utils.errors import InputError
+from mlaquant.utils.sizes import parse_size
 
 CONTEXT_BYTES = 768 * 2**20
 """What a GPU's driver and libraries take beside the tensors."""
@@ -85,12 +86,7 @@ class Memory:
 
     @classmethod
     def parse(cls, device: torch.device, size: str | int | None) -> "Memory":
-        if size is None:
-            return cls(device)
-        match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).strip().lower())
-        if not match or (isinstance(size, str) and not match[2] and float(match[1]) < 2**20):
-            raise InputError(f"--max-memory cannot be '{size}'. Give a size with its unit, such as 24GiB or 500MB.")
-        return cls(device, int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")))
+        return cls(device, None if size is None else parse_size("--max-memory", size))
 
     def host_room(self, needed: int, purpose: str) -> int:
         """The bytes left for tensors. With no limit, that is half the machine's memory, or what is needed."""

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from mlaquant import InputError, plan, quantize
 from mlaquant.config.evaluation import SEQ_LEN
-from mlaquant.estimate.sample import without_counts
+from mlaquant.quantization.cost.opening import without_counts
 from tests.helpers import deepseek_v41
 from tests.helpers.real_sizes import V3
 from tests.helpers.releases import FOUR_BIT, IN_TRANSFORMERS, RELEASES, transformers_config

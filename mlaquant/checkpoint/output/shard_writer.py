@@ -40,10 +40,14 @@ class ShardWriter:
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + self._data_bytes
+
     def create(self) -> None:
         with self._partial.open("wb") as file:
             file.write(self.header)
-            file.truncate(len(self.header) + self._data_bytes)
+            file.truncate(self.nbytes)
 
     def offset(self, name: str) -> int:
         return len(self.header) + self._spans[name][0]

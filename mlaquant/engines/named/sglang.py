@@ -112,6 +112,7 @@ def _command(launch: Launch) -> str:
     d = launch.deployment
     words = [flag("--tp-size", d.ranks), flag("--ep-size", d.ep), flag("--attn-dp-size", d.ranks // d.tp)]
     words.append("--enable-eplb" * (d.eplb and d.ep > 1))
+    words.append(flag("--context-length", launch.context))
     if launch.nodes > 1:
         words.append(f'--nnodes {launch.nodes} --node-rank "$NODE" --dist-init-addr "$HEAD:20000"')
     words.append(flag("--tool-call-parser", launch.tool_parser.sglang))

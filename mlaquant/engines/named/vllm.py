@@ -63,6 +63,7 @@ def _command(launch: Launch) -> str:
         words.append("--enable-eplb" * _balances(d))
     if d.redundant:
         words.append(f"--eplb-config {_json(num_redundant_experts=d.redundant)}")
+    words.append(flag("--max-model-len", launch.context))
     if launch.nodes > 1:
         words.append(f'--nnodes {launch.nodes} --node-rank "$NODE" --master-addr "$HEAD"')
         words.append('$([ "$NODE" -eq 0 ] || echo --headless)')

@@ -74,6 +74,21 @@ class Work:
         return round(total)
 
     @cached_property
+    def weight_bytes(self) -> dict[str, int]:
+        """For each weight of the sample, what it and those that it stands for take in the output, with their scales."""
+        weights, written = self.sample.source.weights, Counter[str]()
+        for name, spec in self.written.items():
+            written[name if name in weights else f"{module_of(name)}.weight"] += spec.nbytes
+        for step in (step for step in self.steps if isinstance(step, Quantize) and step.fused):
+            share = sum(spec.nbytes for spec in step.writes) // len(step.matrices)
+            written.update(dict.fromkeys((f"{module}.weight" for module in step.matrices), share))
+        sizes = {}
+        for name, weight in weights.items():  # unquantized experts may be written under their stack's name
+            size = written.get(name, 2 * weight.numel if isinstance(weight, Packed) else weight.nbytes)
+            sizes[name] = round(size * self.sample.copies(name))
+        return sizes
+
+    @cached_property
     def layer_bytes(self) -> Counter[int | None]:
         """The source's bytes in each layer."""
         sizes = Counter[int | None]()

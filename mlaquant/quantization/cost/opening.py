@@ -1,4 +1,4 @@
-"""The sample of a source that `plan` works on, from its headers or from its config alone."""
+"""The sample of a source from its headers or from its config alone."""
 
 import os
 import re
@@ -12,9 +12,9 @@ from mlaquant.checkpoint.index import Incomplete
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, require_merged
 from mlaquant.config.recipe import Recipe
-from mlaquant.estimate.headers import made_up_weights
 from mlaquant.models import FAMILY_KEY, Architecture, family_of, text_config
 from mlaquant.models.config import with_keys
+from mlaquant.quantization.cost.headers import made_up_weights
 from mlaquant.quantization.cost.sample import MAX_EXPERTS, Sample, sample_of, telling_experts
 from mlaquant.utils.errors import InputError, MlaquantError, explained
 
@@ -33,12 +33,14 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
     """From the headers, if all shards are on this machine, and otherwise from the config. No weight is downloaded."""
     path, name = Path(source).expanduser(), os.fspath(source)
     if path.is_file():
-        location = Location(name, path.parent)
-    elif path.suffix == ".json" and not path.exists():
+        return sample_at(Location(name, path.parent), recipe, path)
+    if path.suffix == ".json" and not path.exists():
         raise InputError(f"{path} does not exist. Give a config file, a folder or a Hub id.")
-    else:
-        location = locate(source)
-        path = location.folder / CONFIG
+    return sample_at(locate(source), recipe)
+
+
+def sample_at(location: Location, recipe: Recipe, config_file: Path | None = None) -> Sample:
+    path = config_file or location.folder / CONFIG
     with explained(f"reading {path}"):
         config = read_json(path) | ({} if recipe.family is None else {FAMILY_KEY: dict(recipe.family)})
     if "model_type" not in config and FAMILY_KEY not in config:
@@ -49,7 +51,7 @@ def open_sample(source: str | os.PathLike[str], recipe: Recipe) -> Sample:
         raise InputError(f"{path} is past the limit of {MAX_LAYERS} layers and {MAX_EXPERTS} experts in a layer.")
     experts, notes = telling_experts(architecture, recipe), []
 
-    if not Path(source).expanduser().is_file():
+    if not config_file:
         require_merged(location, config)
     if path.name == CONFIG and location.shard_names():
         try:

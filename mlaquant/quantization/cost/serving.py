@@ -1,0 +1,114 @@
+"""What serving a result takes on each GPU, in the layouts that the engines' rules allow."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from mlaquant.checkpoint.ngram import is_table_part
+from mlaquant.checkpoint.weights import module_of
+from mlaquant.config.budget import MAX_CONTEXT
+from mlaquant.config.recipe import Recipe
+from mlaquant.engines import Deployment, deployment_verdicts
+from mlaquant.models import EMBEDDING, Architecture, Role
+from mlaquant.models.kv_cache import cache_size
+from mlaquant.quantization.cost.work import Work
+from mlaquant.utils.engine_names import SERVERS
+
+COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+USABLE, WORKSPACE_BYTES, CACHED_TOKENS = 0.9, 2 * 2**30, 32768
+
+
+class Layout(NamedTuple):
+    """With fewer ranks in `tp` than GPUs, attention runs in several replicas."""
+
+    gpus: int
+    tp: int
+    ep: int
+
+
+def layouts(recipe: Recipe, gpus: int) -> Iterator[Layout]:
+    """Those of so many GPUs, the simplest first."""
+    ways = [] if recipe.eplb and gpus > 1 else [(gpus, 1)]
+    ways += [(tp, gpus) for tp in sorted({*COUNTS, gpus, recipe.tp or 1}, reverse=True) if gpus % tp == 0]
+    ways += [(gpus, recipe.ep)] if recipe.ep and recipe.tp == gpus else []
+    return (
+        Layout(gpus, tp, ep) for tp, ep in dict.fromkeys(ways) if recipe.tp in (None, tp) and recipe.ep in (None, ep)
+    )
+
+
+def room(gib: float) -> int:
+    """What a GPU has for weights and the KV cache."""
+    return int(USABLE * gib * 2**30) - WORKSPACE_BYTES
+
+
+def longest_context(architecture: Architecture) -> int | None:
+    longest = architecture.config.number("max_position_embeddings") or architecture.config.number("model_max_length")
+    return longest if longest > 0 else None
+
+
+def context_of(recipe: Recipe, architecture: Architecture) -> int:
+    return int(recipe.context or min(CACHED_TOKENS, longest_context(architecture) or CACHED_TOKENS))
+
+
+@dataclass
+class _Weights:
+    routed: int = 0
+    divided: int = 0
+    whole: int = 0
+
+    def on_one_gpu(self, layout: Layout) -> int:
+        return self.whole + self.divided // layout.tp + self.routed // layout.gpus
+
+
+@dataclass(frozen=True)
+class Serving:
+    deployment: Deployment
+    model: _Weights
+    drafts: _Weights
+    """Engines load them only to speculate."""
+
+    @classmethod
+    def of(cls, work: Work) -> "Serving":
+        architecture, model, drafts = work.plan.deployment.architecture, _Weights(), _Weights()
+        for name, size in work.weight_bytes.items():
+            if is_table_part(name):  # engines keep these in the host's memory
+                continue
+            module = module_of(name)
+            linear, weights = architecture.linear(module), drafts if architecture.mtp_prefix(module) else model
+            if linear.role is Role.EXPERT if linear else weights is drafts and ".experts." in module:
+                weights.routed += size
+            elif linear.split if linear else module == EMBEDDING or _is_mixer(module, architecture.role(module)):
+                weights.divided += size
+            else:
+                weights.whole += size
+        return cls(work.plan.deployment, model, drafts)
+
+    def needed(self, layout: Layout, tokens: int, speculating: bool = False) -> int:
+        """The weights and the KV cache on one GPU."""
+        architecture = self.deployment.architecture
+        cache = cache_size(architecture, layout.tp, self.deployment.kv_cache)(tokens)
+        drafts = self.drafts.on_one_gpu(layout) + cache // max(1, len(architecture.cached_layers))
+        return self.model.on_one_gpu(layout) + cache + drafts * speculating
+
+    def most_tokens(self, layout: Layout, free: int) -> int:
+        """How many the KV cache can hold, where a GPU has `free` bytes for it and the weights."""
+        cache = cache_size(self.deployment.architecture, layout.tp, self.deployment.kv_cache)
+        return bisect_right(range(1, MAX_CONTEXT + 1), free - self.model.on_one_gpu(layout), key=cache)
+
+    def engines(self, layout: Layout, recipe: Recipe) -> list[str]:
+        """The servers that may load it so. There are none if one that the recipe names does not."""
+        found = deployment_verdicts(replace(self.deployment, tp=layout.tp, ep=layout.ep))
+        engines = [engine for engine in SERVERS if found[engine].loads is not False]
+        return engines if set(SERVERS).intersection(recipe.engine) <= set(engines) else []
+
+    def fewest(self, gib: float, recipe: Recipe) -> Layout | None:
+        """The simplest layout of the fewest GPUs of this size that serve it."""
+        tokens, counts = context_of(recipe, self.deployment.architecture), {*COUNTS, recipe.tp or 1, recipe.ep or 1}
+        possible = (layout for gpus in sorted(counts) for layout in layouts(recipe, gpus))
+        return next((x for x in possible if self.needed(x, tokens) <= room(gib) and self.engines(x, recipe)), None)
+
+
+def _is_mixer(module: str, role: Role) -> bool:
+    """Attention that mlaquant never quantizes, and engines divide by heads all the same."""
+    return role in (Role.RECURRENT, Role.FIXED) and "attn." in module and "indexer" not in module

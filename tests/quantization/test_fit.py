@@ -1,0 +1,152 @@
+"""--fit, --context and --max-size, against the files that are written and the caches that transformers fills."""
+
+import json
+import re
+import shlex
+
+import pytest
+import torch
+
+from mlaquant import InputError, Recipe, load_recipe, plan, quantize
+from mlaquant.config.budget import Gpus
+from mlaquant.models import Architecture
+from mlaquant.models.kv_cache import cache_size
+from tests.helpers.oracles import whole_model
+from tests.helpers.real_sizes import V3
+from tests.helpers.source_hub import serving_source
+from tests.helpers.toys import json_of
+
+GIB = 2**30
+SHALLOW = V3 | {"num_hidden_layers": 8}
+"""About 42 GB in NVFP4."""
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "model.json").write_text(json.dumps(SHALLOW))
+    return tmp_path / "model.json"
+
+
+def written(folder):
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("text", "number", "gib"),
+    [
+        ("4xRTX-PRO-6000", 4, 95),
+        (" 4 X NVIDIA rtx_pro_6000 Blackwell", 4, 95),
+        ("8\N{MULTIPLICATION SIGN}H100-80GB", 8, 80),
+        ("2xA100-40GB", 2, 40),
+        ("5090", 1, 32),
+        ("2xDGX-Spark", 2, 119),
+        ("2x96GiB", 2, 96),
+        ("24GB", 1, 24),
+    ],
+)
+def test_gpus_as_people_write_them(text, number, gib):
+    assert (Gpus.parse(text).number, Gpus.parse(text).gib) == (number, gib)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ({"fit": "4xH1000"}, "Did you mean 'H100'"),
+        ({"fit": "0xH100"}, "from 1 to 1024"),
+        ({"fit": "2x96"}, "2x96GiB"),
+        ({"fit": "2x" + "9" * 400 + "GB"}, "2x96GiB"),
+        ({"context": "long"}, "128k"),
+        ({"context": 0}, "128k"),
+        ({"context": "1.5"}, "128k"),
+        ({"max_size": "350"}, "its unit"),
+    ],
+)
+def test_bad_budgets_are_refused(setting, words):
+    with pytest.raises(InputError, match=words):
+        Recipe(**setting)
+
+
+def test_a_recipe_holds_a_budget(tmp_path):
+    (tmp_path / "r.yaml").write_text("fit: 4xH100\ncontext: 128K\nmax-size: 350 GB\n")
+    recipe = load_recipe(tmp_path / "r.yaml").override({"scope": "all"})
+    assert (recipe.fit, recipe.context, recipe.max_size) == ("4xH100", 131072, 350 * 10**9)
+
+
+def test_the_size_is_never_exceeded_down_to_the_least_that_is_named(toy, tmp_path):
+    quantize(toy(), tmp_path / "plain", method="rtn")
+    sizes, budget = [], written(tmp_path / "plain")
+    with pytest.raises(InputError, match="least size") as refusal:
+        while True:
+            result = quantize(toy(), out := tmp_path / str(budget), method="rtn", max_size=budget)
+            assert result.passed and written(out) <= budget
+            sizes.append(written(out))
+            budget = sizes[-1] - 1
+    assert not out.exists() and len(sizes) > 3 and sizes[0] == written(tmp_path / "plain")
+    least, exact = re.search(r"is (.*) \(([\d,]+) bytes", str(refusal.value)).groups()
+    assert int(exact.replace(",", "")) == sizes[-1] <= Recipe(max_size=least).max_size
+
+
+def test_what_is_given_stays(toy):
+    planned = plan(toy(), max_size=1, scope="mlp", format="int4")
+    assert planned.fits is False and not planned.choices and planned.command is None
+    assert (planned.recipe["scope"], planned.recipe["group_size"]) == ("mlp", 128)
+    assert plan(toy()).fits is None
+
+
+def test_a_source_keeps_its_fp8_and_its_four_bit_codes(release, out):
+    assert plan(release("deepseek_v32"), max_size="1TB").recipe["rest"] == "fp8"
+    result = quantize(release("kimi_k25"), out, max_size="1TB")
+    assert result.carried_matrices == result.quantized_matrices > 0
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+def test_the_cache_is_that_of_the_model(toy, family):
+    model, config = whole_model(toy(family)), json_of(toy(family) / "config.json")
+    numbers = []
+    for name, module in model.named_modules():
+        if name.endswith(("kv_a_proj_with_mqa", "k_proj", "v_proj")):
+            module.register_forward_hook(lambda _, __, output: numbers.append(output.numel()))
+    model(torch.zeros(1, 7, dtype=torch.long))
+    architecture = Architecture.from_config(config, "toy")
+    assert cache_size(architecture, 1, False)(7) == 2 * cache_size(architecture, 1, True)(7) == 2 * sum(numbers)
+    divided = 1 if family == "deepseek_v3" else config["num_key_value_heads"]
+    assert cache_size(architecture, 8, False)(7) == 2 * sum(numbers) // divided
+
+
+def test_a_sliding_window_stops_growing(release):
+    config = json_of(release("mimo_v2_flash") / "config.json")
+    size = cache_size(Architecture.from_config(config, "toy"), 1, False)
+    entry = 2 * config["num_key_value_heads"] * (config["head_dim"] + config["v_head_dim"])
+    assert size(50_001) - size(50_000) == config["hybrid_layer_pattern"].count(0) * entry < size(2) - size(1)
+
+
+def test_plan_gives_the_room_left_and_both_commands(config, run):
+    planned = run("plan", config, "--fit", "2xRTX-5090", "--context", "128k").json
+    best = planned["choices"][0]
+    assert planned["fits"] and best["settings"]["tp"] == best["gpus"] == 2
+    free = int(0.9 * 32 * GIB) - 2 * GIB - best["weight_bytes_per_card"]
+    assert best["kv_tokens"] == free // (8 * 576 * 2) >= 131072
+    assert "--max-model-len 131072" in planned["engines"]["vllm"]["command"]
+    assert "--context-length 131072" in planned["engines"]["sglang"]["command"]
+    again = run("plan", config, *shlex.split(planned["command"])[4:]).json
+    assert (again["recipe"], again["choices"][0]) == (planned["recipe"], best)
+
+
+def test_where_nothing_fits_plan_says_what_would(config):
+    planned = plan(config, fit="40GiB", context="1M")
+    assert planned.fits is False
+    context, gpus = re.search(r"short.* --context (\w+), or with (.*)\.", planned.shortfall).groups()
+    assert plan(config, fit="40GiB", context=context).fits and plan(config, fit=gpus, context="1M").fits
+    assert "163,840 tokens" in " ".join(planned.warnings)
+
+
+def test_the_job_prints_commands_for_its_gpus(toy, out):
+    result = quantize(toy(), out, fit="2xDGX-Spark", context=64)
+    assert result.fit.gpus == 2 and result.passed
+    assert all(x in result.engines["vllm"].command for x in ("--max-model-len 64", "--nnodes 2"))
+
+
+def test_a_hub_source_is_refused_before_its_weights_are_downloaded(source, tmp_path, out, monkeypatch, capfd):
+    with serving_source(source, tmp_path, monkeypatch, capfd) as hub:
+        assert "least size" in hub.run("quantize", "org/toy@v1", out, "--max-size", "10kB", code=2)
+    assert set(hub.fetched) == {"config.json"} and not out.exists()
