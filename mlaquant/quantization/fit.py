@@ -147,10 +147,8 @@ class Fitter:
         if (key := str(settings | cache)) not in self._known:
             if cache:  # the weights are the same
                 fit, serving = self._judged(settings, {})
-                size, serving = (
-                    fit.output_bytes,
-                    replace(serving, deployment=replace(serving.deployment, kv_cache=True)),
-                )
+                size, deployment = fit.output_bytes, replace(serving.deployment, kv_cache=True)
+                serving = replace(serving, deployment=deployment)
             else:
                 work = Work(self.sample, make_plan(self.sample.source, self.recipe.override(settings)))
                 size, serving = work.output_bytes, Serving.of(work)
@@ -194,10 +192,8 @@ class Fitter:
             has_choice = len(format_options()[name].group_sizes) > 1
             formats += [{"format": name, "group_size": x} for x in sizes] if has_choice else [{"format": name}]
         if packed := first_four_bit(source):
-            own = packed.format.passthrough_format.options
-            formats.sort(
-                key=lambda x: x["format"] not in own or x.get("group_size", packed.group_size) != packed.group_size
-            )
+            own, size = packed.format.passthrough_format.options, packed.group_size
+            formats.sort(key=lambda x: x["format"] not in own or x.get("group_size", size) != size)
         in_fp8 = any(isinstance(x, Packed) and x.format.bits == 8 for x in source.weights.values())
         rests = ["fp8", None] if in_fp8 else [None, "fp8"]
         if recipe.rest or (self._gpus and not self._gpus.has_fp8 and SGLANG in recipe.engine):
@@ -209,14 +205,8 @@ class Fitter:
     def _caches(self) -> list[Settings]:
         family, recipe = self.sample.source.architecture.family, replace(self.recipe, kv_cache="fp8")
         has_scales = not recipe.scales_cache(family) or recipe.calibration or (recipe.allows_data and family.runs)
-        may = (
-            self._gpus
-            and self._gpus.has_fp8
-            and not self.recipe.kv_cache
-            and not family.quirks.own_kv_cache
-            and has_scales
-        )
-        return [{}, {"kv_cache": "fp8"}] if may else [{}]
+        is_open = not self.recipe.kv_cache and not family.quirks.own_kv_cache
+        return [{}, {"kv_cache": "fp8"}] if self._gpus and self._gpus.has_fp8 and is_open and has_scales else [{}]
 
 
 def _rounded_up(size: int) -> str:

@@ -31,7 +31,7 @@ def made_up_weights(
     config: dict[str, Any], side: dict[str, Any], architecture: Architecture, experts: Sequence[int]
 ) -> dict[str, Weight]:
     """By their common names, with only these of each layer's routed experts."""
-    text, weights = text_config(config), {}
+    text, weights = text_config(config), dict[str, Weight]()
     dtype = _DTYPES.get(str(text.get("dtype") or text.get("torch_dtype")), "BF16")
     try:
         if (declared := declare(text, side)).unread:

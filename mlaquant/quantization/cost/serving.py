@@ -32,9 +32,9 @@ def layouts(recipe: Recipe, gpus: int) -> Iterator[Layout]:
     ways = [] if recipe.eplb and gpus > 1 else [(gpus, 1)]
     ways += [(tp, gpus) for tp in sorted({*COUNTS, gpus, recipe.tp or 1}, reverse=True) if gpus % tp == 0]
     ways += [(gpus, recipe.ep)] if recipe.ep and recipe.tp == gpus else []
-    return (
-        Layout(gpus, tp, ep) for tp, ep in dict.fromkeys(ways) if recipe.tp in (None, tp) and recipe.ep in (None, ep)
-    )
+    for tp, ep in dict.fromkeys(ways):
+        if recipe.tp in (None, tp) and recipe.ep in (None, ep):
+            yield Layout(gpus, tp, ep)
 
 
 def room(gib: float) -> int:
