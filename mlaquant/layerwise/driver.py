@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from inspect import signature
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ class Reached(Exception):
     """Ends a pass of the decoder, with what was sought."""
 
 
-def reached(*args: Any, **kwargs: Any) -> None:
+def reached(*args: Any, **kwargs: Any) -> NoReturn:
     raise Reached(args, kwargs)
 
 

@@ -74,7 +74,7 @@ class Loader:
         for table in self._tables.get(prefix, ()):
             scale = float(self._io.load(table.scale)) if table.scale else 1.0
             module.set_submodule(table.name.removeprefix(prefix), RowReader(table, scale, self._dtype))
-        buffers = dict(module.named_buffers())
+        buffers = {name: x for name, x in module.named_buffers() if x.dim() < 3}  # others take part in products
         if self._family.derived:  # and so do the parameters that its code keeps in float32
             buffers |= {name: x for name, x in module.named_parameters() if x.dtype == torch.float32 != self._dtype}
         state = {x: self.stored(prefix + x) if x in buffers else self.read(prefix + x) for x in module.state_dict()}

@@ -64,7 +64,7 @@ class HeldLayer:
             except Reached as stop:
                 routed.append(stop.args[0])
         outputs = self.experts(*map(torch.cat, zip(*routed, strict=True))).split([len(x[0]) for x in routed])
-        return torch.cat([self(batch, lambda *_, x=x: x) for batch, x in zip(batches, outputs, strict=True)])  # type: ignore[misc]
+        return torch.cat([self(batch, lambda *_, x=x: x) for batch, x in zip(batches, outputs, strict=True)])
 
 
 class StreamedModel:

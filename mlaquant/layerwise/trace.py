@@ -100,7 +100,7 @@ class _Following(TorchFunctionMode):
 @lru_cache(maxsize=8)
 def trace(family: Derived, length: int) -> Trace:
     """The decoder's own code runs on zeros, since it may branch on its masks, and its layers on the meta device."""
-    model, following, results = weightless(family), _Following(), []
+    model, following, results = weightless(family), _Following(), list[tuple[list[Any], TreeSpec]]()
 
     def run_layer(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if index != len(results):
@@ -147,7 +147,7 @@ def weightless(family: Derived) -> TextModel:
                 module.forward = lambda hidden_states, *_, **__: hidden_states.clone()
     for module in model.decoder.modules():
         if isinstance(module, nn.Embedding):
-            module.forward = partial(
+            module.forward = partial(  # type: ignore[method-assign]
                 lambda size, ids: ids[..., None].float().expand(*ids.shape, size), module.embedding_dim
             )
         for tensors in (module._parameters, module._buffers):

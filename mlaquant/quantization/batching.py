@@ -11,7 +11,8 @@ from mlaquant.formats.int4 import INT4
 from mlaquant.formats.layouts import Packed, packed_specs
 from mlaquant.formats.scheme import DEEPSEEK_FP8, Scheme
 from mlaquant.formats.tensors import TensorRef
-from mlaquant.models import Architecture, layer_prefix, split_layer
+from mlaquant.models import Architecture, Role, layer_prefix, split_layer
+from mlaquant.models.derived.family import Derived
 from mlaquant.quantization.passthrough import Convert, Copy, only_packed, passes_through
 from mlaquant.quantization.steps import Encode, Plain, Quantize, Step
 
@@ -49,12 +50,14 @@ def _fused(architecture: Architecture, matrices: Mapping[str, Weight]) -> dict[s
 
 def _batches(source: Checkpoint, groups: Mapping[str, Group], scheme: Scheme, method: str) -> list[Quantize]:
     """Batch the fused groups of a layer that have the same shapes and the same norm before them."""
-    alike, offset = defaultdict(list), source.architecture.family.norm_offset
+    alike = defaultdict(list)
     for name, group in groups.items():
-        gain = _gain(source, group) if method == "search" else None
+        gain = _gain(source, group) if method == "search" else (None, 0.0)
         kind = source.architecture.input_place(name) if method in SOLVERS else None  # the solver's batches are runs
         alike[gain, kind, split_layer(name)[0], tuple(matrix.shape for matrix in group.values())].append(group)
-    return [Quantize(run, key[0], scheme, method, offset) for key, batch in alike.items() for run in _runs(batch)]
+    return [
+        Quantize(run, gain, scheme, method, offset) for ((gain, offset), *_), x in alike.items() for run in _runs(x)
+    ]
 
 
 def _passthrough_batches(groups: Mapping[str, Group], scheme: Scheme) -> list[Quantize | Copy]:
@@ -78,11 +81,17 @@ def _runs(batch: list[Group]) -> Iterator[list[Group]]:
     return (batch[start : start + size] for start in range(0, len(batch), size))
 
 
-def _gain(source: Checkpoint, group: Group) -> TensorRef | None:
-    """The weight of the norm that feeds a fused group, if one does."""
-    module, matrix = next(iter(group.items()))
-    (layer, _), linear = split_layer(module), source.architecture.linear(module)
-    if layer is None or linear is None or linear.norm is None:
-        return None
-    gain = source.weights.get(f"{layer_prefix(layer)}{linear.norm}.weight")
-    return gain if isinstance(gain, TensorRef) and gain.shape == matrix.shape[1:] else None
+def _gain(source: Checkpoint, group: Group) -> tuple[TensorRef | None, float]:
+    """The weight of the norm that feeds a fused group, if one does, and what that norm adds to it."""
+    (module, matrix), architecture = next(iter(group.items())), source.architecture
+    (layer, _), linear, family = split_layer(module), architecture.linear(module), architecture.family
+    norm, offset = None, family.norm_offset
+    if layer is not None and linear and linear.norm:
+        norm = layer_prefix(layer) + linear.norm
+    elif isinstance(family, Derived) and linear and linear.split != "inputs":
+        from mlaquant.layerwise.input_norms import input_norms  # it brings in transformers
+
+        reader = architecture.scheme_group(module) if linear.role is Role.EXPERT else module
+        norm, offset = input_norms(family).get(reader, (None, 0.0))
+    gain = source.weights.get(f"{norm}.weight")
+    return gain if isinstance(gain, TensorRef) and gain.shape == matrix.shape[1:] else None, offset

@@ -1,16 +1,17 @@
 """Families that are derived from transformers' own models. scripts/sweep_models.py takes every type."""
 
 import functools
-import json
 import shutil
 
 import pytest
 import torch
 
 from mlaquant import check, dequantize, quantize
+from mlaquant.layerwise.input_norms import input_norms
+from mlaquant.models import family_of
 from tests.helpers.shrunk import make_shrunk, model_class, shrunk_config
 from tests.helpers.sweep import STEPS, Sweep
-from tests.helpers.toys import editing, editing_json, same_bits, shards_of, tensors_of
+from tests.helpers.toys import editing, editing_json, json_of, same_bits, shards_of, tensors_of
 
 SAMPLE = {
     "gpt_oss": "transposed, interleaved and biased",
@@ -67,6 +68,39 @@ def test_the_names_of_transformers_modules_give_the_same_output(mixtral, out, tm
     assert shards_of(out) == shards_of(tmp_path / "again")
 
 
+def test_a_training_tools_names_are_mended(mixtral, out, tmp_path):
+    quantize(mixtral, out)
+    with editing(mixtral) as tensors, editing_json(mixtral / "config.json") as config:
+        tensors |= {f"base_model.model.{name}": tensors.pop(name) for name in list(tensors)}
+        config["architectures"] = ["FSDPMixtralForCausalLM"]
+    quantize(mixtral, tmp_path / "again")
+    assert shards_of(out) == shards_of(tmp_path / "again")
+    assert json_of(tmp_path / "again/config.json")["architectures"] == ["MixtralForCausalLM"]
+
+
+@pytest.mark.parametrize(
+    "model_type, reader, expected",
+    [
+        ("mixtral", "mlp.experts", ("model.layers.1.post_attention_layernorm", 0)),
+        ("gemma4", "experts", ("model.layers.1.pre_feedforward_layernorm_2", 0)),
+        ("qwen3_next", "mlp.shared_expert.up_proj", ("model.layers.1.post_attention_layernorm", 1)),
+        ("flex_olmo", "mlp.experts", None),  # its norms come after the blocks
+    ],
+)
+def test_the_norm_before_a_matrix_is_found(model_type, reader, expected):
+    family = family_of(shrunk_config(model_type).to_diff_dict(), "config.json")
+    assert input_norms(family).get(f"model.layers.1.{reader}") == expected
+
+
+def test_the_search_weighs_columns_as_for_a_built_in_family(toy, out, tmp_path):
+    """Mellum has the tensors of Qwen3-MoE."""
+    with editing_json(shutil.copytree(toy("qwen3_moe"), tmp_path / "source") / "config.json") as config:
+        config |= {"model_type": "mellum", "rope_parameters": None}
+    quantize(toy("qwen3_moe"), out, scope="all")
+    quantize(tmp_path / "source", tmp_path / "derived", scope="all")
+    assert shards_of(out) == shards_of(tmp_path / "derived")
+
+
 @pytest.mark.parametrize("lost", ["block_sparse_moe.experts.1.w3", "block_sparse_moe.gate", "input_layernorm"])
 def test_a_missing_tensor_is_named_as_on_disk(mixtral, refused, lost):
     with editing(mixtral) as tensors:
@@ -95,4 +129,4 @@ def test_a_model_calibrates_on_its_own_text_with_a_cache_in_fp8(shrunk, out, mod
     quantize(shrunk(model_type), out, calibration="self", samples=2, seq_len=16, kv_cache="fp8", device="cpu")
     attention = {"nemotron_h": "backbone.layers.2.mixer", "mixtral": "model.layers.2.self_attn"}[model_type]
     assert tensors_of(out)[f"{attention}.k_proj.k_scale"] > 0 and check(out, sample=0).passed
-    assert json.loads((out / "mlaquant.json").read_text())["calibration"]["self_text"] == "sampled"
+    assert json_of(out / "mlaquant.json")["calibration"]["self_text"] == "sampled"

@@ -45,12 +45,11 @@ def follow_weights(saved: Saved) -> None:
     _tables(saved)
     _quantization(saved)
     _rope(saved)
-    if not family.built_in:
-        return
-    _drafts(saved, layers)
-    _dense_layers(saved, layers)
-    _shared_experts(saved, layers)
-    if name := family.engine_class(saved.text):
+    if family.built_in:
+        _drafts(saved, layers)
+        _dense_layers(saved, layers)
+        _shared_experts(saved, layers)
+    if not family.described and (name := family.engine_class(saved.text)):
         found = f"is {saved.text.get('architectures')!r:.60}, which the engines do not build"
         saved.changes.append(Change("'architectures'", found, f"read as {name}", SERVING))
         saved.config = saved.config | {"architectures": [name]}

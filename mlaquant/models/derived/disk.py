@@ -59,7 +59,7 @@ class DiskLayout:
     def __post_init__(self) -> None:
         transforms = get_model_conversion_mapping(self.model.whole, add_legacy=False)
         self._converters = [x for x in transforms if isinstance(x, WeightConverter)]
-        self._renamings = [x for x in transforms if not isinstance(x, WeightConverter)]
+        self._renamings: list[Any] = [x for x in transforms if not isinstance(x, WeightConverter)]
         self._state = self.model.whole.state_dict()
 
     def read(self, missaved: Mapping[str, str]) -> None:
@@ -89,7 +89,10 @@ class DiskLayout:
 
     def common(self, disk: str) -> str | None:
         """The common name for any spelling that transformers renames on loading."""
-        return self.model.common(self._target(disk, [])[0])
+        target, pattern = self._target(disk, self._converters)
+        if target not in self._state or (common := self.model.common(target)) is None:
+            return None
+        return self._source_name(disk, target) if pattern else common
 
     def naming(self) -> Naming:
         """Tables of modules, so that they hold for the scales of a quantized matrix too."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlaquant.models.architecture import Architecture
-from mlaquant.models.config import LenientConfig, text_config
+from mlaquant.models.config import Config, LenientConfig, text_config
 from mlaquant.models.family import Family
 from mlaquant.models.linears import Role, Stack
 from mlaquant.models.names import layer_prefix, split_layer
@@ -38,7 +38,7 @@ class Derived(Family):
     faults: Callable[[QuantizedModules], Sequence[Fault]] = lambda _: ()
     """What the engines' classes demand of this config."""
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def architecture(self, config: Mapping[str, Any], origin: str) -> Architecture:
         settings = LenientConfig({**self.settings, **text_config(config)})
@@ -76,9 +76,21 @@ class Derived(Family):
     def respelled(self, name: str) -> str:
         """transformers loads several spellings. The output gets the one that it saves."""
         name = super().respelled(name)
-        if not self._has(self.naming.common(name)) and (common := self.disk.common(name)) and self._has(common):
-            return self.naming.on_disk(common)
-        return name
+        if self._has(self.naming.common(name)):
+            return name
+        module, _, part = name.rpartition(".")
+        if not (common := self.disk.common(name)) and (weight := self.disk.common(f"{module}.weight")):
+            common = weight.removesuffix("weight") + part  # a quantized matrix's scales go with it
+        return self.naming.on_disk(common) if common and self._has(common) else name
+
+    def engine_class(self, saved: Config) -> str | None:
+        """A release may name a multimodal class of its own, which the engines know and transformers does not."""
+        named = str(saved.get("architectures"))
+        return (
+            None
+            if "ForConditionalGeneration" in named and self.classes[0] not in named
+            else super().engine_class(saved)
+        )
 
     def _has(self, name: str) -> bool:
         layer, local = split_layer(name)
