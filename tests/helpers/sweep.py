@@ -115,7 +115,7 @@ class Sweep:
     def validate(self):
         """The dequantized output is near the source, and transformers finds the same KL for it."""
         expected = token_kl(*(x(self.ids, use_cache=False).logits for x in (self.reference, self.dequantized))).mean()
-        with patch("mlaquant.layerwise.model.BATCH_TOKENS", 2 * LENGTH):
+        with patch.multiple("mlaquant.layerwise.model", BATCH_TOKENS=2 * LENGTH, STATE_TOKENS=1):
             result = mlaquant.validate(self.folder / "plain", reference=self.source, text=self.text, **self.sizes)
         assert abs(result.kl / expected - 1) < 0.01, (result.kl, expected)
         pairs = zip(self.reference.parameters(), self.dequantized.parameters(), strict=True)
