@@ -111,8 +111,8 @@ class Architecture:
 
     def with_mtp_names(self) -> "Architecture":
         """With common names for the MTP layers of a tree like `mtp.*`, as further layers. Only quantizing needs it."""
-        family = self.family
-        if not family.mtp_names or not family.speculates(self):
+        family, counted = self.family, replace(self, mtp_layers=self.mtp_layers or 1)  # Qwen3-Next states no count
+        if not family.mtp_names or not family.speculates(counted):
             return self
         outer = {
             (layer_prefix(self.layers + index) + local).rstrip("."): disk.format(index)
@@ -120,7 +120,7 @@ class Architecture:
             for local, disk in family.mtp_names.items()
         }
         naming = replace(family.naming, outer={**family.naming.outer, **outer})
-        return replace(self, family=replace(family, naming=naming))
+        return replace(counted, family=replace(family, naming=naming))
 
     @property
     def cached_layers(self) -> list[int]:

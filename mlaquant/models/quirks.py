@@ -41,6 +41,10 @@ class Quirks:
     """SGLang builds the shared experts without any prefix."""
     sglang_attention_dp: bool = True
     """SGLang can run its attention in several replicas, as an --ep above --tp needs."""
+    sglang_quantizes_draft: bool = False
+    """SGLang builds its MTP layer as the config says, in the modelopt layout too."""
+    sglang_speculation: str = "NEXTN"
+    """What follows --speculative-algorithm."""
     in_sglang_kt: bool = True
     """KTransformers' fork of SGLang has a class for it."""
     llama_cpp_converts: bool | None = True

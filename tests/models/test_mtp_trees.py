@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.nn.functional import rms_norm
 
 from mlaquant import check, dequantize, plan, quantize, validate
 from tests.helpers.oracles import relative_error, sequences_of
 from tests.helpers.releases import judge, plain_tensors
+from tests.helpers.shrunk import make_shrunk
 from tests.helpers.toys import editing_json, tensors_of
 
 JOB = {"quantize_mtp": True, "device": "cpu"}
@@ -42,9 +44,22 @@ def test_v4_speculates_in_the_engine_that_builds_its_drafts_format(release, out,
     result = quantize(release("deepseek_v4"), out, format="nvfp4a16", quantize_mtp=quantize_mtp, device="cpu")
     assert ("--speculative-config" in result.engines["vllm"].command) == quantize_mtp
     assert any("MXFP4" in problem for problem in result.engines["sglang"].problems) == quantize_mtp
+    assert quantize_mtp or "--speculative-algorithm EAGLE" in result.engines["sglang"].command  # it refuses NEXTN
     found = [x.severity for x in check(out, sample=0, engine="sglang").findings if x.rule == "mtp-quantized"]
     assert ("error" in found) == quantize_mtp
     assert not any("speculation will not work" in warning for warning in result.warnings)
+
+
+def test_qwen3_next_states_no_count_of_its_drafts(tmp_path, out):
+    source = make_shrunk(tmp_path / "source", "qwen3_next", hidden_size=128, moe_intermediate_size=128)
+    tensors = tensors_of(source)
+    draft = {
+        key.replace("model.", "mtp."): x.clone() for key, x in tensors.items() if key.startswith("model.layers.0.")
+    }
+    save_file(tensors | draft | {"mtp.fc.weight": torch.ones(128, 256).bfloat16()}, source / "model.safetensors")
+    quantize(source, out, format="int4", method="rtn", **JOB)
+    assert "mtp.layers.0.mlp.experts.1.up_proj.weight_packed" in tensors_of(out)
+    assert [rule for rule in errors_of(out) if rule != "family-class"] == []
 
 
 def test_check_holds_such_a_draft_against_the_ignore_list(release, out):

@@ -32,10 +32,11 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.quantized and d.in_fp8 and d.scheme.layout != MODELOPT:
         advice = "block FP8 needs a GPU of compute capability 8.9 or later"
         yield Fault("fp8-blocks", next(iter(d.in_fp8)), advice, "on older GPUs, store these in BF16", blocks=False)
-    if d.drafts and d.architecture.family.quirks.experts_beside_fp8:
+    quirks = d.architecture.family.quirks
+    if d.drafts and quirks.experts_beside_fp8:
         problem = "it builds the MTP layer's experts in MXFP4, so speculation fails"
         yield Fault("mtp-quantized", d.drafts[0], problem, "drop --quantize-mtp")
-    elif d.drafts and d.scheme.layout == MODELOPT and not d.in_fp8:
+    elif d.drafts and d.scheme.layout == MODELOPT and not (d.in_fp8 or quirks.sglang_quantizes_draft):
         problem = "under the modelopt layout it builds MTP layers unquantized, so speculation fails"
         yield Fault("mtp-quantized", d.drafts[0], problem, "keep the MTP layer in BF16, or use compressed-tensors")
 
@@ -117,7 +118,7 @@ def _command(launch: Launch) -> str:
         words.append(f'--nnodes {launch.nodes} --node-rank "$NODE" --dist-init-addr "$HEAD:20000"')
     words.append(flag("--tool-call-parser", launch.tool_parser.sglang))
     words.append(flag("--reasoning-parser", launch.reasoning_parser.sglang))
-    words.append("--speculative-algorithm NEXTN" * d.speculates)
+    words.append(f"--speculative-algorithm {d.architecture.family.quirks.sglang_speculation}" * d.speculates)
     return launch.line(SERVER, launch.model, *words)
 
 

@@ -34,12 +34,17 @@ def _minimax_m3(family: Derived) -> Derived:
     return replace(family, linears={name: x for name, x in family.linears.items() if x.role is not Role.ATTENTION})
 
 
+def _qwen3_next(family: Derived) -> Derived:
+    return replace(family, has_draft_class=True, mtp_names={"": "mtp.layers.{}", "eh_proj": "mtp.fc"})
+
+
 RELEASES: dict[str, Callable[[Derived], Derived]] = {
     "bailing_hybrid": _ling,
     "gpt_oss": lambda family: replace(family, fuses_experts=True),
     "hy_v4": _hunyuan,
     "longcat_flash": _longcat,
     "minimax_m3_vl": _minimax_m3,
+    "qwen3_next": _qwen3_next,
 }
 _HY = {r"hc_pre\.(?=hc_head)": "", r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre", r"(?<!attn)\.linear_gate": ".gate_proj"}
 MISSAVED = dict.fromkeys(("hy_v4", "hy_v4_vl"), _HY)

@@ -195,6 +195,9 @@ V4 = DeepseekV4(
         own_kv_cache=True,
         llama_cpp_converts=False,
         need_release_keys=ON_SGLANG,
+        sglang_speculation=(
+            "EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+        ),
         # It calls the blocks `self_attn` and `mlp`, as in every family.
         sglang_naming=Naming(local={f"self_attn.{x}": f"self_attn.{disk}" for x, disk in _ATTENTION.items()}),
         sglang_takes_disk_names=True,

@@ -109,6 +109,6 @@ FAMILIES = {
         counts_dense_layers=False,
         tool_parsers=(Parser(("<function=",), "mimo", "mimo"),),
         reasoning_parsers=(_REASONING,),
-        quirks=Quirks(sglang_maps_gate_up=True, llama_cpp_converts=None),
+        quirks=Quirks(sglang_maps_gate_up=True, sglang_quantizes_draft=True, llama_cpp_converts=None),
     ),
 }
