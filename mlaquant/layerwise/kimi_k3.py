@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm, silu, softplus
-from transformers import AutoConfig, AutoModelForCausalLM, KimiLinearConfig
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.kimi_linear import KimiLinearConfig
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 
 
@@ -45,7 +46,8 @@ def _activate(config: KimiK3Config, gate: Tensor, up: Tensor) -> Tensor:
 def attend_to_streams(streams: Tensor, norm: Any, proj: Any) -> Tensor:
     """Mix streams [..., count, hidden] by a softmax over one score for each."""
     values = streams.float()
-    scores = rms_norm(values, values.shape[-1:], eps=norm.variance_epsilon) @ (norm.weight.float() * proj.weight[0])
+    query: Tensor = norm.weight.float() * proj.weight[0]
+    scores = rms_norm(values, values.shape[-1:], eps=norm.variance_epsilon) @ query
     return (scores.softmax(-1)[..., None, :] @ values)[..., 0, :].to(streams.dtype)
 
 
@@ -116,6 +118,9 @@ class KimiK3Attention(kimi.KimiLinearAttention):
 
 class KimiK3ForgetGate(kimi.KimiLinearForgetGate):
     """The log of the state's decay, which lies between `gate_lower_bound` and 0."""
+
+    A_log: Tensor
+    dt_bias: Tensor
 
     def __init__(self, config: KimiK3Config) -> None:
         super().__init__(config)
