@@ -1,4 +1,4 @@
-"""Time the calibrated methods on one DeepSeek-V3 MoE layer at real size, from FP8 files to the output. Linux only.
+"""Time the calibrated methods on one MoE layer at real size, from FP8 files to the output. Linux only.
 
 The weights and tokens are random, and the vocabulary has 4096 entries, so that the layer is all that counts. Each job
 runs in a process of its own, after the same job on a toy, which does the imports and compiles the kernels. They
@@ -20,9 +20,11 @@ from pathlib import Path
 from shutil import rmtree
 
 import torch
+from layers import DEFAULT, LAYERS, index_buffers, layer_config
 from safetensors.torch import save_file
-from shapes import VOCABULARY, save_number_tokenizer, write_random_text
-from transformers import AutoModelForCausalLM, DeepseekV3Config
+from shapes import save_number_tokenizer, write_random_text
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.core_model_loading import revert_weight_conversion
 
 from mlaquant import quantize
 from mlaquant.algorithms import calibrated, solver
@@ -52,35 +54,35 @@ PHASES = [
 ]
 
 
-def make_layer(folder: Path, device: torch.device, in_fp8: bool, **sizes: int) -> None:
-    """transformers' defaults are the release's sizes."""
+def make_layer(folder: Path, device: torch.device, in_fp8: bool, model: str, toy: bool) -> None:
+    """Under the names that transformers saves. Only DeepSeek V3's attention and shared expert are in FP8 too."""
     torch.manual_seed(0)
-    config = DeepseekV3Config(num_hidden_layers=1, first_k_dense_replace=0, vocab_size=VOCABULARY, **sizes)
+    config = layer_config(model, TOY if toy else {})
     with torch.device("meta"):
-        shapes = {name: x.shape for name, x in AutoModelForCausalLM.from_config(config).state_dict().items()}
-    shards = defaultdict(dict, {0: {name: shape for name, shape in shapes.items() if ".experts." not in name}})
-    inward = (config.moe_intermediate_size, config.hidden_size)
-    for expert in range(config.n_routed_experts):
-        for projection, shape in (("gate", inward), ("up", inward), ("down", inward[::-1])):
-            name = f"model.layers.0.mlp.experts.{expert}.{projection}_proj.weight"
-            shards[1 + expert // EXPERTS_IN_SHARD][name] = shape
+        built = (AutoModelForCausalLM if model == DEFAULT else AutoModelForImageTextToText).from_config(config)
+    shards, whole = defaultdict(dict), index_buffers(built)
+    for name, tensor in revert_weight_conversion(built, built.state_dict()).items():
+        part = re.search(r"\.experts\.(\d+)\.|\.shard_(\d+)\.", name)
+        shards[part and (part.lastindex, int(part[part.lastindex]) // EXPERTS_IN_SHARD)][name] = tensor.shape
 
     folder.mkdir()
     index = {}
-    for number, shard in shards.items():
+    for number, shard in enumerate(shards.values()):
         tensors, file = {}, f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         for name, shape in shard.items():
             values = torch.randn(shape, device=device) * (1 if "embed" in name else shape[-1] ** -0.5)
-            if len(shape) == 1:
+            if (buffer := whole.get(name.rpartition(".")[2])) is not None:
+                tensors[name] = buffer
+            elif len(shape) == 1:
                 tensors[name] = torch.zeros(shape) if "bias" in name else torch.ones(shape).bfloat16()
-            elif in_fp8 and "_proj" in name:
+            elif in_fp8 and "_proj" in name and (model == DEFAULT or ".experts." in name):
                 tensors[name], tensors[f"{name}_scale_inv"] = (x.contiguous().cpu() for x in fp8.encode_blocks(values))
             else:
                 tensors[name] = values.bfloat16().cpu()
         save_file(tensors, folder / file, {"format": "pt"})
         index |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    fields = config.to_dict() | {"architectures": ["DeepseekV3ForCausalLM"], "num_nextn_predict_layers": 0}
+    fields = config.to_dict() | {"architectures": [type(built).__name__], "num_nextn_predict_layers": 0}
     if in_fp8:
         blocks = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
         fields["quantization_config"] = blocks
@@ -162,6 +164,7 @@ def one_job(work: Path, job: str, options: argparse.Namespace, device: torch.dev
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["gptq", "guided", "gptq@24GiB", "guided@24GiB"])
+    parser.add_argument("--model", choices=LAYERS, default=DEFAULT)
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--seq-len", type=int, default=2048)
     parser.add_argument("--format", default="nvfp4a16")
@@ -179,14 +182,14 @@ def main() -> None:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         work, began = Path(name), time.perf_counter()
-        make_layer(work / "toy", device, not options.bf16, **TOY)
+        make_layer(work / "toy", device, not options.bf16, options.model, toy=True)
         write_random_text(work / "text.txt", options.samples * options.seq_len)
         command = [sys.executable, __file__, *sys.argv[1:], "--inside", name]
         jobs = {
             x: subprocess.Popen(command, env=os.environ | {"BENCH_JOB": x}, stdin=subprocess.PIPE)
             for x in dict.fromkeys(options.jobs)
         }
-        make_layer(work / "source", device, not options.bf16, **TOY if options.toy else {})
+        make_layer(work / "source", device, not options.bf16, options.model, options.toy)
         torch.cuda.empty_cache()
         size = sum(path.stat().st_size for path in (work / "source").iterdir()) / 1e9
         print(f"{card}, {os.cpu_count()} cores; {options.samples} x {options.seq_len} tokens")

@@ -125,6 +125,14 @@ def test_layer(load, printed):
     assert all(f" s  {phase}\n" in report for *_, phase in module.PHASES)
 
 
+@pytest.mark.parametrize("model", ["glm5_next", "qwen4-linear"])
+def test_a_layer_of_another_family_is_calibrated(load, tmp_path, out, model):
+    pytest.importorskip("transformers.models.qwen4_moe")
+    load("bench_layer", TOY=SMALL).make_layer(tmp_path / "layer", torch.device("cpu"), True, model, toy=True)
+    text = load("shapes").write_random_text(tmp_path / "text.txt", 128)
+    assert quantize(tmp_path / "layer", out, method="guided", calibration=text, samples=2, seq_len=32).check.passed
+
+
 def test_memory(load, printed):
     (row,) = rows_of(printed(load("bench_memory", SIZES=SMALL), "--layers", 2, "--methods", "search"))
     assert list(row) == ["Layers", "Source, MiB", "`search`, MiB", "`validate`, MiB"]
