@@ -1,4 +1,4 @@
-"""What each engine's own classes have loaded of our outputs. `scripts/test-engines --record` writes loaded.yaml."""
+"""What each engine's own classes have loaded of our outputs. `scripts/test-engines` records that in two files."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -10,14 +10,14 @@ from mlaquant.engines.deployment import Deployment
 from mlaquant.models import Architecture, Role
 from mlaquant.utils.faults import Fault
 
-FILE = Path(__file__).with_name("loaded.yaml")
+FILE, DERIVED_FILE = (Path(__file__).with_name(name) for name in ("loaded.yaml", "loaded_derived.yaml"))
 NOT_KNOWN = "try it, and name no --engine"
 
 
 @cache
 def loaded() -> dict[str, dict[str, list[str]]]:
     """The `kinds` that were loaded, by class and engine."""
-    return dict(yaml.safe_load(FILE.read_bytes()))
+    return {name: row for file in (FILE, DERIVED_FILE) for name, row in yaml.safe_load(file.read_bytes()).items()}
 
 
 def class_name(model: Architecture) -> str:

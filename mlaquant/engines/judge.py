@@ -97,6 +97,11 @@ def deployment_verdicts(deployment: Deployment) -> dict[str, Verdict]:
     return verdicts(deployment_faults(deployment))
 
 
+def _is_open(found: Mapping[str, Verdict], engines: Sequence[str]) -> bool:
+    """Whether no rule stands against these engines."""
+    return all(found[engine].loads is not False for engine in engines)
+
+
 def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
     """Refuse a deployment that its target cannot load, and name the schemes that it could."""
     found = deployment_verdicts(deployment)
@@ -104,12 +109,12 @@ def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
         return
     own = deployment.scheme
     schemes = [replace(x, static_inputs=own.static_inputs and x.format is own.format) for x in weight_only_schemes()]
-    fitting = [
-        scheme.flags
+    others = {
+        scheme.flags: deployment_verdicts(replace(deployment, scheme=scheme))
         for scheme in schemes
         if all(shape[1] % scheme.group_size == 0 for shape in deployment.quantized.values())
-        and not obstacles(deployment_verdicts(replace(deployment, scheme=scheme)), engines)
-    ]
+    }
+    fitting = [flags for flags, other in others.items() if not obstacles(other, engines)]
     if not engines:
         fitting += [f"--engine {engine}" for engine, verdict in found.items() if verdict.loads]
     way_out = (
@@ -117,7 +122,10 @@ def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
         if fitting
         else "No other format fits: change --scope, --exclude, --tp, --ep or --engine."
     )
-    if all(found[engine].loads is not False for engine in engines or SERVERS):
+    untried = [flags for flags, other in others.items() if engines and _is_open(other, engines)]
+    if untried and not fitting:
+        way_out = f"These settings may load, but were not run, so leave --engine out: {'; '.join(untried)}."
+    if _is_open(found, engines or SERVERS):
         way_out = f"{way_out}\n" * bool(fitting) + "To write it and try it, leave that --engine out."
         raise InputError("\n  ".join(["The result is not known to load.", *problems]) + f"\n{way_out}")
     raise InputError("\n  ".join(["The result would not load.", *problems]) + f"\n{way_out}\n{_INSIST}")

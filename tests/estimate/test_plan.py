@@ -236,7 +236,7 @@ def test_the_command_takes_the_flags_of_quantize(bare, run, tmp_path):
         ({"n_routed_experts": 10**9}, [], "past the limit"),
         ({"quantization_config": {"quant_method": "awq"}}, [], "'awq'"),
         ({"quantization_config": [1]}, [], "must be an object"),
-        ({}, ["--engine", "ktransformers", "--layout", "compressed-tensors"], "These settings fit"),
+        ({}, ["--engine", "ktransformers", "--layout", "compressed-tensors"], "--format int4 --group-size 32."),
         ({}, ["--method", "gptq", "--seq-len", 10**6], "max_position_embeddings"),
         ({}, ["--device", "tpu"], "--device 'tpu'"),
     ],

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from mlaquant.checkpoint.tensor_io import TensorIO
 from tests.helpers.named import make_named
 from tests.helpers.number_formats import RELEASED, as_released
 from tests.helpers.oracles import relative_error, sequences_of, token_kl
+from tests.helpers.processes import ROOT
 from tests.helpers.shrunk import make_shrunk, model_class
 from tests.helpers.toys import editing, editing_json, json_of, same_bits, shards_of, tensors_of
 
@@ -145,3 +147,12 @@ def test_plan_counts_a_config_of_real_size_as_transformers_does(tmp_path, name):
     if table:
         assert planned.active_parameters < table / 4
         assert planned.output_bytes - plan(tmp_path / "x.json", ngram_dtype="fp8").output_bytes == pytest.approx(table)
+
+
+def test_a_derived_family_is_said_to_load_only_as_its_class_did(named):
+    results = json_of(ROOT / "scripts/engines/results/loaders.json")
+    for family, scope in product(("glm5_next", "hy_v4", "mixtral"), ("experts", "all")):
+        verdicts = plan(named(family), format="int4", scope=scope, method="rtn").engines
+        case = f"{family}-int4{'-all' * (scope == 'all')}"
+        assert all(bool(verdicts[engine].loads) == (not faults[case]) for engine, faults in results.items())
+    assert plan(named("mixtral"), format="int4", kv_cache="fp8", method="rtn").engines["vllm"].loads is None

@@ -1,6 +1,6 @@
 """A family whose facts were read from transformers' model for one config."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -35,7 +35,7 @@ class Derived(Family):
     layouts: Mapping[str, Stack]
     """Every spelling of the stacks of experts."""
     disk: "DiskLayout" = field(repr=False)
-    faults: Callable[[QuantizedModules], Sequence[Fault]] = lambda _: ()
+    faults: Sequence[Fault] = ()
     """What the engines' classes demand of this config."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -59,7 +59,7 @@ class Derived(Family):
         return {name: shapes[name] for name, x in self.linears.items() if x.role is Role.SHARED and name in shapes}
 
     def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
-        return iter(self.faults(quantized))
+        return iter(self.faults)
 
     def model_tensors(self, model: Architecture, experts: Sequence[int], vision: LenientConfig) -> Shapes:
         routed = (f"{layer_prefix(layer)}{self.experts}.{e}" for layer in sorted(self.moe_layers) for e in experts)

@@ -15,18 +15,25 @@ def _ling(family: Derived) -> Derived:
     naming = replace(family.naming, outer={**family.naming.outer, **{f"{x}.dense": f"{x}.o_proj" for x in starts}})
     flag = f"""--hf-overrides '{{"head_dim": {family.settings["linear_head_dim"]}}}'"""
     advice = launch_with("family-class", "head_dim", "launch with {}: transformers overwrites that key", VLLM, flag)
-    return replace(family, naming=naming, faults=lambda _: [advice])
+    mlp = {f"mlp.{x}": x for x in ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "experts", "shared_experts")}
+    return _in_sglang(replace(family, naming=naming, faults=[advice]), self_attn="attention", **mlp)
 
 
 def _longcat(family: Derived) -> Derived:
     fault = Fault("family-class", "rope_scaling", "its class fails without 'rope_scaling'", "use vLLM", ON_SGLANG)
-    return family if family.config.get("rope_scaling") else replace(family, faults=lambda _: [fault])
+    return family if family.config.get("rope_scaling") else replace(family, faults=[fault])
 
 
 def _hunyuan(family: Derived) -> Derived:
-    effect = "its class drops the block scales of the modelopt layout (use --layout compressed-tensors)"
-    fault = Fault("family-class", "quant_method", effect, "quantize with --engine sglang", ON_SGLANG)
-    return replace(family, faults=lambda quantized: [fault] * quantized.modelopt)
+    fault = Fault("family-class", "weight_scale", "its class drops the scales of 4-bit matrices", "use vLLM", ON_SGLANG)
+    return replace(family, faults=[fault])
+
+
+def _in_sglang(family: Derived, layers: str = "", **local: str) -> Derived:
+    """With the names under which SGLang looks its modules up in an ignore list."""
+    names = family.naming
+    own = replace(names, outer={"model.layers": layers} if layers else {}, local={**names.local, **local})
+    return replace(family, quirks=replace(family.quirks, sglang_naming=own, sglang_takes_disk_names=True))
 
 
 def _minimax_m3(family: Derived) -> Derived:
@@ -45,6 +52,8 @@ RELEASES: dict[str, Callable[[Derived], Derived]] = {
     "longcat_flash": _longcat,
     "minimax_m3_vl": _minimax_m3,
     "qwen3_next": _qwen3_next,
+    "mixtral": lambda family: _in_sglang(family, "layers"),
+    "qwen3_vl_moe": lambda family: _in_sglang(family, "language_model.model.language_model.layers"),
 }
 _HY = {r"hc_pre\.(?=hc_head)": "", r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre", r"(?<!attn)\.linear_gate": ".gate_proj"}
 MISSAVED = dict.fromkeys(("hy_v4", "hy_v4_vl"), _HY)

@@ -1,24 +1,22 @@
 """vLLM's loader alone, for what its server cannot run on a CPU, and for drafts, whose faults no answer shows."""
 
-import re
 import sys
 from unittest.mock import MagicMock
 
 import torch
 from engines.absent import StandIns
 from engines.groups import Group, alone
-from engines.parameters import poison
+from engines.parameters import TOWER, held_by, poison
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
-from vllm.model_executor.layers.attention import attention, mla_attention
+from vllm.model_executor.layers.attention import attention, chunked_local_attention, mla_attention
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
-
-TOWER = re.compile(r"vision_tower|mm_projector|visual")
-"""The toys' vision towers are no whole ones, so they are built and not loaded."""
+from vllm.v1.attention import selector
 
 
 def save(file: str, draft: bool) -> None:
@@ -28,11 +26,17 @@ def save(file: str, draft: bool) -> None:
     backend.get_impl_cls()().dcp_world_size = 1
     backend.get_name.return_value = "CPU_ATTN"
     attention.get_attn_backend = mla_attention.get_attn_backend = lambda *_, **__: backend
+    selector._cached_get_attn_backend = attention.get_attn_backend
+    CPUUnquantizedExperts._supports_activation = staticmethod(lambda _: True)  # none is run
+    chunked_local_attention.create_chunked_local_attention_backend = lambda *_: backend
+    torch.cuda.Event = MagicMock
     parallel_state.GroupCoordinator = Group
 
     words = ["--model", *sys.argv[2:], "--skip-tokenizer-init", "--reasoning-parser=", "--no-enable-prefix-caching"]
     config = AsyncEngineArgs.from_cli_args(make_arg_parser(FlexibleArgumentParser()).parse_args(words))
     config = config.create_engine_config()
+    if config.engram_config:  # a CPU has no pinned memory for n-gram tables
+        config.engram_config.cpu_offload = False
     wanted = config.speculative_config.draft_model_config if draft else config.model_config
     with alone(0, 1), set_current_vllm_config(config), set_default_torch_dtype(wanted.dtype):
         parallel_state._WORLD = Group([[0]])
@@ -40,4 +44,4 @@ def save(file: str, draft: bool) -> None:
         loader = get_model_loader(config.load_config)
         poison(model := loader.create_model(config, wanted))
         model.load_weights((name, x) for name, x in loader.get_all_weights(wanted, model) if not TOWER.search(name))
-    torch.save({name: x.data for name, x in model.named_parameters()}, file)
+    torch.save(held_by(model), file)
