@@ -46,7 +46,7 @@ class Quirks:
     sglang_speculation: str = "NEXTN"
     """What follows --speculative-algorithm."""
     in_sglang_kt: bool = True
-    """KTransformers' fork of SGLang has a class for it."""
+    """KTransformers' fork of SGLang has a working class for it."""
     llama_cpp_converts: bool | None = True
     """llama.cpp's converter takes its experts in other formats than the release's. None if it was not served."""
     llama_cpp_drops_mtp: bool = False

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF001
 
 import json
+import re
 import shlex
 import shutil
 
@@ -100,3 +101,12 @@ def test_v32_under_v3s_class_keeps_its_chat_encoding(toy, out):
     rename(toy("deepseek_v32"), out, to="deepseek_v3")
     modes = [value(check(x, sample=0).verdicts["vllm"].command, "--tokenizer-mode") for x in (toy("deepseek_v32"), out)]
     assert modes == [None, "deepseek_v32"]
+
+
+@pytest.mark.parametrize(
+    ("format", "flags"), [("nvfp4a16", {}), ("int4", {"vllm": "fp8", "ktransformers": "fp8_e4m3"})]
+)
+def test_an_fp8_cache_is_asked_for_where_the_engine_does_not_take_it_from_the_config(toy, format, flags):
+    engines = plan(toy(), format=format, kv_cache="fp8", method="rtn").engines
+    found = {name: re.search(r"--kv-cache-dtype (\S+)", x.command or "") for name, x in engines.items()}
+    assert {name: x[1] for name, x in found.items() if x} == flags

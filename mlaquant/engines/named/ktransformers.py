@@ -7,6 +7,7 @@ from mlaquant.engines.engine import Engine
 from mlaquant.engines.launch import Launch, flag
 from mlaquant.engines.named.sglang import SERVER, absorbing_faults, linear_faults
 from mlaquant.engines.rules import parallel_faults
+from mlaquant.formats.scheme import MODELOPT
 from mlaquant.models import layer_prefix
 from mlaquant.utils.engine_names import KTRANSFORMERS
 from mlaquant.utils.errors import first_of
@@ -29,13 +30,16 @@ def _faults(d: Deployment) -> Iterator[Fault]:
         problem = f"its loaders look for experts under mlp.experts, not {experts}"
         yield Fault(KTRANSFORMERS, experts, problem, "use another engine")
     elif not family.quirks.in_sglang_kt:
-        problem = f"sglang-kt has no class for {family.classes[0]}"
+        problem = f"sglang-kt has no working class for {family.classes[0]}"
         yield Fault(KTRANSFORMERS, "architectures", problem, "use another engine")
     if d.quantized:
         yield from _format_faults(d)
     if d.plain_experts:
         problem = f"it needs {first_of(d.plain_experts)} quantized like the rest"
         yield Fault(KTRANSFORMERS, d.plain_experts[0], problem, "quantize every layer's experts")
+    if d.kv_cache and d.scheme.layout != MODELOPT:
+        advice = "launch with {}, or the cache stays in 16 bits. In this layout it reads no scales for it, and uses 1"
+        yield launch_with("kv-cache", "kv_cache_scheme", advice, KTRANSFORMERS, "--kv-cache-dtype fp8_e4m3")
     if d.ep > 1 or d.eplb:
         advice = "it keeps the experts on the CPU, so its command has neither --ep nor --eplb"
         yield Fault(KTRANSFORMERS, "--ep", advice, "use another engine for these", blocks=False)

@@ -24,6 +24,9 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.routed and (hidden := d.architecture.expert_inputs) % (tile := d.support.marlin_tile):
         advice = f"launch with {{}}, which pads: Marlin needs a hidden size divisible by {tile}, not {hidden}"
         yield launch_with("moe-kernel", "hidden_size", advice, VLLM, "--moe-backend humming")
+    if d.kv_cache and d.architecture.family.is_mla and d.scheme.layout != MODELOPT:
+        advice = "launch with {}: in this layout, MLA's cache would stay in 16 bits"
+        yield launch_with("kv-cache", "kv_cache_scheme", advice, VLLM, "--kv-cache-dtype fp8")
     if d.speculates and _misbuilds_draft(d):
         problem = "it builds the MTP layer's experts in NVFP4 like the others, so this is served without speculation"
         yield Fault("mtp-quantized", "moe_quant_algo", problem, "to speculate, give --quantize-mtp", blocks=False)

@@ -39,7 +39,7 @@ FAMILIES = {
         V3,
         title="GLM-4.7-Flash",
         own_sglang_class=True,
-        quirks=Quirks(sglang_maps_gate_up=True),
+        quirks=Quirks(sglang_maps_gate_up=True, in_sglang_kt=False),
         rewrites={"deepseek_v3": _FLASH_AS_V3},
     ),
     "glm_moe_dsa": replace(
