@@ -1,9 +1,11 @@
 # Written by scripts/test-engines --record. See evidence.py.
 DeepseekV2ForCausalLM:
+  ktransformers: []
   sglang: []
   transformers: []
   vllm: []
 DeepseekV32ForCausalLM:
+  ktransformers: []
   llama.cpp: []
   sglang: []
   transformers: []
@@ -18,6 +20,7 @@ DeepseekV4ForCausalLM:
   sglang: []
   vllm: []
 Glm4MoeForCausalLM:
+  ktransformers: []
   llama.cpp: []
   sglang: []
   transformers: []
@@ -28,6 +31,7 @@ Glm4MoeLiteForCausalLM:
   transformers: []
   vllm: []
 GlmMoeDsaForCausalLM:
+  ktransformers: []
   llama.cpp: []
   sglang: []
   transformers: []
@@ -37,6 +41,7 @@ GraniteMoeForCausalLM:
   sglang: []
   vllm: []
 KimiK25ForConditionalGeneration:
+  ktransformers: []
   llama.cpp: []
   sglang: []
   transformers: []
@@ -52,6 +57,7 @@ MiMoV2FlashForCausalLM:
   transformers: []
   vllm: []
 Qwen3MoeForCausalLM:
+  ktransformers: []
   llama.cpp: []
   sglang: []
   transformers: []

@@ -55,6 +55,17 @@ class StandIns:
         unindented = linecache.getline(frame.f_code.co_filename, frame.f_lineno).startswith(("import ", "from "))
         return unindented and frame.f_globals["__name__"].partition(".")[0] == self.engine
 
+    def refuse_calls(self, package: str) -> None:
+        """A kernel that did nothing would give wrong answers."""
+
+        def refuse(hollow: object, *_: object, **__: object) -> None:
+            raise NotImplementedError(f"{package}'s {type(hollow).__name__} is a stand-in")
+
+        for module in (module for name, module in sys.modules.items() if name.partition(".")[0] == package):
+            for value in vars(module).values():
+                if isinstance(value, _Hollow):
+                    value.__init__ = refuse
+
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _Package(spec.name)
 

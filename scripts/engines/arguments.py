@@ -68,7 +68,7 @@ def ktransformers() -> Parse:
 
     def parse(words: list[str]) -> dict:
         args = parser.parse_args(words[3:])
-        return {"tp": args.tp_size, "cores": args.kt_cpuinfer}
+        return {"tp": args.tensor_parallel_size, "cores": args.kt_cpuinfer}
 
     return parse
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cache
 
-from engines.agreement import Complete, ask, divergence
-from engines.cases import Case, baseline
+from engines.agreement import Complete, Models, as_declared, ask, divergence, prompts
+from engines.cases import CASES, Case, baseline
 from engines.outputs import Outputs
-from engines.results import Result
+from engines.results import KL, Result
 from engines.server import Stopped
 
 FACTOR = 2
@@ -15,31 +16,43 @@ FACTOR = 2
 Where activations or the cache are rounded, BF16's errors tip single roundings, and two runs round ever more
 independently. So the cost of that rounding is added to the engine's own difference.
 """
-MAX_TOY_KL = 5e-4
-"""BF16 gives about 1e-6 on a toy, and swapped nibbles 4e-3. An engine that is off on the source would pass anything."""
+PROMPTS = (32, 256, 1024)
+"""A few tipped routers decide the mean of all steps. Where only that is too high, both sides get more prompts."""
+MAX_TOY_KL = 2e-5
+"""In a toy's closest steps BF16 gives 1e-6 to 1e-5. An engine that is off on the source would pass anything."""
 
 Serve = Callable[[Case], AbstractContextManager[Complete]]
 """Starts the engine on a case, and raises Stopped if it gives up."""
 
 
-def served(engine: str, serve: Serve, cases: list[Case], outputs: Outputs) -> Iterator[Result]:
+def served(
+    engine: str, serve: Serve, cases: list[Case], outputs: Outputs, models: Models = as_declared
+) -> Iterator[Result]:
     """Serve each case, and before it its family's unquantized source."""
 
-    def measure(case: Case) -> tuple[float, float]:
-        with serve(case) as complete:
-            answers = ask(complete, outputs[case].sound)
-        return divergence(outputs[case].sound, answers)
+    @cache
+    def measure(name: str, count: int) -> tuple[KL, KL | None]:
+        case = CASES.get(name) or baseline(name)
+        asked = prompts(outputs[case].sound, count)
+        try:
+            with serve(case) as complete:
+                answers = ask(complete, asked)
+        except Stopped as error:
+            raise Stopped(f"{'' if name in CASES else 'Even unquantized: '}{error}") from error
+        return divergence(*models(outputs[case].sound), asked, answers)
 
-    own = dict[str, float]()
+    def judge(case: Case) -> Result:
+        for count in PROMPTS:
+            (own, _), (kl, rounding) = measure(case.family, count), measure(case.name, count)
+            limit = KL(*(FACTOR * (x + y) for x, y in zip(own, rounding or (0, 0), strict=True)))
+            sound = own.closest <= MAX_TOY_KL or not outputs.source(case).is_relative_to(outputs.work)
+            close = sound and kl.closest <= limit.closest
+            if (works := close and kl.all_steps <= limit.all_steps) or not close:
+                break
+        return Result(engine, case.name, "served", works, kl, own, f"{count} prompts", rounding)
+
     for case in cases:
         try:
-            if case.family not in own:
-                own[case.family], _ = measure(baseline(case.family))
-            kl, rounding = measure(case)
+            yield judge(case)
         except Stopped as error:
-            note = f"{'' if case.family in own else 'Even unquantized: '}{error}"
-            yield Result(engine, case.name, "served", False, note=note)
-        else:
-            sound = own[case.family] <= MAX_TOY_KL or not outputs.source(case).is_relative_to(outputs.work)
-            works = sound and kl <= FACTOR * (own[case.family] + rounding)
-            yield Result(engine, case.name, "served", works, kl, own[case.family], rounding_kl=rounding or None)
+            yield Result(engine, case.name, "served", False, note=str(error))

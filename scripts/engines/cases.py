@@ -17,18 +17,31 @@ class Case:
     """Whether the source has an MTP layer, which the engine is to speculate with."""
     damage: str | None = None
     """A function in `damage`. The engine must then stop, or disagree with the sound checkpoint."""
+    flagless: bool = False
+    """Whether the engine gets only the folder, in the place of the printed command."""
+    only: str | None = None
+    """The one engine that it is for. In that engine's cell, it takes the place of the row's other cases."""
 
     @property
     def ranks(self) -> int:
         asked = (self.options or {}) | (self.split or {})
         return max(asked.get(key, 1) for key in ("tp", "ep", "ranks"))
 
+    def is_for(self, engine: str) -> bool:
+        """Neither KTransformers' command nor llama.cpp's speculates or deals out experts. The second is one process."""
+        speculates = self.draft and "quantize_mtp" not in self.options
+        lacking = {
+            "ktransformers": speculates or self.flagless or "ep" in self.options,
+            "llama.cpp": speculates or self.flagless or self.ranks > 1,
+        }
+        return self.only in (None, engine) and not lacking.get(engine)
+
 
 def baseline(family: str) -> Case:
     return Case(f"{family}-bf16", None, None, family)
 
 
-TENSORS, ALL, FP8_REST = {"layout": "compressed-tensors"}, {"scope": "all"}, {"rest": "fp8"}
+TENSORS, MLP, ALL, FP8_REST = {"layout": "compressed-tensors"}, {"scope": "mlp"}, {"scope": "all"}, {"rest": "fp8"}
 DEFAULT, MODELOPT = {"format": "nvfp4a16"}, {"layout": "modelopt"}
 NVFP4, INT4, W4A4 = DEFAULT | MODELOPT, {"format": "int4"}, {"format": "nvfp4"} | MODELOPT
 FP8_CACHE, MTP, TWO_RANKS = {"kv_cache": "fp8"}, {"quantize_mtp": True}, {"ranks": 2, "ranks_per_node": 2}
@@ -58,9 +71,11 @@ FAMILIES = {
 
 _CASES = [
     *(Case(name, title, options) for name, (title, options) in FORMATS.items()),
-    *(Case(f"int4-g{size}", "INT4 in groups of 64 or 128", INT4 | {"group_size": size}) for size in (64, 128)),
-    Case("nvfp4-mlp", "`--scope mlp`", NVFP4 | {"scope": "mlp"}),
-    Case("int4-mlp", "`--scope mlp`", INT4 | {"scope": "mlp"}),
+    Case("nvfp4-flagless", "The default output, with no launch flag", DEFAULT, flagless=True),
+    Case("int4-g64", "INT4 in groups of 64 or 128", INT4 | {"group_size": 64}),
+    Case("int4-g128", "INT4 in groups of 64 or 128", INT4 | {"group_size": 128}, "kimi_k2"),
+    Case("nvfp4-mlp", "`--scope mlp`", NVFP4 | MLP),
+    Case("int4-mlp", "`--scope mlp`", INT4 | MLP),
     *(Case(f"{name}-all", "`--scope all`", options | ALL) for name, (_, options) in FORMATS.items()),
     Case("nvfp4-kv-b", "`kv_b_proj` in NVFP4", NVFP4 | ALL | {"include": ["*.kv_b_proj"]}),
     Case("nvfp4-exclude", "Some layers' experts unquantized", NVFP4 | {"exclude": ["model.layers.1.*"]}),
@@ -89,9 +104,13 @@ _CASES = [
     ),
     *(Case(f"{family}-nvfp4", title, DEFAULT, family) for family, title in FAMILIES.items()),
     *(Case(f"{x}-int4-all", title, INT4 | ALL, x) for x, title in FAMILIES.items() if x != "deepseek_v4"),
+    *(Case(f"{x}-int4", title, INT4, x, only="ktransformers") for x, title in FAMILIES.items() if x != "deepseek_v4"),
     *(Case(f"{x}-nvfp4-all", None, DEFAULT | ALL, x) for x in ("glm4_moe", "qwen3_moe", "granitemoe")),
     Case("swapped-nibbles", None, NVFP4, damage="swap_nibbles"),
     Case("inverted-global-scale", None, NVFP4, damage="invert_global_scales"),
-    Case("wrong-ignore-list", None, NVFP4 | ALL, damage="ignore_attention"),
+    Case("wrong-ignore-list", None, NVFP4 | MLP, damage="ignore_dense_mlp"),
+    Case("int4-swapped-nibbles", None, INT4, damage="swap_nibbles"),
+    Case("w4a4-inverted-global-scale", None, W4A4, damage="invert_global_scales", only="ktransformers"),
+    Case("int4-wrong-ignore-list", None, INT4 | MLP, damage="ignore_dense_mlp", only="ktransformers"),
 ]
 CASES = {case.name: case for case in _CASES}

@@ -1,18 +1,25 @@
 """Faults to plant in a copy of a checkpoint, for the controls."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from mlaquant.checkpoint.files import CONFIG
+from mlaquant.checkpoint.files import CONFIG, MODELOPT_CONFIG
+from tests.helpers.toys import editing_json
 
 
 def swap_nibbles(folder: Path) -> None:
-    """Of NVFP4 codes, as a packer with the other order would write them."""
-    _edit(folder, lambda _, x: x << 4 | x >> 4 if x.dtype == torch.uint8 else x)
+    """Of 4-bit codes, as a packer with the other order would write them."""
+
+    def swap(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != torch.uint8 and not name.endswith(".weight_packed"):
+            return tensor
+        pairs = tensor.view(torch.uint8)
+        return (pairs << 4 | pairs >> 4).view(tensor.dtype)
+
+    _edit(folder, swap)
 
 
 def invert_global_scales(folder: Path) -> None:
@@ -20,14 +27,14 @@ def invert_global_scales(folder: Path) -> None:
     _edit(folder, lambda name, x: 1 / x if name.endswith(".weight_scale_2") else x)
 
 
-def ignore_attention(folder: Path) -> None:
-    """List each layer's quantized o_proj as unquantized, in both files of the modelopt layout."""
-    config, side = (json.loads((folder / name).read_text()) for name in (CONFIG, "hf_quant_config.json"))
-    modules = [f"model.layers.{layer}.self_attn.o_proj" for layer in range(config["num_hidden_layers"])]
-    config["quantization_config"]["ignore"] += modules
-    side["quantization"]["exclude_modules"] += modules
-    (folder / CONFIG).write_text(json.dumps(config))
-    (folder / "hf_quant_config.json").write_text(json.dumps(side))
+def ignore_dense_mlp(folder: Path) -> None:
+    """List the first layer's quantized down_proj as unquantized, in each file that has a list."""
+    module = "model.layers.0.mlp.down_proj"
+    with editing_json(folder / CONFIG) as config:
+        config["quantization_config"]["ignore"].append(module)
+    if (folder / MODELOPT_CONFIG).exists():
+        with editing_json(folder / MODELOPT_CONFIG) as side:
+            side["quantization"]["exclude_modules"].append(module)
 
 
 def _edit(folder: Path, change: Callable[[str, torch.Tensor], torch.Tensor]) -> None:

@@ -13,13 +13,12 @@ import shlex
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import psutil
 from engines import bench
-from engines.agreement import PROMPT_TOKENS, PROMPTS, STEPS, TOP
+from engines.agreement import AT_ONCE, PROMPT_TOKENS, STEPS, TOP, unrounded
 from engines.cases import Case
 from engines.environment import environment
 from engines.forks import forks
@@ -27,14 +26,21 @@ from engines.outputs import Outputs
 from engines.results import Result
 from engines.server import HOST, Stopped, first_error, free_port, serving
 
+from mlaquant import dequantize
+from mlaquant.formats.activations import Rule
+from mlaquant.formats.int4 import INT4
+from mlaquant.formats.layouts import Packed
+from mlaquant.formats.nvfp4 import NVFP4
+from mlaquant.layerwise.model import StreamedModel
+
 CONVERTER = "convert_hf_to_gguf.py"
 UNPRINTED = f'python {CONVERTER} "$MODEL" --outfile model.gguf && llama-server -m model.gguf'
 """For the sources, and for what mlaquant says that it does not load."""
 LEFT_OUT = ("deepseek_v2", "kimi_linear", "mimo_v2_flash", "qwen3_5_moe", "kimi_k3")
 """It refuses these toys even unquantized, for sizes or keys in which they differ from the releases."""
-FACTOR = 10 * bench.FACTOR
-"""It rounds NVFP4's inputs to 8 bits, with about ten times the variance of BF16, and decoded INT4 to BF16."""
-SIZES = ["--threads", "1", "--parallel", str(PROMPTS), "--ctx-size", str(2 * PROMPTS * (PROMPT_TOKENS + STEPS))]
+HARMLESS = "ignore_dense_mlp"
+"""The converter goes by the tensors and reads no ignore list, so it serves this control rightly."""
+SIZES = ["--threads", "1", "--parallel", str(AT_ONCE), "--ctx-size", str(2 * AT_ONCE * (PROMPT_TOKENS + STEPS))]
 
 
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
@@ -64,12 +70,21 @@ def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
             reason = re.search(r"(error loading model: |GGML_ASSERT).*", log.read_text(errors="replace"))
             raise Stopped(reason[0] if reason else str(error)) from error
 
-    # It is one process, and its command does not speculate.
-    tried = [x for x in cases if x.ranks == 1 and x.draft == ("quantize_mtp" in x.options) and x.family not in LEFT_OUT]
+    tried = [x for x in cases if x.is_for("llama.cpp") and x.family not in LEFT_OUT and x.damage != HARMLESS]
     with forks(home, "engines.with_llama_cpp", variables, outputs.work / "llama.cpp.log") as converter:
-        for result in bench.served("llama.cpp", serve, tried, outputs):
-            close = result.kl is not None and result.kl <= FACTOR * result.bf16_kl
-            yield replace(result, works=result.works or close)
+        yield from bench.served("llama.cpp", serve, tried, outputs, _models)
+
+
+def _models(folder: Path) -> tuple[StreamedModel, StreamedModel | None]:
+    """Whatever the config declares, it rounds NVFP4's inputs to 8 bits in blocks of 32, and INT4 weights to BF16."""
+    ours, theirs = unrounded(folder), unrounded(folder)
+    formats = {name: x.format for name, x in ours.checkpoint.weights.items() if isinstance(x, Packed)}
+    if INT4 in formats.values():
+        return ours, unrounded(Path(dequantize(folder, f"{folder}-dequantized", device="cpu").output))
+    modules = [name.removesuffix(".weight") for name, format in formats.items() if format is NVFP4]
+    places = map(ours.checkpoint.architecture.input_place, modules)
+    theirs.activation_quantizer._rules = dict.fromkeys(places, Rule("int8", group=32))
+    return ours, theirs if modules else None
 
 
 def _convert(converter: subprocess.Popen, words: list[str], log: Path) -> None:

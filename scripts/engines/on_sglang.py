@@ -2,7 +2,8 @@
 
 Its config parsing, ignore lists, loaders, scale handling, models, scheduler and API are its own. The patches:
 
-- Packages that need a GPU, or that only images, audio and grammars use, are empty stand-ins.
+- Packages that need a GPU, or that only images, audio and grammars use, are empty stand-ins. A kernel that is
+  not replaced raises, and the code that asks whether it exists takes its fallback.
 - Its processes are forked, not spawned.
 - The code that chooses kernels is told that there is a GPU of compute capability 12.0.
 - PyTorch does the work of Marlin, of CUTLASS's NVFP4 products and of the FP8 products.
@@ -18,6 +19,7 @@ Its config parsing, ignore lists, loaders, scale handling, models, scheduler and
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from math import nan
 from subprocess import Popen
 
@@ -32,6 +34,8 @@ from engines.forks import forked_server, forks
 from engines.outputs import Outputs
 from engines.results import Result
 from engines.server import HOST, Stopped
+
+from mlaquant.engines import Verdict
 
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
@@ -55,34 +59,41 @@ CPU_FLAGS = [
 LAUNCHER = "engines.sglang_cpu.launch"
 START = ["python", "-m", "sglang.launch_server", "--model-path"]
 
-
-LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe")
-"""Their sparse or linear attention, or their vision tower, needs compiled kernels."""
-LOADED += ("mimo_v2_flash", "qwen3_moe", "glm4_moe")
-"""SGLang refuses the MiMo toy's RoPE settings. On the other two it is off here even unquantized, by a KL of 0.007."""
+LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe", "mimo_v2_flash")
+"""Their sparse or linear attention, or their vision tower, needs compiled kernels. It refuses the MiMo toy's RoPE."""
 
 
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
+    cases = [case for case in cases if case.is_for("sglang")]
     variables = ENVIRONMENT | {"PATCHES": "engines.sglang_cpu.patches"}
     with forks(environment("sglang"), LAUNCHER, variables, outputs.work / "sglang.log") as parent:
         running = [case for case in cases if case.family not in LOADED]
         yield from served("sglang", partial(serve, parent, outputs), running, outputs)
-        yield from (loaded(parent, outputs, case) for case in cases if case.family in LOADED or case.draft)
+        for case in (case for case in cases if case.family in LOADED or case.draft):
+            yield loaded("sglang", parent, command(outputs, case), outputs, case, case.draft)
 
 
 def command(outputs: Outputs, case: Case) -> list[str]:
-    """Speculation is slow here, so it is left to the cases that are about it."""
+    """Where mlaquant prints none, it is the one that a user would try. Only the cases about speculation keep that."""
     words = outputs[case].command("sglang.launch_server") or []
     if not words or "--kt-method" in words:
-        words = [*START, str(outputs[case].folder), f"--tp-size={case.ranks}"]
-    if "--speculative-algorithm" in words and not case.draft:
-        del words[(start := words.index("--speculative-algorithm")) : start + 2]
-    if "--trust-remote-code" in words:  # the toys name their release's code, and do not have it
-        words[words.index("--trust-remote-code")] = "--skip-tokenizer-init"
+        flags = " ".join(outputs[case].verdicts.get("sglang", Verdict()).flags).split()
+        words = [
+            *START,
+            str(outputs[case].folder),
+            f"--tp-size={case.ranks}",
+            *flags,
+            "--speculative-algorithm",
+            "NEXTN",
+        ]
+    if not case.draft:
+        words = [x for before, x in pairwise(["", *words]) if "--speculative-" not in before + x]
     return on_cpu(words, case)
 
 
 def on_cpu(words: list[str], case: Case) -> list[str]:
+    # The toys name their release's code, and do not have it.
+    words = ["--skip-tokenizer-init" if word == "--trust-remote-code" else word for word in words]
     return [f"SGLANG_CPU_OMP_THREADS_BIND={'|'.join('0' * case.ranks)}", *words, *CPU_FLAGS]
 
 
@@ -92,18 +103,18 @@ def serve(parent: Popen, outputs: Outputs, case: Case) -> Iterator[Complete]:
         yield partial(complete, client)
 
 
-def loaded(parent: Popen, outputs: Outputs, case: Case) -> Result:
+def loaded(engine: str, parent: Popen, words: list[str], outputs: Outputs, case: Case, draft: bool = False) -> Result:
     """A draft is judged so too, since the answers do not show a wrong one."""
-    file, log = (outputs.work / f"sglang-{case.name}-loaded.{x}" for x in ("pt", "log"))
+    file, log = (outputs.work / f"{engine}-{case.name}-loaded.{x}" for x in ("pt", "log"))
     file.unlink(missing_ok=True)
-    words = [f"SAVE_{'DRAFT' if case.draft else 'MODEL'}={file}", *command(outputs, case), "--skip-tokenizer-init"]
+    words = [f"SAVE_{'DRAFT' if draft else 'MODEL'}={file}", *words, "--skip-tokenizer-init"]
     try:
         with forked_server(parent, words, log):
             fault = "It starts without loading a draft"
     except Stopped as error:
-        found = differences(outputs[case].sound, torch.load(file), case.draft) if file.exists() else iter([str(error)])
+        found = differences(outputs[case].sound, torch.load(file), draft) if file.exists() else iter([str(error)])
         fault = next(found, "")
-    return Result("sglang", case.name, "loaded", not fault, note=fault)
+    return Result(engine, case.name, "loaded", not fault, note=fault)
 
 
 def complete(client: httpx.Client, prompt: list[int], steps: int) -> list[Step]:

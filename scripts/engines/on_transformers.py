@@ -23,7 +23,7 @@ SHARE = 0.1
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
     """Only INT4 is tried, since it loads no NVFP4 rightly, and only on one rank."""
     transformers.logging.set_verbosity_error()
-    for case in cases:
+    for case in (case for case in cases if case.is_for("transformers")):
         if case.options.get("format") == "int4" and case.options.keys() <= {"format", "scope"} and not case.split:
             try:
                 fault = difference(case, outputs)

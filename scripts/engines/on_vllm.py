@@ -28,13 +28,15 @@ LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "
 
 
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
-    endpoints = dict[str, bool]()
+    cases, endpoints = [case for case in cases if case.is_for("vllm")], dict[str, bool]()
     with forks(environment("vllm"), "engines.vllm_cpu", ENVIRONMENT, outputs.work / "vllm.log") as parent:
         for result in served("vllm", partial(serve, parent, outputs, endpoints), list(filter(runs, cases)), outputs):
             passed = endpoints.get(result.case)
             if passed is not None:  # a sound checkpoint must pass both, and a damaged one neither
                 works = (any if CASES[result.case].damage else all)([result.works, passed])
-                result = replace(result, works=works, note=f"validate --endpoint {'passes' if passed else 'fails'}")
+                result = replace(
+                    result, works=works, note=f"{result.note}; validate --endpoint {'passes' if passed else 'fails'}"
+                )
             yield result
         yield from (loaded(parent, outputs, case) for case in cases if case.draft or not runs(case))
 

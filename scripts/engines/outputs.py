@@ -12,6 +12,7 @@ from engines.cases import Case
 from transformers.utils.logging import disable_progress_bar
 
 from mlaquant import InputError, quantize, split
+from mlaquant.engines import Verdict
 from mlaquant.utils.progress import log
 from tests.helpers import toys
 from tests.helpers.releases import ROUTING, make_release
@@ -20,17 +21,19 @@ TEXT = Path(__file__).resolve().parents[2] / "mlaquant/data/smoke.txt"
 # The engines' kernels take only the releases' head sizes. Two ranks must be able to share a group of 128.
 _MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _ROUTED = ROUTING | {"n_routed_experts": 8, "n_group": 2, "topk_group": 2}
+_ALWAYS = {"method": "rtn", "device": "cpu", "allow_unloadable": True, "overwrite": True}
 _SIZES = {
     "deepseek_v2": _MLA | {"topk_method": "greedy", "moe_layer_freq": 1, "scoring_func": "softmax"},
     "deepseek_v3": _MLA | _ROUTED | {"num_hidden_layers": 3, "moe_intermediate_size": 256},
     "deepseek_v32": _MLA | ROUTING | {"index_head_dim": 128},
     "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128},
-    "kimi_k2": _MLA | ROUTING,
+    "kimi_k2": _MLA | ROUTING | {"hidden_size": 256},  # SGLang misplaces the scales if one group spans it
     "kimi_k25": _MLA,
     "kimi_linear": _MLA,
-    "kimi_k3": _MLA | {"routed_expert_hidden_size": 128},
-    "glm4_moe_lite": _MLA | {"topk_method": "noaux_tc"},
+    "kimi_k3": _MLA | {"routed_expert_hidden_size": 128, "hidden_act": "silu"},
+    "glm4_moe_lite": _MLA | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},  # llama.cpp would go by its size
     "glm_5": _MLA | {"index_head_dim": 128},
+    "qwen3_moe": {"norm_topk_prob": True},  # as released, and llama.cpp knows no other way
     "mimo_v2_flash": {"head_dim": 192, "v_head_dim": 128, "swa_head_dim": 192, "swa_v_head_dim": 128},
 }
 
@@ -41,10 +44,13 @@ class Output:
     """What the engine is given."""
     sound: Path
     """What our side runs: the same, but whole and undamaged."""
-    loads: dict[str, bool]
+    verdicts: dict[str, Verdict]
     """What mlaquant says of each engine."""
-    commands: list[str]
-    """As printed, for every engine."""
+
+    @property
+    def commands(self) -> list[str]:
+        """As printed, for every engine."""
+        return [verdict.command for verdict in self.verdicts.values() if verdict.command]
 
     def command(self, start: str) -> list[str] | None:
         """The words of the printed command that contains `start`, as a shell expands them."""
@@ -75,6 +81,8 @@ class Outputs:
             folder.mkdir()
             if case.family in toys.FAMILIES:
                 toys.make_toy(folder, case.family, **sizes)
+                with toys.editing_json(folder / "config.json") as config:
+                    config.pop("layer_types", None)  # no release has it, and sglang-kt refuses V3.2's
             else:
                 make_release(folder, case.family, quantized=False, **sizes)
             if case.draft:
@@ -84,10 +92,10 @@ class Outputs:
     def _make(self, case: Case) -> Output:
         source, folder = self.source(case), self.work / case.name
         if case.options is None:
-            return Output(source, source, {}, [])
+            return Output(source, source, {})
         calibrated = case.options.get("format") == "nvfp4" or "kv_cache" in case.options
         data = {"calibration": str(TEXT), "samples": 4, "seq_len": 128} if calibrated else {}
-        made = quantize(source, folder, method="rtn", device="cpu", allow_unloadable=True, **case.options, **data)
+        made = quantize(source, folder, **_ALWAYS, **case.options, **data)
         served, verdicts = folder, made.engines
         if case.split:
             verdicts = split(folder, root := self.work / f"{case.name}-split", **case.split).engines
@@ -95,12 +103,13 @@ class Outputs:
         if case.damage:
             served = shutil.copytree(folder, self.work / f"{case.name}-damaged", dirs_exist_ok=True)
             getattr(damage, case.damage)(served)
-        commands = {engine: verdict.command for engine, verdict in verdicts.items()}
-        return Output(served, folder, {x: bool(y) for x, y in commands.items()}, list(filter(None, commands.values())))
+        if case.flagless:
+            verdicts = {engine: Verdict(loads=not x.flags and x.loads) for engine, x in verdicts.items()}
+        return Output(served, folder, verdicts)
 
-    def says(self, case: Case, engine: str) -> bool:
-        """Whether mlaquant says that the engine loads it."""
+    def says(self, case: Case, engine: str) -> bool | None:
+        """Whether mlaquant says that the engine loads it. None if it does not know."""
         try:
-            return self[case].loads.get(engine, case.options is None)
+            return case.options is None or self[case].verdicts[engine].loads
         except InputError:
             return False

@@ -3,10 +3,22 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FOLDER = Path(__file__).resolve().parent / "results"
 Evidence = Literal["served", "kernel", "loaded", "read"]
+
+
+class KL(NamedTuple):
+    """Two means of the KL divergence. Each shows faults that the other can miss."""
+
+    all_steps: float
+    """Most of it comes from the few steps where BF16 tips the router to another expert."""
+    closest: float
+    """Of nine steps in ten. It is far smaller, so a slight error in every step stands out."""
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.all_steps:{spec}} (closest {self.closest:{spec}})"
 
 
 @dataclass(frozen=True)
@@ -16,14 +28,15 @@ class Result:
     case: str
     evidence: Evidence
     """It answered requests; its own kernel ran our bytes; its loader took them; or we only read its source."""
-    works: bool
-    kl: float | None = None
+    works: bool | None
+    """None where mlaquant's verdict is unknown."""
+    kl: KL | None = None
     """From ours."""
-    bf16_kl: float | None = None
+    bf16_kl: KL | None = None
     """The same for the unquantized source."""
     note: str = ""
-    rounding_kl: float | None = None
-    """Between our model with and without its rounding of activations or the cache."""
+    rounding_kl: KL | None = None
+    """Between our model with and without the engine's rounding of activations or the cache."""
 
 
 def stored(name: str = "*") -> list[Result]:

@@ -42,7 +42,10 @@ def verdicts(toy, release, tmp_path):
 
 def test_nothing_is_said_to_load_that_the_engine_only_failed_on(cases, works, verdicts):
     failed = [key for key, outcomes in works.items() if not any(outcomes)]
-    assert works and not [(engine, name) for engine, name in failed if verdicts(cases.CASES[name])[engine].loads]
+    assert failed
+    for engine, name in failed:
+        verdict = verdicts(case := cases.CASES[name])[engine]
+        assert not verdict.loads or (case.flagless and verdict.flags), (engine, name)
 
 
 def test_a_format_is_said_to_load_only_where_the_engine_took_it(cases, works, verdicts):
@@ -64,7 +67,8 @@ def test_a_class_that_was_never_run_is_unknown_and_passes_no_engine_flag(source,
     assert "not known to load" in message and "NovelForCausalLM" in message
     made = quantize(source, out, method="rtn")
     assert made.check.passed and [made.engines[x].loads for x in ("vllm", "sglang")] == [None, None]
-    assert not check(out, engine=["sglang"], sample=0).passed
+    named = check(out, engine=["sglang"], sample=0)
+    assert not named.passed and named.engines == {"sglang": False} and made.check.engines["sglang"] is True
     assert split(out, tmp_path / "parts", ranks=2).engines["vllm"].loads is None
     for command in (["plan", source], ["split", out, tmp_path / "refused", "--ranks", 2]):
         assert "NovelForCausalLM" in run(*command, "--engine", "vllm", code=2).json["error"]

@@ -58,8 +58,6 @@ def _nvfp4_faults(d: Deployment) -> Iterator[Fault]:
         yield Fault(LLAMA_CPP, drafts[0], problem, "keep the MTP layer in BF16")
     elif drafts:
         yield _not_run(drafts[0], "this family's MTP layer in NVFP4")
-    if d.scheme.static_inputs and d.scheme.layout != MODELOPT:
-        yield _not_run("quantization_config", "W4A4 in the compressed-tensors layout")
     if d.in_fp8 and d.scheme.layout == MODELOPT:
         problem = "its converter fails on FP8 beside NVFP4 in the modelopt layout (drop --rest fp8)"
         yield Fault(LLAMA_CPP, next(iter(d.in_fp8)), problem, "use the compressed-tensors layout")

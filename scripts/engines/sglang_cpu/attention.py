@@ -34,7 +34,8 @@ def extend_attention_cpu(q, k, v, out, keys, values, k_scale, v_scale, table, ro
 def decode_attention_cpu(q, keys, values, k_scale, v_scale, out, k, v, place, _, table, rows, lengths, scaling, *more):
     _, _, window, _, sinks = more
     if k is not None:
-        keys[place], values[place] = k.reshape(-1, *keys.shape[1:]), v.reshape(-1, *values.shape[1:])
+        keys[place] = k.reshape(-1, *keys.shape[1:]).to(keys.dtype)
+        values[place] = v.reshape(-1, *values.shape[1:]).to(values.dtype)
     k_scale, v_scale = _scales(keys, k_scale, v_scale)
     out[:] = _attend(q[:, None], keys, values, table[rows], lengths, scaling * k_scale, window, sinks)[:, 0] * v_scale
 

@@ -29,15 +29,19 @@ def launch() -> None:
 def main(patches: str) -> None:
     """`patches` names a module with a function `patch`."""
     sys.modules["kernels"] = None  # ours is newer than the engines' transformers can use
-    transformers = import_module("transformers")  # before it could take a stand-in for an installed package
-    StandIns("sglang", "sgl_kernel")
-    torch.ops.sgl_kernel = import_module("sgl_kernel")
+    # Before it could take a stand-in for an installed package. This import replaces the package's own module.
+    import_module("transformers.processing_utils")
+    transformers = sys.modules["transformers"]
+    stand_ins = StandIns("sglang", "sgl_kernel")
+    operators, torch.ops.sgl_kernel = torch.ops.sgl_kernel, import_module("sgl_kernel")
     torch.cuda.get_device_capability = lambda *_: CAPABILITY
     # These need the real torchvision.
     transformers.AutoImageProcessor = sys.modules["sglang.srt.multimodal.exact_gpu_image_preprocess"] = MagicMock()
     for name in ("entrypoints.http_server", "managers.scheduler", "models.registry"):
         import_module(f"sglang.srt.{name}")
+    torch.ops.sgl_kernel = operators  # which has only what the patches put there
     import_module(patches).patch()
+    stand_ins.refuse_calls("sgl_kernel")
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     answer(launch)

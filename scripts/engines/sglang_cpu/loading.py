@@ -3,11 +3,14 @@
 SAVE_MODEL or SAVE_DRAFT names the file for them.
 """
 
+import multiprocessing.connection
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partialmethod
 
 import torch
 from engines.parameters import poison
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.model_loader.loader import DefaultModelLoader
 
 
@@ -18,7 +21,21 @@ def _in_stored_order(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor
             yield name, x.data.transpose(1, 2) if transposed and x.dim() == 3 else x.data
 
 
-def patch() -> None:
+def _weights_only(model: torch.nn.Module, weights: Iterator, device: torch.device) -> dict[str, torch.Tensor]:
+    DefaultModelLoader.load_weights_only(model, weights, device)
+    return dict(_in_stored_order(model))
+
+
+def _start_tokenizer(manager: TokenizerManager, start: Callable, *arguments, **options) -> None:
+    """It would stop the server while that loads, since the toys have no image processor."""
+    if "SAVE_MODEL" in os.environ:
+        multiprocessing.connection.wait([child.sentinel for child in multiprocessing.active_children()])
+        raise RuntimeError("The loader has ended")
+    start(manager, *arguments, **options)
+
+
+def patch(read: Callable[..., dict[str, torch.Tensor]] = _weights_only) -> None:
+    """`read` loads a model without repacking it, and returns all that it then holds."""
     usual, variables = DefaultModelLoader.load_weights_and_postprocess, iter(["SAVE_MODEL", "SAVE_DRAFT"])
 
     def load(model, weights, device, *more, **options):
@@ -27,8 +44,8 @@ def patch() -> None:
         poison(model)
         # The toys' vision towers are no whole ones.
         text = ((name, x) for name, x in weights if not any(x in name for x in ("vision", "visual", "mm_projector")))
-        DefaultModelLoader.load_weights_only(model, text, device)
-        torch.save(dict(_in_stored_order(model)), file)
+        torch.save(read(model, text, device), file)
         raise RuntimeError("Stopped after loading, as asked")
 
     DefaultModelLoader.load_weights_and_postprocess = staticmethod(load)
+    TokenizerManager.__init__ = partialmethod(_start_tokenizer, TokenizerManager.__init__)
