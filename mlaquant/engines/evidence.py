@@ -8,6 +8,7 @@ import yaml
 
 from mlaquant.engines.deployment import Deployment
 from mlaquant.models import Architecture, Role
+from mlaquant.utils.engine_names import TRANSFORMERS
 from mlaquant.utils.faults import Fault
 
 FILE, DERIVED_FILE = (Path(__file__).with_name(name) for name in ("loaded.yaml", "loaded_derived.yaml"))
@@ -48,6 +49,8 @@ def evidence_faults(d: Deployment, engine: str) -> Iterator[Fault]:
     tried = loaded().get(name, {}).get(engine)
     if d.architecture.family.described:
         effect = "the family is described by a recipe, so whether it has a class for this model is not known"
+    elif engine == TRANSFORMERS and not (d.quantized or d.in_fp8 or d.other_formats):
+        return  # the tests of every family that it has run it on dequantized outputs
     elif tried is None:
         effect = f"it has not loaded {name:.80} in mlaquant's tests"
     elif untried := kinds(d).difference(tried):
