@@ -18,8 +18,13 @@ from mlaquant.utils.devices import summing_dtype, tensor_cores
 from mlaquant.utils.distributed import Ranks
 
 ROUTER_PROBE = 3.0
-OWN_TEXT_DAMPING = 0.3
-"""Added for the inputs of experts. They specialize, and real text reaches them in ways that a model's own does not."""
+
+
+def own_text_damping(tokens_per_channel: float) -> float:
+    """What is added for the inputs of experts. They specialize, and a little of a model's own text misses much of
+    what real text brings them.
+    """
+    return 0.3 * min(1, 8 / tokens_per_channel)
 
 
 def logit_probe(logits: Tensor, generator: torch.Generator) -> Tensor:

@@ -20,6 +20,11 @@ def wanted_tokens(architecture: Architecture) -> int:
     return min(MAX_TOKENS, -(-TOKENS_PER_CHANNEL * channels * architecture.experts // architecture.experts_per_token))
 
 
+def tokens_per_channel(architecture: Architecture, tokens: int) -> float:
+    channels = max(architecture.hidden, architecture.expert_width)
+    return tokens * architecture.experts_per_token / (architecture.experts * channels)
+
+
 def amount(source: Checkpoint, recipe: Recipe, device: str, ranks: int = 1) -> tuple[int, int]:
     """The sequences and their length. Data that is too short gives fewer. `device` is `cpu` or `cuda`."""
     wanted, fewest, longest = wanted_tokens(source.architecture), CALIBRATION_SAMPLES, SEQ_LEN

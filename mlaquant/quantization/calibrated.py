@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from mlaquant.algorithms.calibrated import OWN_TEXT_DAMPING
+from mlaquant.algorithms.calibrated import own_text_damping
 from mlaquant.calibrate.activation_buffer import WorkFolder
 from mlaquant.calibrate.budget import Budget, Sizes, make_budget, work_bytes
 from mlaquant.calibrate.expert_parallel import ExpertParallelGroup
@@ -33,6 +33,7 @@ from mlaquant.layerwise.config import build_config
 from mlaquant.layerwise.model import StreamedModel
 from mlaquant.layerwise.patches import STATE_TOKENS
 from mlaquant.models import EMBEDDING, HEAD, Role
+from mlaquant.quantization.amount import tokens_per_channel
 from mlaquant.quantization.pipeline import OpenStage, Pipeline, StageWriter
 from mlaquant.quantization.scratch import Route, expect, require_room_to_stream
 from mlaquant.quantization.stages import Stage
@@ -303,7 +304,8 @@ class Calibrated:
             calibration.approach(stage.layer)
         self.source.location.prefetch(stage.layer)
         opened = pipeline.open(stage, folder)
-        damping = OWN_TEXT_DAMPING if self.recipe.self_calibrates else 0
+        per_channel = tokens_per_channel(self.source.architecture, self.sequences.ids.numel())
+        damping = own_text_damping(per_channel) if self.recipe.self_calibrates else 0
         stats = LayerStatistics(schemes, _solved_groups(stage), deliver, damping)
         if calibration is not None:
             calibration.solve(stage.layer, stats)

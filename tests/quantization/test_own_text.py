@@ -126,10 +126,11 @@ def test_only_own_text_damps_the_experts_inputs_further(toy, tmp_path, text, mon
 
     monkeypatch.setattr(hessian, "DAMPING", 0)
     monkeypatch.setattr(calibrated, "solve", watched)
-    for name, source, expected in (("a", "self", calibrated.OWN_TEXT_DAMPING), ("b", text, 0)):
+    for name, source, expected in (("a", "self", 0.3), ("b", text, 0)):
         added.clear()
         quantize(toy(), tmp_path / name, **SELF | {"calibration": source})
         assert (torch.cat(added) == expected).all()
+    assert calibrated.own_text_damping(32) == 0.3 / 4
 
 
 def test_a_file_called_self_is_given_with_its_folder(toy, tmp_path, text, monkeypatch, run):
