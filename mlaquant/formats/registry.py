@@ -6,6 +6,7 @@ from mlaquant.formats.base import Format
 from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.scheme import Scheme
+from mlaquant.utils.errors import InputError
 
 _FILES = ("nvfp4", "int4", "mxfp4", "mxfp8", "fp8")
 """Each holds its format under the same name in capitals."""
@@ -30,6 +31,23 @@ def named_scheme(name: str, group_size: int | None = None, layout: str | None = 
     format = format_options()[name]
     static_inputs = name != format.options[0]
     return Scheme(format, group_size or format.group_sizes[0], layout or format.layouts[0], static_inputs)
+
+
+def labelled_scheme(label: str, layout: str | None = None) -> Scheme:
+    """The scheme that has this `label`. A value of --format stands for its default group size."""
+    if label in REST_FORMATS:
+        return REST_FORMATS[label].scheme(layout or REST_FORMATS[label].layouts[0])
+    known = {name: named_scheme(name, None, layout) for name in format_options()}
+    sized = (named_scheme(name, size, layout) for name, x in known.items() for size in x.format.group_sizes)
+    if not (scheme := (known | {x.label: x for x in sized}).get(label)):
+        endings = ", ".join(f"-g{size}" for size in group_size_options())
+        raise InputError(
+            f"{label!r:.60} names no format. Choose from {', '.join(known | REST_FORMATS)}. "
+            f"An integer format may end in its group size: {endings}."
+        )
+    if scheme.layout not in scheme.format.layouts:
+        raise InputError(f"The {layout} layout does not hold {label}. Use --layout {scheme.format.layouts[0]}.")
+    return scheme
 
 
 def weight_only_schemes() -> list[Scheme]:

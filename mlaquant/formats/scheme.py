@@ -26,7 +26,13 @@ class Scheme:
     @property
     def name(self) -> str:
         """The value of --format."""
-        return self.format.options[self.static_inputs]
+        options = self.format.options
+        return options[self.static_inputs] if len(options) > 1 else next(iter(options), self.format.name)
+
+    @property
+    def label(self) -> str:
+        """All but the layout, in one word, such as `int4-g32`. `registry.labelled_scheme` reads it."""
+        return f"{self.name}-g{self.group_size}" if len(self.format.group_sizes) > 1 else self.name
 
     @property
     def is_quantized(self) -> bool:
