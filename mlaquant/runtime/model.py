@@ -1,6 +1,6 @@
 """The native model, and its MTP layer as a model of its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -28,17 +28,28 @@ class _MtpInput(NamedTuple):
     eh_proj: Matrix
 
 
+class Tap(NamedTuple):
+    """What a draft reads of the hidden states between the layers."""
+
+    layers: Sequence[int]
+    """It gets each one's input, in float32. The number of layers stands for the last one's output."""
+    combine: Callable[[list[Tensor], ReferenceKernels], Tensor]
+    """Makes [tokens, width] of them, within the model's step."""
+
+
 class Model:
     def __init__(self, weights: Weights, gpu_experts: int | None = None, progress: Progress | None = None) -> None:
         self._weights, self.gpu_experts = weights, gpu_experts
         self.device, self.dtype = weights.device, weights.dtype
         self.config = config = ModelConfig.of(weights.checkpoint)
-        self._embedding = weights.values(f"{EMBEDDING}.weight", config.vocab_size, config.hidden_size)
-        self._head = Matrix("plain", self._embedding[None])
+        self.embedding = weights.values(f"{EMBEDDING}.weight", config.vocab_size, config.hidden_size)
+        self.head = Matrix("plain", self.embedding[None])
         if not config.tie_word_embeddings:
-            self._head = weights.linear("", {HEAD: config.vocab_size}, config.hidden_size)
+            self.head = weights.linear("", {HEAD: config.vocab_size}, config.hidden_size)
         self._norm = self._read_norm("model.norm")
         self._mtp: _MtpInput | None = None
+        self.tap: Tap | None = None
+        """To be set before the first step, since graphs capture it."""
         self._layers = self._read_layers(range(weights.checkpoint.architecture.layers), progress)
 
     def mtp_model(self) -> "Model":
@@ -59,24 +70,32 @@ class Model:
         return [attention.allocate_caches(slots) for attention, _ in self._layers]
 
     def forward(self, ctx: ForwardContext, caches: Sequence[list[KVCache]], states: Tensor | None) -> Piecewise[Tensor]:
-        """Return the final hidden states, after the last norm. Those of padding are zeros."""
+        """Return the final hidden states, after the last norm, and behind them the `tap`'s. Padding has zeros."""
         kernels, config, padding = ctx.kernels, self.config, ctx.positions[:, None] < 0
-        hidden = self._embedding.index_select(0, ctx.ids).float()
+        hidden = self.embedding.index_select(0, ctx.ids).float()
         if self._mtp and states is not None:
             halves = kernels.normalize(hidden, self._mtp.enorm), kernels.normalize(states, self._mtp.hnorm)
             hidden = kernels.linear(torch.cat(halves, 1), self._mtp.eh_proj, fp32=True)
         hidden.mul_(config.embedding_multiplier).masked_fill_(padding, 0)
         sliding_ctx = ctx.with_sliding_window(config.sliding_window.size) if config.sliding_window else ctx
-        for (attention, mlp), layer_caches in zip(self._layers, caches, strict=True):
+        tapped_layers, tapped = self.tap.layers if self.tap else (), list[Tensor]()
+        for index, ((attention, mlp), layer_caches) in enumerate(zip(self._layers, caches, strict=True)):
+            if index in tapped_layers:
+                tapped.append(hidden.clone())
             metadata = yield from attention(hidden, sliding_ctx if attention.is_sliding else ctx, layer_caches)
             if config.indexer:
                 ctx = ctx._replace(topk_metadata=metadata)
             yield from mlp(hidden, ctx)
-        return kernels.normalize(hidden, self._norm).masked_fill_(padding, 0)
+        if len(self._layers) in tapped_layers:
+            tapped.append(hidden)
+        final = kernels.normalize(hidden, self._norm)
+        if self.tap:
+            final = torch.cat([final, self.tap.combine(tapped, kernels).to(final.dtype)], 1)
+        return final.masked_fill_(padding, 0)
 
     def logits(self, states: Tensor, kernels: ReferenceKernels) -> Tensor:
         """Compute float32 logits from final hidden states."""
-        logits = kernels.linear(states, self._head, fp32=True)
+        logits = kernels.linear(states[:, : self.config.hidden_size].contiguous(), self.head, fp32=True)
         return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)
 
     def _read_norm(self, module: str) -> Norm:
