@@ -40,6 +40,21 @@ class RoutedTokens(NamedTuple):
     """float32 [tokens, top k], times the layer's residual multiplier."""
 
 
+class ExpertTokens(NamedTuple):
+    """Some of the tokens that one expert has run on. The last may repeat, at a routing weight of zero."""
+
+    expert: int
+    rows: Tensor
+    """Within the span, which is of all ranks' tokens."""
+    span: Span
+    inputs: Tensor
+    inner: Tensor
+    """The inputs of `down`."""
+    routing: Tensor
+    down: Tensor
+    grads: ExpertGradients | None
+
+
 class RoutedExperts:
     """Runs this rank's experts on all ranks' tokens. It sends nothing, so the ranks' chunks may differ in size."""
 
@@ -73,14 +88,15 @@ class RoutedExperts:
         """
         grad_weights = torch.zeros_like(self._routed.weights)
         if self._solving and isinstance(sums, FileBuffer):  # the solver's small chunks would each rewrite the file
-            self._run_in_chunks(_PassState(grad, sums, grad_weights, None))
+            self._run_in_chunks(PassState(grad, sums, grad_weights, None), self._local_experts)
             sums = None
-        self._run_in_chunks(_PassState(grad, sums, grad_weights, self._layer_hessians(grad) if self._solving else None))
+        pooled = self._layer_hessians(grad) if self._solving else None
+        self._run_in_chunks(PassState(grad, sums, grad_weights, pooled), self._local_experts)
         return grad_weights
 
-    def _run_in_chunks(self, state: "_PassState") -> None:
+    def _run_in_chunks(self, state: "PassState", remaining: range) -> None:
         """Go through the experts in chunks. One that does not fit is done again in smaller ones."""
-        budget, remaining = self._budget, self._local_experts
+        budget = self._budget
         on_gpu = all(
             x is None or (isinstance(x, Tensor) and x.is_cuda) for x in (self._routed.inputs, state.grad, state.sums)
         )
@@ -114,7 +130,7 @@ class RoutedExperts:
 
     def _run_chunk(
         self,
-        state: "_PassState",
+        state: "PassState",
         chunk: range,
         following: range,
         token_chunks: Sequence[tuple[Span, Sequence[Tensor]]],
@@ -189,13 +205,17 @@ class RoutedExperts:
             grads = ExpertGradients(outputs.mul_(routing), grad_gate_up, act_grad)
             if tokens.sums is not None:
                 added = grad_gate_up @ gate_up
-        if hessians:
-            hessians.add(index, inputs, inner, routing, grads)
+        self._gather(hessians, index, ExpertTokens(expert, rows, tokens.span, inputs, inner, routing, down, grads))
         if self._stats:
             real = rows < self._tokens.real - tokens.span.rows.start
             self._stats.update_amax(f"{self._experts.name}.down_proj", vector_norm(inner, torch.inf, 1) * real)
         if tokens.sums is not None and added is not None:  # last, so that a failed allocation leaves the sums alone
             tokens.sums.index_add_(0, rows, added.to(tokens.sums.dtype))
+
+    def _gather(self, hessians: ExpertStatistics | None, index: int, seen: ExpertTokens) -> None:
+        """After running out of memory, a chunk's tokens come here again."""
+        if hessians:
+            hessians.add(index, seen.inputs, seen.inner, seen.routing, seen.grads)
 
     def _by_autograd(
         self, expert: int, inputs: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor, grad: Tensor | None
@@ -235,7 +255,7 @@ class RoutedExperts:
 
 
 @dataclass
-class _PassState:
+class PassState:
     grad: ActivationBuffer | None
     sums: ActivationBuffer | None
     grad_weights: Tensor

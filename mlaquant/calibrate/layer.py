@@ -19,6 +19,7 @@ from mlaquant.calibrate.expert_parallel import ExpertParallelGroup
 from mlaquant.calibrate.experts import RoutedExperts, RoutedTokens
 from mlaquant.calibrate.statistics import LayerStatistics
 from mlaquant.calibrate.tokens import Span
+from mlaquant.formats.packing import Quantized
 from mlaquant.layerwise.attention import watching_cache
 from mlaquant.layerwise.experts import ExpertsFunction
 from mlaquant.layerwise.model import HeldLayer
@@ -104,11 +105,17 @@ class LayerPass:
             grad_by_module = dict(zip(members, found, strict=True))
             for name, group in self._groups.items():
                 grads = torch.cat([grad_by_module[module].flatten(0, -2) for module in group], 1)
-                hessians[name].add(self._captured[name][0].flatten(0, -2), grads)
+                self._gather(name, hessians[name], span, self._captured[name][0].flatten(0, -2), grads)
             # Only now, since in BF16 the gradient of an MLP's down_proj is these very rows.
             grad[span.rows] = self._require_finite(grad_hidden.flatten(0, 1))
             self._captured.clear()
         self._solve(hessians)
+
+    def _gather(self, name: str, hessians: LinearStatistics, span: Span, inputs: Tensor, grads: Tensor) -> None:
+        hessians.add(inputs, grads)
+
+    def _routed_experts(self, routed: RoutedTokens, stats: LayerStatistics | None) -> RoutedExperts:
+        return RoutedExperts(self._layer, routed, self._ep, self._budget, stats)
 
     def _sequences(self, hidden: ActivationBuffer, span: Span) -> Tensor:
         rows = hidden[span.rows]
@@ -188,8 +195,7 @@ class LayerPass:
         if grad is not None:
             self._ep.all_gather_rows(grad)
         self._ep.zero_other_ranks(sums)
-        experts = RoutedExperts(self._layer, RoutedTokens(inputs, routes, weights), self._ep, self._budget, stats)
-        grad_weights = experts.run(sums, grad)
+        grad_weights = self._routed_experts(RoutedTokens(inputs, routes, weights), stats).run(sums, grad)
         self._ep.reduce_scatter(sums)
         return grad_weights
 
@@ -229,8 +235,11 @@ class LayerPass:
             if len(hessians) % ranks.size != ranks.rank:
                 continue
             weight = self._layer.stack([list(self._groups[name])])
-            scheme = self._stats.schemes[name]
-            self._stats.deliver([name], accumulator.solve(weight, scheme, self._stats.fallbacks))
+            self._deliver(name, weight, accumulator.solve(weight, self._stats.schemes[name], self._stats.fallbacks))
+
+    def _deliver(self, name: str, weight: Tensor, solved: Quantized) -> None:
+        assert self._stats
+        self._stats.deliver([name], solved)
 
     def _require_finite(self, values: Tensor) -> Tensor:
         if not values.sum(dtype=torch.float32).isfinite():

@@ -16,7 +16,7 @@ from mlaquant.calibrate.budget import Budget
 from mlaquant.calibrate.expert_parallel import ExpertParallelGroup
 from mlaquant.calibrate.layer import LayerPass
 from mlaquant.calibrate.statistics import LayerStatistics
-from mlaquant.layerwise.model import StreamedModel
+from mlaquant.layerwise.model import HeldLayer, StreamedModel
 from mlaquant.models import HEAD
 from mlaquant.utils.errors import explained
 
@@ -122,7 +122,7 @@ class Calibration:
     def _forward(self, index: int, stats: LayerStatistics | None) -> None:
         self._prefetch(index)
         with explained(f"calibrating layer {index}"), self._model.hold(index) as layer:
-            LayerPass(layer, self._ep, self._work, self._budget, stats).forward(self._hidden)
+            self._layer_pass(layer, stats).forward(self._hidden)
             self._hidden_at = index + 1
             if self._guided and index + 1 < self._layers:
                 self._work.save(f"input-{index + 1}", self._hidden)
@@ -135,8 +135,7 @@ class Calibration:
         self._prefetch(index)
         with explained(f"calibrating layer {index}"), self._model.hold(index) as layer:
             self._work.prefetch(f"input-{index - 1}")
-            layer_pass = LayerPass(layer, self._ep, self._work, self._budget, stats)
-            layer_pass.backward(hidden, self._grad, self._generator(index))
+            self._layer_pass(layer, stats).backward(hidden, self._grad, self._generator(index))
             self._grad_at = index
             if index:
                 self._save_if_due("gradient", index, self._grad, 2)
@@ -190,7 +189,10 @@ class Calibration:
                 for span in self._tokens.spans(self._budget.batch_tokens):
                     hidden[span.rows] = combine(embed(next_ids[None, span.rows])[0], hidden[span.rows])
             with self._model.hold(index) as layer:
-                LayerPass(layer, self._ep, self._work, self._budget, stats).forward(hidden)
+                self._layer_pass(layer, stats).forward(hidden)
+
+    def _layer_pass(self, layer: HeldLayer, stats: LayerStatistics | None) -> LayerPass:
+        return LayerPass(layer, self._ep, self._work, self._budget, stats)
 
     def _generator(self, layer: int) -> torch.Generator:
         return torch.Generator(self._model.device).manual_seed(self._seed * 1009 + layer)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -20,7 +20,7 @@ from mlaquant.calibrate.passes import Calibration
 from mlaquant.calibrate.statistics import LayerStatistics
 from mlaquant.calibrate.tokens import Tokens
 from mlaquant.checkpoint.files import digest_of, require_room
-from mlaquant.checkpoint.manifest import DataRecord, DataSource, FinishedStage, Manifest
+from mlaquant.checkpoint.manifest import DataRecord, DataSource, FinishedStage, Manifest, SourceIdentity
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.streaming import StreamedLocation
 from mlaquant.config.data import SELF
@@ -43,10 +43,11 @@ from mlaquant.utils.distributed import ALONE, Ranks, local_ranks
 from mlaquant.utils.errors import InputError, explained
 from mlaquant.utils.progress import Progress
 
+C = TypeVar("C", bound=Calibration)
 _FEWEST_TOKENS = 256
 _OVERLAPPING = ("cuda",)
 """The devices that compute a layer while the last is flushed and hashed. On a CPU that time does not count."""
-_BACKWARD_COST = 3.5
+BACKWARD_COST = 3.5
 """A layer's backward pass and solving, in forward passes. It weighs the first estimates of the time left."""
 _OUTER_COST = 0.25
 """The same for a stage outside the decoder's layers."""
@@ -101,6 +102,8 @@ class Calibrated:
     ranks: Ranks = ALONE
     trust_remote_code: bool = False
     progress: Progress = field(default_factory=Progress)
+    author: Checkpoint | None = None
+    """The model that writes the text, if that is not `source`."""
 
     def __post_init__(self) -> None:
         if len(self.sequences.ids) < self.ranks.size:
@@ -138,6 +141,11 @@ class Calibrated:
     def _length(self) -> int:
         return self.sequences.ids.shape[1]
 
+    @property
+    def _expert_damping(self) -> float:
+        per_channel = tokens_per_channel(self.source.architecture, self.sequences.ids.numel())
+        return own_text_damping(per_channel) if self.recipe.self_calibrates else 0
+
     @cached_property
     def _tokens(self) -> Tokens:
         vocabulary = self.source.weights[f"{EMBEDDING}.weight"].shape[0]
@@ -148,25 +156,26 @@ class Calibrated:
 
     def prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> AbstractContextManager[StageWriter]:
         """Refuse what will not fit, before any work. The work folder stays only if the job can go on from it."""
-        whole = self
-        if self._unwritten.any():
-            with explained(f"making {self.work}; --work-dir chooses another place"):
-                self.work.mkdir(parents=True, exist_ok=True)
-            with self._tidy_on_failure():
-                whole = self._with_own_text(manifest, folder, output_bytes)
-        return whole._prepared(manifest, folder, output_bytes)
+        assert manifest.calibration
+        return self._with_text(manifest.calibration, folder, output_bytes)._prepared(manifest, folder, output_bytes)
 
-    def _with_own_text(self, manifest: Manifest, folder: Path, output_bytes: int) -> "Calibrated":
-        """This job with the text that is stored, or else written now. The manifest then records that text."""
+    def _with_text(self, record: dict[str, Any], folder: Path, output_bytes: int) -> Self:
+        """This job with the model's own text that is stored, or else written now. `record` is then of that text."""
+        if not self._unwritten.any():
+            return self
+        with explained(f"making {self.work}; --work-dir chooses another place"):
+            self.work.mkdir(parents=True, exist_ok=True)
+        with self._tidy_on_failure():
+            return self._with_own_text(record, folder, output_bytes)
+
+    def _with_own_text(self, record: dict[str, Any], folder: Path, output_bytes: int) -> Self:
         from mlaquant.quantization.own_text import OwnText  # it brings in the runtime
 
-        record = manifest.calibration
-        assert record
-        ids, rows = self.sequences.ids.clone(), self._unwritten.any(1)
-        source, forced = manifest.source, self.recipe.self_text
+        ids, rows, author = self.sequences.ids.clone(), self._unwritten.any(1), self.author or self.source
+        source, forced = SourceIdentity.of(author), self.recipe.self_text
         job = digest_of([source.fingerprint, source.modified, source.side_files, record["request"]])
         settings = int(rows.sum()), self._length, self.recipe.seed or 0, self.trust_remote_code
-        own = OwnText(self.source, *settings, self.memory, self.work, job, self.ranks, self.progress)
+        own = OwnText(author, *settings, self.memory, self.work, job, self.ranks, self.progress)
         if not (text := own.stored()) or forced not in (None, text.way):
             saved = sum(path.stat().st_size for path in self.work.rglob("*") if path.is_file())
             self._require_disk(self._budget(), saved // min(self.ranks.size, local_ranks()), folder, output_bytes)
@@ -180,13 +189,20 @@ class Calibrated:
 
     @contextmanager
     def _prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> Iterator[StageWriter]:
+        job = [vars(manifest.source), manifest.recipe, manifest.mlaquant]
+        with self._opened(Calibration, job, folder, output_bytes) as calibration:
+            yield partial(self._write, calibration)
+
+    @contextmanager
+    def _opened(self, kind: type[C], identity: object, folder: Path, output_bytes: int) -> Iterator[C]:
+        """The passes over the tokens. They go on from the activations that a run of the same `identity` saved."""
         architecture, device = self.source.architecture, self.memory.device
         calibrated = {stage.layer for stage in self.stages if _needs_calibration(stage)}
         drafts = sum(layer is not None and layer >= architecture.layers for layer in calibrated)
         model = StreamedModel(self.source, device, calibrating=True, mtp_layers=drafts, length=self._length)
         ep = ExpertParallelGroup(self.ranks, self._tokens, architecture.hidden)
         budget = self._budget()
-        job = digest_of([vars(manifest.source), manifest.recipe, self.sequences.digest, device.type, manifest.mlaquant])
+        job = digest_of([identity, self.sequences.digest, device.type])
         if self.ranks.size > 1:
             job += f"-{self.ranks.size}/{self.ranks.rank}"
         shape = (len(ep.tokens), model.row_layout.width)
@@ -196,11 +212,11 @@ class Calibrated:
         with self._tidy_on_failure(lambda: bool(work.open())):
             self._require_disk(budget, saved, folder, output_bytes)
             with self.memory.enforced(), closing(work):
-                yield partial(self._write, Calibration(model, ep, work, budget, self._guided, self.recipe.seed or 0))
+                yield kind(model, ep, work, budget, self._guided, self.recipe.seed or 0)
 
     @contextmanager
     def _tidy_on_failure(self, has_saved: Callable[[], bool] | None = None) -> Iterator[None]:
-        """Remove the work folder, unless it holds activations or text that the same command would go on from."""
+        """Remove the work folder, unless it holds what the same command would go on from."""
         try:
             yield
         except InputError:
@@ -209,7 +225,7 @@ class Calibrated:
         except BaseException:
             with suppress(OSError):
                 saved = has_saved() if has_saved else any(path.is_file() for path in self.work.rglob("*"))
-                if not saved and not any(self.work.glob("text-*")):
+                if not saved and not any(path.is_file() for path in self.work.glob("*")):
                     self.clean_up()
             raise
 
@@ -223,7 +239,7 @@ class Calibrated:
     def _sizes(self) -> Sizes:
         role, solved = self.source.architecture.role, []
         for stage in self.stages:
-            groups = [group for group in _solved_groups(stage).values() if role(next(iter(group))) is not Role.EXPERT]
+            groups = [group for group in solved_groups(stage).values() if role(next(iter(group))) is not Role.EXPERT]
             shapes = [[matrix.shape for matrix in group.values()] for group in groups if HEAD not in group]
             solved.append([(sum(rows for rows, _ in of_group), of_group[0][1]) for of_group in shapes])
         return Sizes.of(self.source, solved, self._length)
@@ -254,7 +270,7 @@ class Calibrated:
         # Without `guided`, a layer's forward pass is the one that solves it.
         forward_cost = 1 if self._guided or not inner else 0
         calibration.on_forward = lambda layer: progress.advance(forward_cost, f"layer {layer} forward pass")
-        total = forward_cost * len(forward) + _BACKWARD_COST * len(inner) + _OUTER_COST * len(outer)
+        total = forward_cost * len(forward) + BACKWARD_COST * len(inner) + _OUTER_COST * len(outer)
         progress.start(f"Calibrating and writing {folder}", total)
 
         def finish(
@@ -264,7 +280,7 @@ class Calibrated:
                 finished = wait()
             fallbacks = Counter(finished.fallbacks) + stats.fallbacks
             yield stage, replace(finished, fallbacks=dict(fallbacks), expert_tokens=stats.expert_tokens)
-            progress.advance(_BACKWARD_COST if stage.layer in inner else _OUTER_COST, stage.name)
+            progress.advance(BACKWARD_COST if stage.layer in inner else _OUTER_COST, stage.name)
 
         overlaps = self.memory.device.type in _OVERLAPPING and not isinstance(self.source.location, StreamedLocation)
         sealing: list[tuple[Stage, Callable[[], FinishedStage], LayerStatistics]] = []
@@ -304,9 +320,7 @@ class Calibrated:
             calibration.approach(stage.layer)
         self.source.location.prefetch(stage.layer)
         opened = pipeline.open(stage, folder)
-        per_channel = tokens_per_channel(self.source.architecture, self.sequences.ids.numel())
-        damping = own_text_damping(per_channel) if self.recipe.self_calibrates else 0
-        stats = LayerStatistics(schemes, _solved_groups(stage), deliver, damping)
+        stats = LayerStatistics(schemes, solved_groups(stage), deliver, self._expert_damping)
         if calibration is not None:
             calibration.solve(stage.layer, stats)
         stats.all_reduce(self.ranks)
@@ -326,7 +340,7 @@ def _route(order: Sequence[Stage], outer: Sequence[Stage], forward: range, backw
     return route
 
 
-def _solved_groups(stage: Stage) -> dict[str, Any]:
+def solved_groups(stage: Stage) -> dict[str, Any]:
     steps = (step for step in stage.steps if isinstance(step, Quantize) and step.needs_calibration)
     return {next(iter(group)): group for step in steps for group in step.groups}
 
