@@ -12,6 +12,7 @@ from mlaquant.checkpoint.files import (
     MODELOPT_CONFIG,
     checksum,
     digest_of,
+    json_bytes,
     leaves_folder,
     read_json,
     write_json,
@@ -163,6 +164,9 @@ class Manifest:
         """Why a job would write other shards than the one recorded here, as far as that shows without reading any."""
         if self.command != fresh.command:
             return f"'mlaquant {self.command}' wrote it"
+        mixes = [x.recipe.get("layer_format") for x in (self, fresh)]
+        if json_bytes(mixes[0]) != json_bytes(mixes[1]):  # the order counts, and there may be hundreds of entries
+            return "its recipe has another layer_format"
         for key in fresh.recipe | self.recipe:
             if self.recipe.get(key) != (value := fresh.recipe.get(key)):
                 return f"its recipe has {key} {self.recipe.get(key)!r}, not {value!r}"
@@ -197,6 +201,9 @@ class Manifest:
             declared = QuantizationConfig.options()
             if any(self.recipe.get(key) not in declared[key].option.choices for key in ("format", "layout")):
                 return "its recipe has an unknown 'format' or 'layout'"
+            mix = self.recipe.get("layer_format", {})
+            if not isinstance(mix, dict) or not all(isinstance(label, str) for label in mix.values()):
+                return "its recipe's 'layer_format' is no mapping of globs to labels"
         for key, wanted in types.items():
             if self.calibration and type(self.calibration.get(key)) is not wanted:
                 return f"'calibration.{key}' is missing or has the wrong type"

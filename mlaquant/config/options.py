@@ -69,6 +69,8 @@ class Option:
     """What the flag stands for without a value. The key and the keyword then take True."""
     parse: Callable[[str, Any], Any] | None = None
     """Checks a value in place of the type and the limits. It gets the option's name too."""
+    pairs: bool = False
+    """Whether it holds a mapping, for which its flag is repeated with KEY=VALUE."""
 
 
 def option(section: Section | None, help: str = "", *, default: Any = None, **settings: Any) -> Any:
@@ -85,7 +87,7 @@ def reuse(config: type["Config"], name: str, *, default: Any = None, **changes: 
 
 
 def _field(declared: Option, default: Any) -> Any:
-    is_hashed = declared.section is not None  # those without a flag hold mappings
+    is_hashed = declared.section is not None and not declared.pairs  # those without a flag hold mappings too
     return field(default=default, hash=is_hashed, metadata={"option": declared})
 
 
@@ -96,6 +98,8 @@ def flag_of(name: str) -> str:
 def flags_of(settings: Mapping[str, Any]) -> Iterator[str]:
     """The words of a command line. Empty values are left out."""
     for key, value in settings.items():
+        if isinstance(value, Mapping):
+            value = [f"{name}={entry}" for name, entry in value.items()]
         for item in filter(None, value if isinstance(value, list | tuple) else [value]):
             yield from [flag_of(key)] if item is True else [flag_of(key), str(item)]
 
@@ -113,7 +117,7 @@ class Declaration:
         self.option: Option = entry.metadata["option"]
         members = get_args(entry.type) if isinstance(entry.type, UnionType) else (entry.type,)
         lists = [member for member in members if get_origin(member) is Sequence]
-        self.is_list = bool(lists)
+        self.is_list = bool(lists) or self.option.pairs
         self.item_type: Any = get_args(lists[0])[0] if lists else members[0]
 
     @property

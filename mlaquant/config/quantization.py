@@ -7,9 +7,12 @@ from typing import Any, Self
 from mlaquant.config.budget import BudgetConfig
 from mlaquant.config.data import SAMPLED, SELF, STREAMED, Data, parse_distinct_data
 from mlaquant.config.evaluation import DATA_HELP, SEQ_LEN, EvalConfig
+from mlaquant.config.layer_format import parse_layer_format
 from mlaquant.config.options import Default, Section, option, reuse
 from mlaquant.formats.base import Format
-from mlaquant.formats.registry import REST_FORMATS, format_options, group_size_options, named_scheme
+from mlaquant.formats.bf16 import BF16
+from mlaquant.formats.fp8 import FP8
+from mlaquant.formats.registry import REST_FORMATS, format_options, group_size_options, labelled_scheme, named_scheme
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 from mlaquant.models import Family
 from mlaquant.models.described import clean_description
@@ -41,7 +44,7 @@ class QuantizationConfig(BudgetConfig):
     )
     layout: str | None = option(
         Section.OUTPUT,
-        "The files' convention. [default: modelopt; compressed-tensors for INT4, --rest fp8 or --engine sglang]",
+        "The files' convention. [default: modelopt; compressed-tensors for integers, FP8, mixes or --engine sglang]",
         choices=(MODELOPT, COMPRESSED_TENSORS),
     )
     scope: str = option(
@@ -52,6 +55,13 @@ class QuantizationConfig(BudgetConfig):
     )
     include: Sequence[str] = option(Section.OUTPUT, "Also quantize these modules.", default=(), metavar="GLOB")
     exclude: Sequence[str] = option(Section.OUTPUT, "Leave these modules alone.", default=(), metavar="GLOB")
+    layer_format: Mapping[str, str] | None = option(
+        Section.OUTPUT,
+        "Give these modules another format, such as int4-g128, fp8 or bf16. The last match wins.",
+        metavar="GLOB=LABEL",
+        parse=parse_layer_format,
+        pairs=True,
+    )
     rest: str | None = option(
         Section.OUTPUT,
         "The type of attention, shared and dense linears outside the scope. [default: unchanged, or bf16 if quantized]",
@@ -115,6 +125,8 @@ class QuantizationConfig(BudgetConfig):
                 f"--group-size {self.group_size} is for {titles}; {own.title} has groups of "
                 f"{' or '.join(map(str, own.group_sizes))}. Drop it, or use {flag}."
             )
+        for label in self._labels:
+            labelled_scheme(label, self.layout)
 
     @property
     def format_given(self) -> bool:
@@ -126,7 +138,8 @@ class QuantizationConfig(BudgetConfig):
 
     def measures_ranges(self, family: Family) -> bool:
         """Whether the output has scales that come from the data, whatever becomes of the weights."""
-        return any(x.static_inputs for x in (self.scheme, self.rest_scheme) if x) or self.scales_cache(family)
+        schemes = self.scheme, self.rest_scheme, *self.layer_schemes.values()
+        return any(x.static_inputs for x in schemes if x) or self.scales_cache(family)
 
     @property
     def scheme(self) -> Scheme:
@@ -145,10 +158,20 @@ class QuantizationConfig(BudgetConfig):
 
     @property
     def _fits_modelopt(self) -> bool:
-        """A quantized --rest would need calibration there."""
-        return MODELOPT in format_options()[self.format].layouts and not (
-            self.rest and REST_FORMATS[self.rest].bits < 16
-        )
+        """FP8 would need calibration there, and of several formats the engines agree only on compressed-tensors."""
+        own = named_scheme(self.format)
+        others = {*self._labels, self.rest} - {None, own.label, BF16.name}
+        return MODELOPT in own.format.layouts and own.format is not FP8 and not others
+
+    @property
+    def _labels(self) -> list[str]:
+        return list(dict.fromkeys((self.layer_format or {}).values()))
+
+    @property
+    def layer_schemes(self) -> dict[str, Scheme]:
+        """By the labels of --layer-format."""
+        layout = self.scheme.layout
+        return {label: labelled_scheme(label, layout) for label in self._labels}
 
     @property
     def rest_scheme(self) -> Scheme | None:
@@ -165,7 +188,8 @@ class QuantizationConfig(BudgetConfig):
     def resolved(self) -> dict[str, Any]:
         """The settings that decide the output's bytes, with defaults filled in. The data is recorded apart."""
         chosen = {"scope": str(self.scope), "include": sorted(self.include), "exclude": sorted(self.exclude)}
-        optional = {key: getattr(self, key) for key in ("rest", "kv_cache", "ngram_dtype", "quantize_mtp", "family")}
+        keys = "layer_format", "rest", "kv_cache", "ngram_dtype", "quantize_mtp", "family"
+        optional = {key: getattr(self, key) for key in keys}
         optional["seed"] = self.chosen_method in SOLVERS and self.seed
         return self.scheme.settings | chosen | {"method": self.chosen_method} | {k: x for k, x in optional.items() if x}
 

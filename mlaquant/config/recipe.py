@@ -170,6 +170,8 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
             (bool(family and self.scales_cache(family)), "--kv-cache", "drop it"),
             (bool(rest and rest.static_inputs), f"--rest {self.rest} in the {scheme.layout} layout", "drop --layout"),
         ]
+        static = (label for label, x in self.layer_schemes.items() if x.static_inputs)
+        needs += [(True, f"--layer-format with {x} in the {scheme.layout} layout", "use another label") for x in static]
         return {flag: way_out for is_given, flag, way_out in needs if is_given}
 
     def require_data(self, family: Family | None) -> None:

@@ -1,7 +1,7 @@
 """What an engine is asked to load."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlaquant.engines.support import Support, support_for
 from mlaquant.formats.scheme import Scheme
@@ -17,6 +17,8 @@ class Deployment:
     """Where nothing is in 4 bits, only its layout counts."""
     quantized: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Module name to (outputs, inputs). Expert 0 may stand for its layer."""
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)
+    """Of each of those, unless it is `scheme`."""
     in_fp8: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     other_formats: bool = False
     """Whether some matrices are packed in a way that neither of those two holds, such as MXFP4."""
@@ -34,6 +36,14 @@ class Deployment:
     eplb: bool = False
     redundant: int = 0
     """The slots that a split has for replicas."""
+
+    @property
+    def parts(self) -> list["Deployment"]:
+        """One for each scheme."""
+        found: dict[Scheme, dict[str, tuple[int, ...]]] = {}
+        for module, shape in self.quantized.items():
+            found.setdefault(self.schemes.get(module, self.scheme), {})[module] = shape
+        return [replace(self, scheme=x, quantized=shapes, schemes={}) for x, shapes in found.items()] or [self]
 
     @property
     def support(self) -> Support:

@@ -94,7 +94,7 @@ def obstacles(found: Mapping[str, Verdict], engines: Sequence[str]) -> list[str]
 
 
 def deployment_verdicts(deployment: Deployment) -> dict[str, Verdict]:
-    return verdicts(deployment_faults(deployment))
+    return verdicts(fault for part in deployment.parts for fault in deployment_faults(part))
 
 
 def _is_open(found: Mapping[str, Verdict], engines: Sequence[str]) -> bool:
@@ -110,7 +110,7 @@ def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
     own = deployment.scheme
     schemes = [replace(x, static_inputs=own.static_inputs and x.format is own.format) for x in weight_only_schemes()]
     others = {
-        scheme.flags: deployment_verdicts(replace(deployment, scheme=scheme))
+        scheme.flags: deployment_verdicts(replace(deployment, scheme=scheme, schemes={}))
         for scheme in schemes
         if all(shape[1] % scheme.group_size == 0 for shape in deployment.quantized.values())
     }

@@ -179,7 +179,7 @@ def _parts(work: Work, output: dict[str, int]) -> tuple[list[Part], list[Part]]:
     sample, recipe = work.sample, work.plan.recipe
     architecture, weights = work.plan.deployment.architecture, sample.source.weights
     roles = {module: architecture.role(module) for module in map(module_of, weights)}
-    reasons, _ = select(architecture, roles, recipe)
+    reasons = select(architecture, roles, recipe).reasons
     becomes = {module: scheme.format.title for module, scheme in work.plan.schemes.items()}
 
     kinds = defaultdict(list)

@@ -19,6 +19,8 @@ SGLANG_GLOBAL_ENDINGS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_pro
 # SGLang folds shared experts into the routed ones unless, in some numbered layer, only one of the two kinds is ignored.
 # No model has this layer.
 _NO_SHARED_EXPERT = "model.layers.9999.mlp.shared_experts.down_proj"
+# SGLang refuses integer experts under any other top-level `format`, `mixed-precision` included.
+_INTEGERS = "pack-quantized"
 
 Config = dict[str, Any]
 
@@ -138,40 +140,45 @@ def quantized_configs(config: Config, assignment: Assignment) -> tuple[Config, C
 
 
 def _compressed_tensors(a: Assignment) -> Config:
-    (names, trees), (*named, last) = a.ignored(), a.config_groups
+    (names, trees), role = a.ignored(), a.architecture.role
+    roles = {scheme: set(map(role, modules)) for scheme, modules in a.config_groups.items()}
+    shared = [scheme for scheme, held in roles.items() if Role.SHARED in held]
+    # SGLang finds FP8's block size under no other target than `Linear`, and gives that to nameless shared experts.
+    unnamed = [*roles, *shared, *(scheme for scheme in roles if scheme.format is fp8.FP8)][-1]
     groups = {}
-    for number, (scheme, modules) in enumerate(a.config_groups.items()):
-        if scheme in named:
+    for number, scheme in enumerate(sorted(roles, key=lambda x: x == unnamed)):
+        modules = a.config_groups[scheme]
+        if scheme != unnamed:
             targets = _targets(a, modules)
-        else:
-            # SGLang finds FP8's block size under no other target. Engines quantize a head only if a target names it.
+        else:  # engines quantize a head only if a target names it
             targets = ["Linear", *a.spelled([HEAD])] if HEAD in modules else ["Linear"]
         weights, inputs = scheme.format.config_args(scheme)
         group = {"targets": targets, "weights": weights, "input_activations": inputs, "format": scheme.format.packing}
         groups[f"group_{number}"] = group
-    if named and Role.SHARED in map(a.architecture.role, a.config_groups[last]):
+    if shared and len({*shared, *(scheme for scheme, held in roles.items() if Role.EXPERT in held)}) > 1:
         names.append(_NO_SHARED_EXPERT)
+    packings = [group["format"] for group in groups.values()]
     if a.nameless_shared:
         names.append(r"re:(gate_up|gate|up|down)_proj$")
     return {
         "quant_method": COMPRESSED_TENSORS,
         "quantization_status": "compressed",
-        "format": groups["group_0"]["format"],
+        "format": _INTEGERS if _INTEGERS in packings else packings[0],
         "config_groups": groups,
         "ignore": names + [_tree_pattern(tree, a.architecture.family) for tree in trees],
         "kv_cache_scheme": fp8.STATIC_ARGS | {"strategy": "tensor", "symmetric": True} if a.kv_cache else None,
     }
 
 
-def _tree_pattern(tree: str, family: Family) -> str:
+def _tree_pattern(tree: str, family: Family, inside: str = ".*") -> str:
     """vLLM moves Qwen3.5's decoder, and renames the plain entries of a list to match, but no regular expression."""
     if (decoder := family.quirks.vllm_moves) and tree.startswith(decoder):
-        return rf"re:.*model\.{re.escape(tree.removeprefix(decoder))}.*"
-    return f"re:{re.escape(tree)}.*"
+        return rf"re:.*model\.{re.escape(tree.removeprefix(decoder))}{inside}"
+    return f"re:{re.escape(tree)}{inside}"
 
 
 def _targets(a: Assignment, modules: Sequence[str]) -> list[str]:
-    """A scheme's modules by name, and its routed experts by one pattern."""
+    """A scheme's modules by name, and its routed experts by one pattern, or by one for each layer."""
 
     def is_expert(module: str) -> bool:
         linear = a.architecture.linear(module)
@@ -183,12 +190,13 @@ def _targets(a: Assignment, modules: Sequence[str]) -> list[str]:
         return names
     if family.naming.local or family.naming.projections:
         projections = "|".join(dict.fromkeys([*EXPERT_LINEARS, *family.naming.projections.values()]))
-        pattern = rf".*\.\d+\.({projections})$"
+        anywhere, inside = r".*\.", rf"\d+\.({projections})$"
     else:
-        pattern = rf".*\.{re.escape(family.experts)}\.\d+\.(gate|up|down)_proj$"
-    if len(experts) < sum(map(is_expert, a.quantized)):  # other layers' have another scheme
-        pattern = rf"(?=({'|'.join(map(re.escape, a.engine_names(experts)))})\.){pattern}"
-    return [f"re:{pattern}", *names]
+        anywhere, inside = rf".*\.{re.escape(family.experts)}\.", r"\d+\.(gate|up|down)_proj$"
+    if len(experts) == sum(map(is_expert, a.quantized)):
+        return [f"re:{anywhere}{inside}", *names]
+    # vLLM renames a prefix only where a pattern starts with it, so one pattern cannot list the layers.
+    return [*(_tree_pattern(f"{tree}.", family, inside) for tree in a.engine_names(experts)), *names]
 
 
 def _beside_fp8(a: Assignment) -> tuple[Config, Config]:

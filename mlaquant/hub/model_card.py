@@ -178,7 +178,7 @@ def _provenance(manifest: Manifest) -> Iterator[tuple[str, str]]:
     else:
         yield "Source", f"A folder whose config and tensor headers have the hash {code(source.fingerprint)}"
     for key, value in manifest.recipe.items():
-        if value:
+        if value and key != "layer_format":  # the command has it
             yield code(key), ", ".join(map(code, value if isinstance(value, list) else [value]))
     yield "Calibration data", calibration_data(manifest)
     versions = {"mlaquant": manifest.mlaquant} | manifest.libraries

@@ -1,5 +1,6 @@
 """Which scheme each matrix gets. A job's steps and its quantization config both follow from this map."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.bf16 import BF16
+from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.mxfp8 import MXFP8
 from mlaquant.formats.quant_config_writer import Assignment
@@ -14,7 +16,7 @@ from mlaquant.formats.registry import weight_only_schemes
 from mlaquant.formats.scheme import DEEPSEEK_FP8, MODELOPT, Scheme
 from mlaquant.formats.tensors import FLOATS, TensorRef
 from mlaquant.models import Architecture, Role
-from mlaquant.quantization.selection import SPARED, outside_scope, select
+from mlaquant.quantization.selection import ASKED, SPARED, outside_scope, select
 from mlaquant.utils.errors import InputError, first_of
 
 Matrices = Mapping[str, Weight]
@@ -23,23 +25,30 @@ Matrices = Mapping[str, Weight]
 class Assigned(NamedTuple):
     assignment: Assignment
     reasons: dict[str, str]
-    """For each module that --format does not apply to."""
+    """For each module that neither --format nor --layer-format quantizes."""
     warnings: list[str]
 
 
 def assign_schemes(
     architecture: Architecture, matrices: Matrices, roles: Mapping[str, Role], recipe: Recipe
 ) -> Assigned:
-    """--format for the modules that the recipe selects, then --rest for those outside its scope."""
-    reasons, warnings = select(architecture, roles, recipe)
+    """--format or --layer-format for the modules that the recipe selects, then --rest for those outside its scope."""
+    reasons, labels, warnings = select(architecture, roles, recipe)
     # With no shared experts, vLLM needs their empty matrices on the ignore list, and SGLang stops at their tensors.
     reasons |= dict.fromkeys(empty_modules(matrices, roles), "it is empty")
-    chosen = {module: matrix for module, matrix in matrices.items() if module not in reasons}
+    chosen = [module for module in matrices if module not in reasons]
     beside_fp8 = _keeps_fp8_config(architecture, recipe, {roles[module] for module in chosen})
-    scheme = replace(recipe.scheme, layout=MODELOPT) if beside_fp8 else recipe.scheme
-    _require_quantizable(chosen, scheme)
+    scheme, by_label = recipe.scheme, recipe.layer_schemes
+    if beside_fp8:
+        scheme = replace(scheme, layout=MODELOPT)
+        by_label = dict.fromkeys(by_label, scheme)
 
-    schemes = dict.fromkeys(chosen, scheme)
+    schemes = {module: by_label[labels[module]] if module in labels else scheme for module in chosen}
+    alike = defaultdict[tuple[Scheme, bool], dict[str, Weight]](dict)
+    for module in chosen:
+        alike[schemes[module], module in labels][module] = matrices[module]
+    for (own, labelled), members in alike.items():
+        _require_quantizable(members, own, labelled)
     if beside_fp8:
         schemes |= _as_released(architecture, matrices, reasons, recipe)
     elif recipe.rest_scheme:
@@ -52,18 +61,33 @@ def empty_modules(matrices: Matrices, roles: Mapping[str, Role]) -> list[str]:
     return [module for module, matrix in matrices.items() if not matrix.numel and roles[module] is Role.SHARED]
 
 
-def _require_quantizable(matrices: Matrices, scheme: Scheme) -> None:
+def misfit(module: str, matrix: Weight, scheme: Scheme) -> str | None:
+    """Why a matrix cannot be stored in a scheme, as words that follow its name."""
+    (rows, columns), size = matrix.shape, scheme.group_size
+    if not size or (isinstance(matrix, Packed) and matrix.format.passes_through(matrix, scheme)):
+        return None  # engines took the source's blocks as they are
+    if columns % size:
+        return f"has {columns} inputs, which groups of {size} do not divide"
+    # Engines stack the scale grids of a fused group, so only its last matrix may end in a partial block.
+    if scheme.format is FP8 and rows % size and not module.endswith("_with_mqa"):
+        return f"has {rows} outputs, which blocks of {size} do not divide"
+    return None
+
+
+def _require_quantizable(matrices: Matrices, scheme: Scheme, labelled: bool) -> None:
     for module, matrix in matrices.items():
         if isinstance(matrix, TensorRef) and matrix.dtype not in FLOATS:
             raise InputError(f"{module}.weight is {matrix.dtype}, but only BF16, FP16 and FP32 are quantized.")
-    widths = {matrix.shape[1] for matrix in matrices.values()}
-    if uneven := [module for module, matrix in matrices.items() if matrix.shape[1] % scheme.group_size]:
-        fitting = [x.flags for x in weight_only_schemes() if all(width % x.group_size == 0 for width in widths)]
-        raise InputError(
-            f"{first_of(uneven)} has {matrices[uneven[0]].shape[1]} inputs, which groups of {scheme.group_size} "
-            f"do not divide. Leave it unquantized with --exclude '{uneven[0]}'"
-            + (f", or use one of: {'; '.join(fitting)}." if fitting else ".")
-        )
+    if not (uneven := {module: why for module, x in matrices.items() if (why := misfit(module, x, scheme))}):
+        return
+    first, why = next(iter(uneven.items()))
+    if labelled:
+        raise InputError(f"{first_of(uneven)} {why}. Give it another --layer-format than {scheme.label}.")
+    fitting = [x.flags for x in weight_only_schemes() if not any(misfit(*item, x) for item in matrices.items())]
+    raise InputError(
+        f"{first_of(uneven)} {why}. Leave it unquantized with --exclude '{first}'"
+        + (f", or use one of: {'; '.join(fitting)}." if fitting else ".")
+    )
 
 
 def _rest(
@@ -81,17 +105,11 @@ def _rest(
         # Engines took the source's blocks as they are, in kv_b_proj and linear attention too.
         copied = {m for m, x in matrices.items() if isinstance(x, Packed) and x.format.passes_through(x, scheme)}
         rest |= {module: x for module, x in matrices.items() if module in copied and reasons.get(module) in SPARED}
-        # Engines stack the scale grids of a fused group, so only its last matrix may end in a partial block.
-        misfits = {
-            architecture.fused_group(module)
-            for module, matrix in rest.items()
-            if module not in copied
-            and (matrix.shape[1] % block or (matrix.shape[0] % block and not module.endswith("_with_mqa")))
-        }
+        misfits = {architecture.fused_group(module) for module, x in rest.items() if misfit(module, x, scheme)}
         for module in [module for module in rest if architecture.fused_group(module) in misfits]:
             reasons[module] = f"{scheme.title} blocks of {block} do not divide it"
             del rest[module]
-    if not rest:
+    if not rest and not recipe.layer_format:  # which may have taken them all
         raise InputError(f"--rest {recipe.rest} finds no linear {outside_scope(recipe)} that it fits. Drop it.")
     return list(rest)
 
@@ -99,7 +117,8 @@ def _rest(
 def _keeps_fp8_config(architecture: Architecture, recipe: Recipe, quantized: set[Role]) -> bool:
     """The engines' V4 classes take NVFP4 experts, in the modelopt layout, only under the release's FP8 config."""
     fits = MODELOPT in recipe.scheme.format.layouts and recipe.layout in (None, MODELOPT) and quantized == {Role.EXPERT}
-    return fits and architecture.family.quirks.experts_beside_fp8
+    uniform = all(x == recipe.scheme or not x.is_quantized for x in recipe.layer_schemes.values())
+    return fits and uniform and architecture.family.quirks.experts_beside_fp8
 
 
 def _as_released(
@@ -109,7 +128,7 @@ def _as_released(
     packed = {module: x for module, x in matrices.items() if isinstance(x, Packed) and module in reasons}
     schemes = {}
     if recipe.rest_scheme and recipe.rest_scheme.is_quantized:
-        linears = {m: x for m, x in packed.items() if (x.has_blocks or x.format is MXFP8) and reasons[m] != "--exclude"}
+        linears = {m: x for m, x in packed.items() if (x.has_blocks or x.format is MXFP8) and reasons[m] not in ASKED}
         if not linears:
             title = architecture.family.title
             raise InputError(f"--rest fp8 keeps the FP8 linears of {title}, and this has none. Drop it.")

@@ -13,6 +13,7 @@ from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.quantization import SOLVERS
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Deployment, Verdict, deployment_verdicts, require_target
+from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.quant_config_writer import Assignment, quantized_configs
 from mlaquant.formats.scheme import DEEPSEEK_FP8, Scheme
@@ -24,7 +25,7 @@ from mlaquant.quantization.assignment import Matrices, assign_schemes, empty_mod
 from mlaquant.quantization.batching import steps_for
 from mlaquant.quantization.conversion import Conversion
 from mlaquant.quantization.ngram import table_steps
-from mlaquant.quantization.passthrough import Copy, only_packed
+from mlaquant.quantization.passthrough import Convert, Copy, only_packed
 from mlaquant.quantization.scales import scale_steps
 from mlaquant.quantization.stages import Stage, into_stages
 from mlaquant.quantization.steps import Encode, Quantize, Step, plain_steps
@@ -37,8 +38,8 @@ class Plan:
     conversion: Conversion
     schemes: Mapping[str, Scheme]
     """By module, for each matrix that is not left as it is."""
-    quantized: list[Quantize | Copy]
-    """The steps that write 4-bit matrices."""
+    quantized: list[Quantize | Copy | Encode]
+    """The steps that write the matrices of --format and --layer-format."""
     rest_matrices: int
     """How many --rest turns into FP8 or BF16."""
     kept: dict[str, tuple[Role, str]]
@@ -112,7 +113,7 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     steps: list[Step] = []
     for scheme, modules in assignment.groups.items():
         steps += steps_for(source, architecture, {m: matrices[m] for m in modules}, scheme, recipe.chosen_method)
-    quantized = [x for x in steps if isinstance(x, Quantize | Copy) and _is_selected(x.scheme)]
+    quantized = [x for x in steps if isinstance(x, Quantize | Copy | Encode) and next(iter(x.matrices)) not in reasons]
     rounded = [(matrix, x.scheme) for x in quantized if type(x) is Quantize for matrix in x.matrices.values()]
     if not rounded:
         recipe, idle = sources.without_idle_data(recipe, needs_load or recipe.measures_ranges(architecture.family))
@@ -137,9 +138,9 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     stages = staged([*steps, *tables, *scale_steps(assignment, cached), *plain_steps(source, others)], architecture)
     config, side = quantized_configs(config, assignment)
     configs = {MODELOPT_CONFIG: side, CONFIG: config} if side else {CONFIG: config}
-    conversion = Conversion("quantize", recipe.resolved() | deployment.scheme.settings, source, stages, configs)
+    conversion = Conversion("quantize", recipe.resolved() | {"layout": assignment.layout}, source, stages, configs)
 
-    rest = {module for module, x in schemes.items() if not x.is_four_bit and x.layout != DEEPSEEK_FP8}
+    rest = {module for module, x in schemes.items() if module in reasons and x.layout != DEEPSEEK_FP8}
     reasons = {module: reason for module, reason in reasons.items() if module not in rest}
     copied = [name for name, x in others.items() if isinstance(x, TensorRef)]
     copied += [f"{module}.weight" for module, x in schemes.items() if x.layout == DEEPSEEK_FP8]
@@ -153,15 +154,10 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
         engines=engines,
         warnings=warnings,
         recipe=recipe,
-        carried_matrices=sum(len(step.matrices) for step in quantized) - len(rounded),
+        carried_matrices=sum(len(step.matrices) for step in quantized if isinstance(step, Copy | Convert)),
         decoded_matrices=sum(isinstance(weight, Packed) for weight in unquantized),
         deployment=deployment,
     )
-
-
-def _is_selected(scheme: Scheme) -> bool:
-    """Whether it comes from --format, and not from --rest or the source."""
-    return scheme.is_four_bit and scheme.layout != DEEPSEEK_FP8
 
 
 def _cached_layers(source: Checkpoint, assignment: Assignment, recipe: Recipe) -> list[int]:
@@ -183,24 +179,28 @@ def _cached_layers(source: Checkpoint, assignment: Assignment, recipe: Recipe) -
 
 def _deployment(assignment: Assignment, matrices: Matrices, plain_experts: Iterable[str], recipe: Recipe) -> Deployment:
     """What the engines' rules need to know. Expert 0 stands for its layer."""
-    architecture, four_bit, eight_bit = assignment.architecture, {}, {}
+    architecture = assignment.architecture
+    grouped: dict[str, tuple[int, ...]] = {}
+    in_fp8: dict[str, tuple[int, ...]] = {}
     for module, scheme in assignment.schemes.items():
-        if _is_selected(scheme):
-            if architecture.role(module) is not Role.EXPERT or module.split(".")[-2] == "0":
-                four_bit[module] = matrices[module].shape
-        elif scheme.is_quantized and not (scheme.layout == DEEPSEEK_FP8 and architecture.mtp_prefix(module)):
-            eight_bit[module] = matrices[module].shape
+        if not scheme.is_quantized or (scheme.layout == DEEPSEEK_FP8 and architecture.mtp_prefix(module)):
+            continue
+        if architecture.role(module) is not Role.EXPERT or module.split(".")[-2] == "0":
+            is_fp8 = scheme.format is FP8 or scheme.layout == DEEPSEEK_FP8
+            (in_fp8 if is_fp8 else grouped)[module] = matrices[module].shape
+    routed = [x for x in (*grouped, *in_fp8) if architecture.role(x) is Role.EXPERT]
     plain = tuple(dict.fromkeys(map(architecture.scheme_group, plain_experts)))
     drafts = [module for module in matrices if architecture.mtp_prefix(module)]
     if architecture.family.quirks.experts_beside_fp8:  # its draft is built with packed experts
         drafts = [module for module in drafts if ".experts." in module and module in assignment.schemes]
     return Deployment(
         architecture=architecture,
-        scheme=next(iter(assignment.groups)),
-        quantized=four_bit,
-        in_fp8=eight_bit,
+        scheme=assignment.schemes[next(iter([*(x for x in routed if x in grouped), *grouped, *in_fp8]))],
+        quantized=grouped,
+        schemes={module: assignment.schemes[module] for module in grouped},
+        in_fp8=in_fp8,
         plain_experts=plain,
-        mixed_experts=bool(plain) and Role.EXPERT in map(architecture.role, four_bit),
+        mixed_experts=len({assignment.schemes[x] for x in routed if not architecture.mtp_prefix(x)}) + bool(plain) > 1,
         kv_cache=assignment.kv_cache,
         has_mtp=bool(drafts),
         **recipe.parallelism,
@@ -208,10 +208,11 @@ def _deployment(assignment: Assignment, matrices: Matrices, plain_experts: Itera
 
 
 def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
-    method, format = recipe.chosen_method, deployment.scheme.format
+    method = recipe.chosen_method
     if recipe.calibration and method not in SOLVERS:
         yield f"--method {method} does not use the calibration data for the weights; gptq and guided do"
-    if deployment.having(Role.ATTENTION) and format.attention_collapses and method != "guided":
+    formats = (deployment.schemes[module].format for module in deployment.having(Role.ATTENTION))
+    if (format := next((x for x in formats if x.attention_collapses), None)) and method != "guided":
         yield (
             f"{format.title} attention by {method} can make some texts collapse. 'validate' detects that; "
             "--calibration self with --method guided, or a narrower --scope with --rest fp8, avoids it"

@@ -185,6 +185,10 @@ class Encode:
     needs_calibration: ClassVar[bool] = False
 
     @property
+    def matrices(self) -> Mapping[str, Weight]:
+        return self.group
+
+    @property
     def reads(self) -> list[TensorRef]:
         return [part for matrix in self.group.values() for part in matrix.parts]
 

@@ -1,50 +1,130 @@
-"""The steps and the quantization config follow from the map of schemes, whatever it holds."""
+"""Several formats in one checkpoint: the steps and the quantization config follow from `layer_format`."""
 
-from dataclasses import replace
+import shlex
 
 import pytest
+import torch
+from compressed_tensors.quantization import QuantizationConfig
 
-from mlaquant import check, quantize, validate
-from mlaquant.formats.registry import named_scheme
-from mlaquant.quantization import plan
-from tests.helpers.toys import same_bits, tensors_of
+from mlaquant import InputError, Recipe, check, dequantize, load_recipe, plan, quantize, validate
+from tests.helpers.toys import json_of, same_bits, shards_of, tensors_of
+
+MIX = {
+    "model.layers.2.mlp.experts": "int4-g64",
+    "model.layers.3.mlp.experts": "fp8",
+    "model.layers.0.mlp.gate_up_proj": "int4-g128",
+    "*.shared_experts": "nvfp4a16",
+    "model.layers.1.mlp.shared_experts.down_proj": "bf16",
+    "model.layers.1.self_attn.fused_qkv_a_proj": "int4-g32",
+    "*.o_proj": "fp8",
+}
 
 
-@pytest.fixture
-def vary(monkeypatch):
-    """Give the last layer's 4-bit modules another scheme."""
+@pytest.fixture(scope="module")
+def deep(toy):
+    return toy(num_hidden_layers=4)
 
-    def patch(scheme):
-        def assign(*arguments):
-            assigned = real(*arguments)
-            schemes = assigned.assignment.schemes
-            last = {module: scheme for module, x in schemes.items() if ".layers.2." in module and x.is_four_bit}
-            return assigned._replace(assignment=replace(assigned.assignment, schemes=schemes | last))
 
-        monkeypatch.setattr(plan, "assign_schemes", assign)
-
-    real = plan.assign_schemes
-    return patch
+@pytest.fixture(scope="module")
+def mixed(deep, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mix") / "out"
+    return folder, quantize(deep, folder, layer_format=MIX, method="rtn")
 
 
 @pytest.mark.parametrize("rest", [None, "fp8"])
-def test_precision_can_vary_by_layer(toy, tmp_path, out, vary, text, rest):
+def test_precision_can_vary_by_layer(toy, tmp_path, out, rest):
     source = toy(num_hidden_layers=3)
     settings = {"layout": "compressed-tensors", "rest": rest, "method": "rtn"}
     quantize(source, tmp_path / "nvfp4", **settings)
     quantize(source, tmp_path / "int4", format="int4", **settings)
-    vary(named_scheme("int4"))
-    quantize(source, out, **settings)
+    assert quantize(source, out, layer_format={"*.2.mlp.experts": "int4"}, **settings).passed
 
     nvfp4, int4 = tensors_of(tmp_path / "nvfp4"), tensors_of(tmp_path / "int4")
     for name, tensor in tensors_of(out).items():
         assert same_bits(tensor, (int4 if ".layers.2." in name else nvfp4)[name]), name
-    assert not [x for x in check(out).findings if x.rule in ("format-mismatch", "ignore-list")]
-    assert validate(out, source, text=text, samples=2, seq_len=48).kl > 0
 
 
-def test_calibration_solves_each_layer_in_its_own_scheme(toy, out, vary, data):
-    vary(named_scheme("int4", 64))
-    quantize(toy(num_hidden_layers=3), out, format="int4", method="gptq", **data)
-    scales = [tensors_of(out)[f"model.layers.{layer}.mlp.experts.0.up_proj.weight_scale"] for layer in (1, 2)]
-    assert [x.shape[1] for x in scales] == [4, 2]
+@pytest.mark.parametrize("method", ["gptq", "guided"])
+def test_calibration_solves_each_layer_in_its_own_scheme(toy, out, data, method):
+    mix = {"model.layers.2.mlp.experts": "int4-g64", "*.2.*.o_proj": "int4-g128", "*.2.*.q_b_proj": "nvfp4a16"}
+    assert quantize(toy(num_hidden_layers=3), out, format="int4", layer_format=mix, method=method, **data).passed
+    modules = "1.mlp.experts.0.up_proj", "2.mlp.experts.0.up_proj", "2.self_attn.o_proj", "2.self_attn.q_b_proj"
+    assert [tensors_of(out)[f"model.layers.{x}.weight_scale"].shape[1] for x in modules] == [4, 2, 1, 8]
+
+
+def test_each_module_has_the_format_of_the_last_glob_that_reaches_it(mixed):
+    tensors = {name.removeprefix("model.layers."): x for name, x in tensors_of(mixed[0]).items()}
+    scales = {
+        "1.mlp.experts.3.down_proj": (128, 8),
+        "2.mlp.experts.3.down_proj": (128, 2),
+        "3.mlp.experts.3.down_proj": (1, 1),
+        "0.mlp.up_proj": (256, 1),
+        "1.mlp.shared_experts.up_proj": (128, 8),
+        "1.self_attn.kv_a_proj_with_mqa": (144, 4),
+        "2.self_attn.o_proj": (1, 1),
+    }
+    assert {module: tensors[f"{module}.weight_scale"].shape for module in scales} == scales
+    for module in ("0.mlp.down_proj", "1.mlp.shared_experts.down_proj", "2.self_attn.q_a_proj"):
+        assert tensors[f"{module}.weight"].dtype == torch.bfloat16
+
+
+def test_the_config_of_a_mix_is_one_that_both_servers_take(mixed):
+    folder, result = mixed
+    config = json_of(folder / "config.json")["quantization_config"]
+    QuantizationConfig.model_validate(config)
+    *named, last = config["config_groups"].values()
+    assert config["format"] == "pack-quantized"
+    assert (last["targets"], last["format"]) == (["Linear"], "float-quantized")
+    assert not any("Linear" in group["targets"] for group in named)
+    assert "model.layers.9999.mlp.shared_experts.down_proj" in config["ignore"]
+    assert result.engines["vllm"].loads and result.engines["sglang"].loads
+    assert check(folder, engine=["vllm", "sglang"], thorough=True).passed
+
+
+def test_a_mix_is_measured_as_its_decoded_copy_is(deep, out, tmp_path, text):
+    quantize(deep, out, layer_format={name: x for name, x in MIX.items() if x != "fp8"})
+    dequantize(out, tmp_path / "plain")
+    packed, plain = (validate(x, deep, text=text, samples=2, seq_len=48).kl for x in (out, tmp_path / "plain"))
+    assert packed == pytest.approx(plain, rel=0.1)
+
+
+def test_plan_foresees_a_mix(deep, mixed):
+    planned, (_, done) = plan(deep, layer_format=MIX, method="rtn"), mixed
+    assert (planned.recipe, planned.quantized_matrices) == (done.recipe, done.quantized_matrices)
+    assert planned.output_bytes == pytest.approx(done.output_bytes, rel=0.01)
+    by_one_expert = plan(deep, layer_format={"model.layers.2.mlp.experts.3.up_proj": "bf16"})
+    assert by_one_expert.quantized_matrices == 2 * 4 * 3
+
+
+def test_the_cards_command_makes_the_mix_again(deep, mixed, out, run):
+    [line] = [x for x in (mixed[0] / "README.md").read_text().splitlines() if x.startswith("mlaquant quantize")]
+    run("quantize", deep, out, *shlex.split(line)[4:])
+    assert shards_of(out) == shards_of(mixed[0])
+    assert quantize(deep, out, layer_format=MIX, method="rtn").nothing_to_do
+    with pytest.raises(InputError, match="another layer_format"):
+        quantize(deep, out, layer_format=dict(reversed(MIX.items())), method="rtn")
+
+
+def test_a_recipe_and_the_flags_say_the_same(tmp_path):
+    (tmp_path / "r.yaml").write_text("layer_format:\n  '*.o_proj': INT4\n  lm_head: fp8\n")
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert recipe == Recipe(layer_format=["*.o_proj=int4-g32", "lm_head=fp8"])
+    assert recipe.scheme.layout == "compressed-tensors"
+    assert Recipe(layer_format="*.o_proj=bf16").scheme.layout == "modelopt"
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        (["int4"], "gives each glob a format"),
+        (["*.o_proj=int9"], "'int9' names no format"),
+        (["model.layers.7=fp8"], "--layer-format 'model.layers.7' matches no module"),
+        (["*.mlp.gate=fp8"], "routers are never quantized"),
+        (["*.q_b_proj=fp8"], "192 outputs, which blocks of 128 do not divide. Give it another --layer-format"),
+        (["*=bf16"], "narrow --layer-format"),
+        (["*.o_proj=int4", "--layout", "modelopt"], "The modelopt layout does not hold int4-g32"),
+        (["*.o_proj=nvfp4", "--calibration", "none"], "needs calibration data"),
+    ],
+)
+def test_a_bad_entry_is_refused(toy, refused, flags, words):
+    assert words in refused(toy(), "--layer-format", *flags)

@@ -13,7 +13,7 @@ from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.tensors import TensorSpec
 from mlaquant.models import Architecture, Naming, Role, layer_prefix
-from mlaquant.quantization.selection import matching
+from mlaquant.quantization.selection import is_name, matching
 
 MAX_EXPERTS = 16384
 _OF_EXPERT = re.compile(r"\.experts\.(\d+)\.")
@@ -56,7 +56,10 @@ def sample_of(whole: Checkpoint, recipe: Recipe) -> Sample:
 def telling_experts(architecture: Architecture, recipe: Recipe) -> list[int]:
     """Expert 0 and, since a glob that matches one expert takes its whole layer, the first that each matches there."""
     family, found, mark = architecture.family, {0}, str(10 * MAX_EXPERTS)
-    patterns = [pattern for pattern in (*recipe.include, *recipe.exclude) if re.search(r"[\d?\[]", pattern)]
+    patterns = [*recipe.include, *recipe.exclude, *(recipe.layer_format or ())]
+    named = (_OF_EXPERT.search(f"{family.naming.common(pattern)}.") for pattern in patterns if is_name(pattern))
+    found.update(int(x[1]) for x in named if x and len(x[1]) < len(mark) and int(x[1]) < architecture.experts)
+    patterns = [pattern for pattern in patterns if not is_name(pattern) and re.search(r"[\d?\[]", pattern)]
     for layer in range(architecture.layers + architecture.mtp_layers) if patterns else ():
         common = [f"{layer_prefix(layer)}{family.experts}.{mark}.{projection}" for projection in family.expert_linears]
         forms = [name.split(mark) for name in {*common, *map(family.naming.on_disk, common)}]
