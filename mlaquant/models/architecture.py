@@ -111,7 +111,7 @@ class Architecture:
 
     def with_mtp_names(self) -> "Architecture":
         """With common names for the MTP layers of a tree like `mtp.*`, as further layers. Only quantizing needs it."""
-        family, counted = self.family, replace(self, mtp_layers=self.mtp_layers or 1)  # Qwen3-Next states no count
+        family, counted = self.family, replace(self, mtp_layers=self.mtp_layers or 1)  # engines draft with the first
         if not family.mtp_names or not family.speculates(counted):
             return self
         outer = {

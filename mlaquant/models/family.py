@@ -6,7 +6,7 @@ A near relative of a known family is a row: `replace(V3, title=...)`. One with o
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlaquant.models import attention, shapes
@@ -74,7 +74,9 @@ class Family:
     fp8_by_heads: bool = False
     """Whether the FP8 blocks of keys and values may start anew at each head."""
     mtp_has_head: bool = True
-    """Whether an MTP layer stores its own copies of the embedding and the head."""
+    """Whether an MTP layer among the decoder's stores its own copies of the embedding and the head."""
+    uncounted_mtp_layers: int = 0
+    """The MTP layers of a release whose config does not count them."""
 
     # Names
     naming: Naming = field(default_factory=Naming)
@@ -104,10 +106,8 @@ class Family:
     """It counts the copies of the hidden state that pass from layer to layer."""
     residual_key: str | None = None
     """It multiplies the MLP's output before that joins the hidden state."""
-    counts_dense_layers: bool = True
-    """Whether the engines take the dense layers from `first_k_dense_replace`."""
     routing: Mapping[str, Any] = field(default_factory=lambda: {"scoring_func": "sigmoid"})
-    """What the family's code assumes of routing keys that its config may lack."""
+    """What the family's code assumes of the keys of its router and indexer, where its config lacks them."""
 
     # Running it
     runs: bool = True
@@ -120,8 +120,6 @@ class Family:
     """An MTP layer's entries in transformers' lists of layers, where they may not be the last layer's."""
     text_model: str | None = None
     """The model type of a multimodal family's language model, saved by itself."""
-    adds_experts: bool = True
-    """Whether a layer just adds its routed experts' output to the hidden state. Then calibration runs it less often."""
     native_attention: bool = True
     """Whether the runtime has kernels for its attention. Otherwise that runs in transformers' layers."""
 
@@ -153,6 +151,19 @@ class Family:
     def built_in(self) -> bool:
         return not self.described and not self.derived
 
+    @property
+    def has_dense_layers(self) -> bool:
+        return any(linear.role is Role.DENSE for linear in self.linears.values())
+
+    @property
+    def adds_experts(self) -> bool:
+        """Whether a layer is known to just add its experts' output to the state. Calibration then runs it less."""
+        return not self.streams_key and not self.derived
+
+    def variant(self, config: Mapping[str, Any]) -> "Family":
+        """The family of one config, where several share a model type."""
+        return self
+
     def architecture(self, config: Mapping[str, Any], origin: str) -> Architecture:
         return Architecture.from_keys(self, LenientConfig(text_config(config)), origin)
 
@@ -166,6 +177,8 @@ class Family:
         """The release's name for a tensor that transformers saved under another."""
         for pattern, released in self.respellings.items():
             name = re.sub(pattern, released, name)
+        for released, own in self.renames.items():
+            name = name.removesuffix(own) + released if name.endswith(f".{own}") else name
         return name
 
     @property
@@ -181,7 +194,7 @@ class Family:
     def is_moe(self, model: Architecture, layer: int) -> bool | None:
         """Whether vLLM and SGLang give a layer experts. None if that rests on a default of their code."""
         config = model.config
-        if all(linear.role is not Role.DENSE for linear in self.linears.values()):
+        if not self.has_dense_layers:
             return True
         if "first_k_dense_replace" in config:
             return (
@@ -222,14 +235,21 @@ class Family:
         """The tensors outside the layers that are no module's weight."""
         return {}
 
+    def mtp_modules(self, model: Architecture, index: int) -> Shapes:
+        """What one of the MTP layers has beyond a decoder layer."""
+        tables = ("embed_tokens", "shared_head.head") if self.mtp_has_head and not self.mtp_names else ()
+        return shapes.mtp_modules(model) | dict.fromkeys(tables, shapes.outer_modules(model)[EMBEDDING])
+
     def mtp_tensors(self, model: Architecture, experts: Sequence[int]) -> Shapes:
-        """Every tensor of the MTP layers, by its full name. Each has an indexer if the first layer has one."""
-        modules, tensors = shapes.mtp_modules(model), Shapes()
-        if self.mtp_has_head:
-            modules |= dict.fromkeys(("embed_tokens", "shared_head.head"), shapes.outer_modules(model)[EMBEDDING])
-        for index in range(model.mtp_layers):
-            layer = shapes.layer_tensors(model, 0, experts) | shapes.weights_of(modules)
-            tensors |= shapes.prefixed(layer_prefix(model.layers + index), layer)
+        """Every tensor of the MTP layers, by its full name. Those in a tree of their own have only the disk's."""
+        tree, tensors = self.mtp_names.get(""), Shapes()
+        routed = () if self.mtp_kinds.get("mlp_layer_types") == "dense" else experts
+        for index in range(model.mtp_layers or self.uncounted_mtp_layers):
+            prefix = layer_prefix(layer := model.layers + index)
+            held = shapes.layer_tensors(model, layer if tree else 0, routed)  # with an indexer, if the first has one
+            held = shapes.prefixed(prefix, held | shapes.weights_of(self.mtp_modules(model, index)))
+            naming = replace(self.naming, outer={prefix.rstrip("."): tree.format(index)}) if tree else Naming()
+            tensors |= {naming.on_disk(name): shape for name, shape in held.items()}
         return tensors
 
     # Config keys that differ between the release, transformers and the engines
@@ -294,7 +314,7 @@ class Family:
 
     def speculates(self, model: Architecture) -> bool:
         """Whether the servers would draft with the MTP layer, given its tensors."""
-        return self.has_draft_class and bool(model.mtp_layers)
+        return self.has_draft_class and bool(model.mtp_layers or self.uncounted_mtp_layers)
 
     def config_faults(self, model: Architecture) -> Iterator[Fault]:
         """What the engines' classes for it demand of config.json."""

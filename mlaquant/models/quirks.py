@@ -47,8 +47,8 @@ class Quirks:
     """What follows --speculative-algorithm."""
     in_sglang_kt: bool = True
     """KTransformers' fork of SGLang has a working class for it."""
-    llama_cpp_converts: bool | None = True
-    """llama.cpp's converter takes its experts in other formats than the release's. None if it was not served."""
+    llama_cpp_converts: bool = True
+    """llama.cpp's converter takes its experts in other formats than the release's."""
     llama_cpp_drops_mtp: bool = False
     """That converter leaves out its MTP layer, and fails if that is in NVFP4."""
     transformers_naming: Naming | None = None

@@ -41,4 +41,6 @@ class Rewrite:
     """What one family's code assumes and the other's reads. It is filled in, and any other value is refused."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The source family's values for absent keys, where the target has others or none."""
+    keeps_defaults: bool = False
+    """Whether absent keys also get the defaults of transformers' class for the source, where the target's differ."""
     notes: tuple[str, ...] = ()

@@ -83,7 +83,6 @@ OWN = {
     "glm5_next_text": _DENSE_FIRST
     | {"qk_rope_head_dim": 0, "index_kpool": 4, "layer_types": [_LINEAR, _INDEXED, _INDEXED, _LINEAR]}
     | {"indexer_types": ["full", "full", "shared", "full"]},
-    "glm_moe_dsa": {"indexer_rope_interleave": True},  # as released: transformers assumes it, and engines do not
     "granitemoehybrid": _HYBRID,
     "hy_v4": _SHARED_INDICES,
     "hy_v4_vl_text": _SHARED_INDICES | _mrope(2, 3, 3),

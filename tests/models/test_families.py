@@ -1,5 +1,6 @@
 """Each released family through each command, judged by transformers on the decoded weights."""
 
+import json
 import re
 import shutil
 from functools import cache
@@ -212,6 +213,31 @@ def test_a_k3_that_our_layers_would_run_wrongly_is_refused(made, out, keys, word
         config["text_config"] |= keys
     with pytest.raises(InputError, match=words):
         streamed_logits(out, torch.arange(2)[None])
+
+
+@pytest.mark.parametrize("hoisted", [False, True])
+def test_k3s_language_model_is_known_by_itself(made, tmp_path, out, hoisted):
+    whole, ids = made("kimi_k3", quantized=False)[0], torch.arange(9)[None]
+    with editing(source := shutil.copytree(whole, tmp_path / "text")) as tensors:
+        for key in list(tensors):
+            tensor = tensors.pop(key)
+            if key.startswith("language_model."):
+                tensors[key.removeprefix("language_model." * hoisted)] = tensor
+    if hoisted:
+        (source / "config.json").write_text(json.dumps(json_of(whole / "config.json")["text_config"]))
+    assert torch.equal(streamed_logits(source, ids), streamed_logits(whole, ids))
+    result = quantize(source, out, format="nvfp4a16", device="cpu")
+    assert json_of(out / "config.json")["model_type"] == "kimi_linear" and errors_of(out) == []
+    assert "model.output_attn_res_proj.weight" in tensors_of(out)
+    assert "KimiK3LinearForCausalLM" in result.engines["sglang"].command
+
+
+def test_glm_5_gets_the_indexers_rope_that_transformers_assumes(made, tmp_path, out):
+    with editing_json((source := shutil.copytree(made("glm_5")[0], tmp_path / "source")) / "config.json") as config:
+        del config["indexer_rope_interleave"]
+    quantize(source, out, device="cpu")
+    assert json_of(out / "config.json")["indexer_rope_interleave"] is True
+    assert ["config-rope" in [x.rule for x in check(y, sample=0).findings] for y in (source, out)] == [True, False]
 
 
 def test_kimis_tokenizer_runs_only_when_trusted(made, run):

@@ -19,6 +19,6 @@ def test_only_models_spells_a_model_type():
     assert spelling == {"models"}
 
 
-def test_every_file_of_families_is_registered():
+def test_every_file_of_families_has_a_model_type():
     files = [path for path in (SOURCE / "models" / "families").glob("*.py") if path.stem != "__init__"]
     assert files and all(map(model_types_in, files))

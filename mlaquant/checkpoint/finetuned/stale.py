@@ -152,7 +152,7 @@ def _dense_layers(saved: Saved, layers: Layers) -> None:
     count, listed = text.get("first_k_dense_replace"), text.get("mlp_layer_types")
     dense = ["mlp.gate.weight" not in layers[x] for x in range(architecture.layers) if x in layers]
     whole = dense == [any(name.startswith("mlp.up_proj.") for name in layers[x]) for x in range(len(dense))]
-    if not architecture.family.counts_dense_layers or not whole or (count is None and not listed):
+    if not architecture.family.has_dense_layers or not whole or (count is None and not listed):
         return
     if dense != sorted(dense, reverse=True) or text.get("moe_layer_freq", 1) != 1:
         return

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.engine import Engine
+from mlaquant.engines.evidence import class_name, loaded
 from mlaquant.engines.launch import Launch
 from mlaquant.formats.int4 import INT4
 from mlaquant.formats.nvfp4 import NVFP4
@@ -25,10 +26,10 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     family, format = d.architecture.family, d.scheme.format
     if format not in (NVFP4, INT4) and (d.quantized or d.in_fp8 or d.other_formats):
         yield _not_run("quantization_config", "this format")
-    elif family.quirks.llama_cpp_converts is False:
+    elif not family.quirks.llama_cpp_converts:
         problem = f"its converter takes the experts of {family.title} only in their release's format"
         yield Fault(LLAMA_CPP, "model_type", problem, "convert the release")
-    elif family.quirks.llama_cpp_converts is None:
+    elif LLAMA_CPP not in loaded().get(class_name(d.architecture), ()):
         yield _not_run("model_type", family.title)
     elif d.other_formats:
         yield _not_run("quantization_config", "this mix of formats")

@@ -79,11 +79,10 @@ def _derive(keys: dict[str, Any]) -> Derived:
         naming=naming,
         joined=disk.joined,
         conversions=disk.conversions,
-        adds_experts=False,
         native_attention=False,
         ties_head=True,
         routing={},
-        quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, llama_cpp_converts=None),
+        quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True),
         config=keys,
         sizes={
             "layers": len(layers),

@@ -1,9 +1,10 @@
-"""The built-in families. Each module here has a table `FAMILIES`, by `model_type`, and one line in `_MODULES`."""
+"""The built-in families. Each module here has a table `FAMILIES`, by `model_type`."""
 
 import json
 import re
 from collections.abc import Mapping
 from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from mlaquant.models.config import FAMILY_KEY, buildable
@@ -11,21 +12,10 @@ from mlaquant.models.described import described_family
 from mlaquant.models.family import Family
 from mlaquant.utils.errors import InputError
 
-_MODULES = (
-    "deepseek",
-    "deepseek_v4",
-    "deepseek_v41",
-    "glm",
-    "granite",
-    "kimi_k2",
-    "kimi_linear",
-    "mimo",
-    "qwen",
-)
 FAMILIES: dict[str, Family] = {
     model_type: family
-    for module in _MODULES
-    for model_type, family in import_module(f"{__name__}.{module}").FAMILIES.items()
+    for module in iter_modules(__path__)
+    for model_type, family in import_module(f"{__name__}.{module.name}").FAMILIES.items()
 }
 _COUNTS_EXPERTS = re.compile(r'"\w*expert\w*": (?!null|false|0\b)')
 _ABSURD_DEPTH = re.compile(r'"(\w*(?:layers|depth))": \d{4}')
@@ -44,7 +34,7 @@ def family_of(config: Mapping[str, Any], origin: str) -> Family:
             raise InputError(f"{origin}: '{FAMILY_KEY}': {error}") from error
     model_type = config.get("model_type")
     if isinstance(model_type, str) and model_type in FAMILIES:
-        return FAMILIES[model_type]
+        return FAMILIES[model_type].variant(config)
     refusal = f"{origin}: model_type {model_type!r} is not supported"
     text = json.dumps(buildable(config), sort_keys=True)
     if not isinstance(model_type, str) or not _COUNTS_EXPERTS.search(text):

@@ -17,6 +17,7 @@ from mlaquant.utils.faults import Fault, launch_with
 
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 EVERY_LAYER = {"moe_layer_freq": 1}
+AS_V3 = Rewrite("deepseek_v3", removed=("auto_map",), assumed=SIGMOID_ROUTING, defaults=EVERY_LAYER)
 
 DEEPSEEK_TOKENIZER = ("<｜begin▁of▁sentence｜>",)
 """It marks the releases that have code in the place of a chat template."""
@@ -40,7 +41,7 @@ class Deepseek(Family):
     """Whether SGLang has a class for it that sets `moe_layer_freq` itself, and always scores by sigmoid."""
 
     def assumed_keys(self, saved: Config) -> Config:
-        routing = SIGMOID_ROUTING if self.routing["scoring_func"] == "sigmoid" else {}
+        routing = {**SIGMOID_ROUTING, **self.routing} if self.routing["scoring_func"] == "sigmoid" else {}
         assumed = routing | EVERY_LAYER | {"pad_token_id": None}
         return {key: value for key, value in assumed.items() if key not in saved}
 
@@ -72,6 +73,9 @@ class Deepseek(Family):
         if config.get("rope_interleave") is False:
             effect = "vLLM's MLA interleaves whatever this says, and so rotates the wrong pairs"
             yield Fault("config-rope", "rope_interleave", effect, "use another engine", (VLLM,), detail="false")
+        if self.routing.get(key := "indexer_rope_interleave") and not config.get(key):
+            effect = "the engines then rotate other pairs in the indexer than transformers and the release do"
+            yield Fault("config-rope", key, effect, f'set "{key}": true', SERVING, blocks=False, detail="not true")
         if config.get("index_topk", 0) is None:
             effect = "vLLM turns sparse attention on wherever the key exists, and then fails on its value"
             yield Fault("config-sparse-attention", "index_topk", effect, "remove the key", (VLLM,), detail="null")
@@ -104,7 +108,7 @@ FAMILIES = {
         title="DeepSeek V2",
         routing={"scoring_func": "softmax"},
         has_draft_class=False,
-        quirks=Quirks(llama_cpp_converts=None),
+        quirks=Quirks(),
         engine_count_keys=V3.expert_count_keys,
         why_no_rewrite="it routes by softmax, and transformers' V3 always routes by sigmoid and a bias",
     ),

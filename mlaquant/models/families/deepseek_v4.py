@@ -7,10 +7,10 @@ from mlaquant.models.config import Config
 from mlaquant.models.families.deepseek import DEEPSEEK_TOKENIZER
 from mlaquant.models.family import Family, StaleKey, layer_kinds
 from mlaquant.models.linears import Linear, Role, mlp_linears
-from mlaquant.models.names import EMBEDDING, NUMBERED, Naming, layer_prefix, under
+from mlaquant.models.names import EMBEDDING, NUMBERED, Naming, under
 from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import QuantizedModules, Quirks
-from mlaquant.models.shapes import Shapes, layer_tensors, prefixed, weights_of
+from mlaquant.models.shapes import Shapes, prefixed
 from mlaquant.utils.engine_names import ENGINES, ON_SGLANG, SERVERS, SGLANG, VLLM
 from mlaquant.utils.faults import Fault, launch_with
 
@@ -18,7 +18,9 @@ _RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_co
 _HASH_TABLE = "mlp.gate.tid2eid"
 
 
-class DeepseekV4(Family):
+class Compressed(Family):
+    """What V4 and V4.1 share."""
+
     def attention_modules(self, model: Architecture, layer: int) -> Shapes:
         config, hidden = model.config, model.hidden
         head_dim, q_lora_rank, groups = map(config.number, ("head_dim", "q_lora_rank", "o_groups"))
@@ -32,27 +34,51 @@ class DeepseekV4(Family):
             "o_a_proj": (o_rank, width // groups if groups else 0),
             "o_b_proj": (hidden, o_rank),
         }
-        return prefixed("self_attn.", shapes | self.compression_modules(model, layer))
-
-    def compression_modules(self, model: Architecture, layer: int) -> Shapes:
-        config, hidden, shapes = model.config, model.hidden, Shapes()
-        head_dim, ratio = config.number("head_dim"), config.entry("compress_ratios", layer)
-        if ratio == 4:  # its windows overlap, which takes twice the rows, and it has an indexer
-            index_heads, index_dim = config.number("index_n_heads"), config.number("index_head_dim")
-            shapes |= _compressor("compressor.", 2 * head_dim, head_dim, hidden)
-            shapes |= _compressor("compressor.indexer.", 2 * index_dim, index_dim, hidden)
-            shapes["compressor.indexer.q_b_proj"] = (index_heads * index_dim, config.number("q_lora_rank"))
-            shapes["compressor.indexer.scorer.weights_proj"] = (index_heads, hidden)
-        elif ratio:
-            shapes |= _compressor("compressor.", head_dim, head_dim, hidden)
-        return shapes
+        return prefixed("self_attn.", shapes)
 
     def layer_parameters(self, model: Architecture, layer: int) -> Shapes:
         config, mixer = model.config, _mixer(model, (2 + model.streams) * model.streams)
         shapes = {"self_attn.sinks": (model.heads,)} | prefixed("attn_hc.", mixer) | prefixed("ffn_hc.", mixer)
         if layer < config.number("num_hash_layers"):
             shapes[_HASH_TABLE] = (config.number("vocab_size"), model.experts_per_token)
-        ratio = config.entry("compress_ratios", layer)
+        return shapes
+
+    def speculates(self, model: Architecture) -> bool:
+        """Later releases have a DSpark draft under the MTP layer's names."""
+        return bool(model.mtp_layers) and "dspark_block_size" not in model.config
+
+    def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
+        if not quantized.modelopt or set(quantized.four_bit) != {Role.EXPERT} or quantized.has_plain_experts:
+            effect = (
+                "its V4 class is written for the release's FP8 config, which holds only every layer's experts in NVFP4"
+            )
+            fix = "quantize to NVFP4 with --scope experts and the default layout"
+            yield Fault("family-class", "quant_method", effect, fix, SERVERS)
+            return
+        if not quantized.static_inputs:
+            advice = "launch with {}; for V4, other backends need the input scales of --format nvfp4"
+            yield launch_with("family-class", "moe_quant_algo", advice, VLLM, "--moe-backend marlin")
+        if not quantized.fp8:
+            advice = "set {}, or quantize with --rest fp8: by default it needs wo_a in FP8"
+            yield launch_with("family-class", "ignored_layers", advice, SGLANG, variable="SGLANG_OPT_FP8_WO_A_GEMM=0")
+
+
+class DeepseekV4(Compressed):
+    def attention_modules(self, model: Architecture, layer: int) -> Shapes:
+        config, hidden, shapes = model.config, model.hidden, Shapes()
+        head_dim, ratio = config.number("head_dim"), config.entry("compress_ratios", layer)
+        if ratio == 4:  # its windows overlap, which takes twice the rows, and it has an indexer
+            index_heads, index_dim = config.number("index_n_heads"), config.number("index_head_dim")
+            shapes |= _compressor("", 2 * head_dim, head_dim, hidden)
+            shapes |= _compressor("indexer.", 2 * index_dim, index_dim, hidden)
+            shapes["indexer.q_b_proj"] = (index_heads * index_dim, config.number("q_lora_rank"))
+            shapes["indexer.scorer.weights_proj"] = (index_heads, hidden)
+        elif ratio:
+            shapes |= _compressor("", head_dim, head_dim, hidden)
+        return super().attention_modules(model, layer) | prefixed("self_attn.compressor.", shapes)
+
+    def layer_parameters(self, model: Architecture, layer: int) -> Shapes:
+        shapes, ratio = super().layer_parameters(model, layer), model.config.entry("compress_ratios", layer)
         for name, shape in self.attention_modules(model, layer).items():
             if name.endswith(("compressor.kv_proj", "indexer.kv_proj")):
                 shapes[name.replace("kv_proj", "position_bias")] = (ratio if type(ratio) is int else 0, shape[0])
@@ -61,15 +87,9 @@ class DeepseekV4(Family):
     def outer_parameters(self, model: Architecture) -> Shapes:
         return prefixed("model.hc_head.hc_", _mixer(model, model.streams))
 
-    def mtp_tensors(self, model: Architecture, experts: Sequence[int]) -> Shapes:
-        """They have only the disk's names."""
-        hidden, tensors = model.hidden, Shapes()
-        own: Shapes = {"e_proj": (hidden, hidden), "h_proj": (hidden, hidden), "enorm": (hidden,), "hnorm": (hidden,)}
-        for index in range(model.mtp_layers):
-            for name, shape in layer_tensors(model, model.layers + index, experts).items():
-                tensors[self.naming.on_disk(layer_prefix(0) + name).replace("layers.0.", f"mtp.{index}.")] = shape
-            tensors |= prefixed(f"mtp.{index}.", weights_of(own))
-        return tensors
+    def mtp_modules(self, model: Architecture, index: int) -> Shapes:
+        hidden = model.hidden
+        return {"e_proj": (hidden, hidden), "h_proj": (hidden, hidden), "enorm": (hidden,), "hnorm": (hidden,)}
 
     def _from_transformers(self, saved: Config) -> Config:
         """SGLang reads the config with V3's class, which knows none of transformers' keys for V4."""
@@ -102,25 +122,6 @@ class DeepseekV4(Family):
         if isinstance(listed, list) and len(listed) > len(ratios + of_mtp):
             yield "compress_ratios", ratios + of_mtp, () if listed[: len(ratios)] == ratios else ENGINES
             yield "num_hash_layers", sum(_HASH_TABLE in layer for layer in layers), ENGINES
-
-    def speculates(self, model: Architecture) -> bool:
-        """Later releases have a DSpark draft under the MTP layer's names."""
-        return bool(model.mtp_layers) and "dspark_block_size" not in model.config
-
-    def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
-        if not quantized.modelopt or set(quantized.four_bit) != {Role.EXPERT} or quantized.has_plain_experts:
-            effect = (
-                "its V4 class is written for the release's FP8 config, which holds only every layer's experts in NVFP4"
-            )
-            fix = "quantize to NVFP4 with --scope experts and the default layout"
-            yield Fault("family-class", "quant_method", effect, fix, SERVERS)
-            return
-        if not quantized.static_inputs:
-            advice = "launch with {}; for V4, other backends need the input scales of --format nvfp4"
-            yield launch_with("family-class", "moe_quant_algo", advice, VLLM, "--moe-backend marlin")
-        if not quantized.fp8:
-            advice = "set {}, or quantize with --rest fp8: by default it needs wo_a in FP8"
-            yield launch_with("family-class", "ignored_layers", advice, SGLANG, variable="SGLANG_OPT_FP8_WO_A_GEMM=0")
 
 
 def _compressor(prefix: str, rows: int, head_dim: int, hidden: int) -> Shapes:
@@ -182,9 +183,7 @@ V4 = DeepseekV4(
     mtp_names={"": "mtp.{}"},
     mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "moe"},
     streams_key="hc_mult",
-    counts_dense_layers=False,
     routing={"scoring_func": "sqrtsoftplus"},
-    adds_experts=False,
     native_attention=False,
     tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseekv4"),),
     reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseek-v4"),),

@@ -1,22 +1,19 @@
 """DeepSeek V4.1: V4 with n-gram tables (Engram), layers that share their compressed cache, and a DSpark draft."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mlaquant.models.architecture import Architecture
-from mlaquant.models.config import Config, LenientConfig
+from mlaquant.models.config import LenientConfig
 from mlaquant.models.families.deepseek import DEEPSEEK_TOKENIZER
-from mlaquant.models.families.deepseek_v4 import V4, DeepseekV4
-from mlaquant.models.family import StaleKey
-from mlaquant.models.names import layer_prefix
+from mlaquant.models.families.deepseek_v4 import V4, Compressed
 from mlaquant.models.parsers import Parser
-from mlaquant.models.shapes import Shapes, layer_tensors, prefixed, weights_of
+from mlaquant.models.shapes import Shapes, prefixed
 
 _TABLE_GROUP = 32
 
 
-class DeepseekV41(DeepseekV4):
-    def compression_modules(self, model: Architecture, layer: int) -> Shapes:
+class DeepseekV41(Compressed):
+    def attention_modules(self, model: Architecture, layer: int) -> Shapes:
         config, shapes = model.config, Shapes()
         head_dim, index_heads, index_dim = map(config.number, ("head_dim", "index_n_heads", "index_head_dim"))
         if layer in _listed(config, "index_source_layer_ids"):
@@ -27,11 +24,11 @@ class DeepseekV41(DeepseekV4):
             shapes |= {"compressor.kv_proj": (head_dim, model.hidden), "compressor.kv_norm": (head_dim,)}
             if config.entry("compress_ratios", layer) != 1:
                 shapes["compressor.gate_proj"] = (head_dim, model.hidden)
-        return shapes
+        return super().attention_modules(model, layer) | prefixed("self_attn.", shapes)
 
     def layer_parameters(self, model: Architecture, layer: int) -> Shapes:
         config, layers = model.config, _listed(model.config, "engram_layer_ids")
-        shapes = {name: x for name, x in super().layer_parameters(model, layer).items() if "position_bias" not in name}
+        shapes = super().layer_parameters(model, layer)
         if layer in layers:
             rows, width = config.entry("engram_num_embeddings", layers.index(layer)), config.number("engram_head_dim")
             rows = rows if type(rows) is int else 0
@@ -41,29 +38,14 @@ class DeepseekV41(DeepseekV4):
             shapes["engram.wkv.weight"] = ((model.streams + 1) * model.hidden, lookups * width)
         return shapes
 
-    def outer_parameters(self, model: Architecture) -> Shapes:
-        return {}
-
-    def mtp_tensors(self, model: Architecture, experts: Sequence[int]) -> Shapes:
-        """The draft's large tensors. They have only the disk's names."""
+    def mtp_modules(self, model: Architecture, index: int) -> Shapes:
+        """The draft's large ones."""
         hidden, targets = model.hidden, len(_listed(model.config, "dspark_target_layer_ids"))
         markov = model.config.number("vocab_size"), model.config.number("dspark_markov_rank")
-        own: Shapes = {"0.main_proj": (hidden, targets * hidden)}
-        own |= {f"{model.mtp_layers - 1}.markov_head.{name}": markov for name in ("embed", "head")}
-        tensors = prefixed("mtp.", weights_of(own)) if model.mtp_layers else {}
-        for index in range(model.mtp_layers):
-            for name, shape in layer_tensors(model, model.layers + index, experts).items():
-                tensors[self.naming.on_disk(layer_prefix(0) + name).replace("layers.0.", f"mtp.{index}.")] = shape
-        return tensors
-
-    def _from_transformers(self, saved: Config) -> Config:
-        return {}
-
-    def per_layer_keys(self, model: Architecture, layers: Sequence[Shapes]) -> dict[str, list[object]]:
-        return {}
-
-    def stale_keys(self, model: Architecture, layers: Sequence[Shapes]) -> Iterator[StaleKey]:
-        return iter(())
+        last: Shapes = (
+            {"markov_head.embed": markov, "markov_head.head": markov} if index + 1 == model.mtp_layers else {}
+        )
+        return last if index else last | {"main_proj": (hidden, targets * hidden)}
 
 
 def _listed(config: LenientConfig, key: str) -> list[object]:
@@ -86,7 +68,6 @@ FAMILIES = {
         towers=("vision", "aligner"),
         naming=replace(V4.naming, local=_LOCAL),
         respellings={},
-        mtp_names={},
         draft_count_key="dspark_n_routed_experts",
         runs=False,
         tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v41", "deepseekv41"),),

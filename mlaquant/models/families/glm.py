@@ -2,29 +2,12 @@
 
 from dataclasses import replace
 
-from mlaquant.models.families.deepseek import EVERY_LAYER, GLM_REASONING, GLM_TOOLS, SIGMOID_ROUTING, V3
+from mlaquant.models.families.deepseek import AS_V3, EVERY_LAYER, GLM_REASONING, GLM_TOOLS, V3
 from mlaquant.models.family import Family
 from mlaquant.models.linears import GQA, MLPS
 from mlaquant.models.quirks import Quirks
-from mlaquant.models.rewrites import Rewrite
 
-_FLASH_DEFAULTS = EVERY_LAYER | {
-    "first_k_dense_replace": 1,
-    "intermediate_size": 10240,
-    "max_position_embeddings": 202752,
-    "n_group": 1,
-    "num_experts_per_tok": 4,
-    "num_key_value_heads": 20,
-    "num_nextn_predict_layers": 0,
-    "q_lora_rank": 768,
-    "qk_nope_head_dim": 192,
-    "rms_norm_eps": 1e-5,
-    "routed_scaling_factor": 1.8,
-    "topk_group": 1,
-    "v_head_dim": 256,
-    "vocab_size": 154880,
-}
-_FLASH_AS_V3 = Rewrite("deepseek_v3", removed=("auto_map",), assumed=SIGMOID_ROUTING, defaults=_FLASH_DEFAULTS)
+_FLASH_DEFAULTS = EVERY_LAYER | {"first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
 
 FAMILIES = {
     "glm4_moe": Family(
@@ -40,12 +23,13 @@ FAMILIES = {
         title="GLM-4.7-Flash",
         own_sglang_class=True,
         quirks=Quirks(sglang_maps_gate_up=True, in_sglang_kt=False),
-        rewrites={"deepseek_v3": _FLASH_AS_V3},
+        rewrites={"deepseek_v3": replace(AS_V3, defaults=_FLASH_DEFAULTS, keeps_defaults=True)},
     ),
     "glm_moe_dsa": replace(
         V3,
         title="GLM-5",
         mtp_has_head=False,
+        routing={**V3.routing, "indexer_rope_interleave": True},
         quirks=Quirks(),
         engine_count_keys=V3.expert_count_keys,
         why_no_rewrite="transformers rotates GLM-5's indexer by another RoPE than V3.2's, and vLLM keeps its router in "

@@ -14,7 +14,6 @@ FAMILIES = {
         routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
         stacked=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         renames={"block_sparse_moe.router.layer.weight": "block_sparse_moe.router.weight"},
-        respellings={r"router\.weight$": "router.layer.weight"},
         expert_width_key="intermediate_size",
         residual_key="residual_multiplier",
         routing={"scoring_func": "softmax", "norm_topk_prob": True},

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from mlaquant.models.families.deepseek import EVERY_LAYER, SIGMOID_ROUTING, V3
+from mlaquant.models.families.deepseek import AS_V3, V3
 from mlaquant.models.names import Naming, under
 from mlaquant.models.quirks import Quirks
-from mlaquant.models.rewrites import Rewrite, Wrapper
+from mlaquant.models.rewrites import Wrapper
 
 WRAPPED = under("language_model.model.", "language_model.lm_head")
 TOWERS = ("vision_tower", "mm_projector")
@@ -16,7 +16,7 @@ _KIMI_NOTES = (
     "vLLM gives tool calls Kimi's kind of id only under Kimi's model_type. To keep that, serve with "
     """--hf-overrides '{"model_type": "kimi_k2"}'.""",
 )
-_AS_V3 = Rewrite("deepseek_v3", removed=("auto_map",), assumed=SIGMOID_ROUTING, defaults=EVERY_LAYER, notes=_KIMI_NOTES)
+_AS_V3 = replace(AS_V3, notes=_KIMI_NOTES)
 _UNWRAPPED = replace(_AS_V3, wrapper=Wrapper("language_model", TOWERS, ("kimi_k2", "deepseek_v3")))
 
 FAMILIES = {

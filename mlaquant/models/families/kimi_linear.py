@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlaquant.models.architecture import Architecture
-from mlaquant.models.config import Config
+from mlaquant.models.config import Config, text_config
 from mlaquant.models.families.deepseek import KIMI_TOOLS
 from mlaquant.models.families.kimi_k2 import TOWERS, WRAPPED
 from mlaquant.models.family import Family
@@ -15,10 +15,17 @@ from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import QuantizedModules, Quirks
 from mlaquant.models.shapes import Shapes
 from mlaquant.utils.engine_names import SGLANG
-from mlaquant.utils.faults import Fault
+from mlaquant.utils.faults import Fault, launch_with
 
 
 class KimiLinear(Family):
+    def variant(self, config: Mapping[str, Any]) -> Family:
+        """K3's language model, saved by itself, has Kimi Linear's model type."""
+        text = text_config(config)
+        family = _K3_TEXT if text.get("attn_res_block_size") and not self.towers else self
+        sparse = family.own_model and text.get("dsa_config")
+        return replace(family, title="Kimi K3 with sparse attention", runs=False) if sparse else family
+
     def _from_transformers(self, saved: Config) -> Config:
         kinds = list(enumerate(saved["layer_types"], 1))
         sizes = {
@@ -56,8 +63,6 @@ class KimiK3(KimiLinear):
     def architecture(self, config: Mapping[str, Any], origin: str) -> Architecture:
         """Layers pass on the running sum of their outputs, and what it was at the start of each block."""
         model = super().architecture(config, origin)
-        if model.config.get("dsa_config"):
-            model = replace(model, family=replace(self, title="Kimi K3 with sparse attention", runs=False))
         return replace(model, streams=1 + -(-model.layers // model.config["attn_res_block_size"]))
 
     def shared_modules(self, model: Architecture) -> Shapes:
@@ -72,11 +77,16 @@ class KimiK3(KimiLinear):
         if not quantized.modelopt:
             effect = "its Kimi K3 class takes every `weight_packed` for MXFP4, and leaves other experts unloaded"
             yield Fault("family-class", "quant_method", effect, "quantize to NVFP4 in the modelopt layout", (SGLANG,))
+        if not self.towers:
+            advice = "launch with {}: its class for Kimi Linear has none of K3's parts"
+            flag = """--json-model-override-args '{"architectures": ["KimiK3LinearForCausalLM"]}'"""
+            yield launch_with("family-class", "architectures", advice, SGLANG, flag)
 
 
 _K3_PARSERS = (Parser((), "kimi_k3", "kimi_k3"),)
 _LATENT = [f"mlp.routed_expert_{name}" for name in ("down_proj", "norm", "up_proj")]
 _LAST_MIX = "model.output_attn_res_norm", "model.output_attn_res_proj"
+_QUIRKS = Quirks(fuses_attention=True, sglang_naming=Naming())
 _LINEAR = KimiLinear(
     "Kimi Linear",
     MLA | MLPS,
@@ -94,46 +104,35 @@ _LINEAR = KimiLinear(
     native_attention=False,
     moves_experts=(),
     tool_parsers=KIMI_TOOLS,
-    quirks=Quirks(
-        fuses_attention=True,
-        sglang_naming=Naming(),
-        sglang_unnamed_shared=True,
-        llama_cpp_converts=None,
-        sglang_attention_dp=False,
-    ),
+    quirks=replace(_QUIRKS, sglang_unnamed_shared=True, sglang_attention_dp=False),
     why_no_rewrite="most of its layers use linear attention, which DeepSeek's code does not have",
+)
+_K3_LOCAL = {**_LINEAR.naming.local, **{name: name.replace("mlp", "block_sparse_moe") for name in _LATENT}}
+_K3_TEXT = replace(
+    KimiK3(**vars(_LINEAR)),
+    title="Kimi K3",
+    fixed=("self_attn", "self_attention_res_proj", "mlp_res_proj", *_LATENT, *_LAST_MIX),
+    quantizes_attention=False,
+    fp32_router_bias=True,
+    naming=replace(_LINEAR.naming, local=_K3_LOCAL),
+    padded=("self_attn.forget_gate.A_log",),  # the release has 128 values for 96 heads
+    expert_input_key="routed_expert_hidden_size",
+    streams_key="attn_res_block_size",
+    own_model="kimi_k3",
+    build_as="mlaquant_kimi_k3",
+    moves_experts=(SGLANG,),  # vLLM does only with its MegaMoE backend
+    tool_parsers=_K3_PARSERS,
+    reasoning_parsers=_K3_PARSERS,
+    quirks=replace(_QUIRKS, sglang_maps_gate_up=True, needs_modelopt=True),
 )
 
 FAMILIES = {
     "kimi_linear": _LINEAR,
     "kimi_k3": replace(
-        KimiK3(**vars(_LINEAR)),
-        title="Kimi K3",
+        _K3_TEXT,
         classes=("KimiK3ForConditionalGeneration",),
-        fixed=("self_attn", "self_attention_res_proj", "mlp_res_proj", *_LATENT, *_LAST_MIX),
-        quantizes_attention=False,
         towers=TOWERS,
-        fp32_router_bias=True,
-        naming=Naming(
-            WRAPPED | {name: f"language_model.{name}" for name in _LAST_MIX},
-            {**_LINEAR.naming.local, **{name: name.replace("mlp", "block_sparse_moe") for name in _LATENT}},
-            NUMBERED,
-        ),
-        padded=("self_attn.forget_gate.A_log",),  # the release has 128 values for 96 heads
-        expert_input_key="routed_expert_hidden_size",
-        streams_key="attn_res_block_size",
-        own_model="kimi_k3",
-        build_as="mlaquant_kimi_k3",
-        adds_experts=False,
-        moves_experts=(SGLANG,),  # vLLM does only with its MegaMoE backend
-        tool_parsers=_K3_PARSERS,
-        reasoning_parsers=_K3_PARSERS,
-        quirks=Quirks(
-            fuses_attention=True,
-            sglang_naming=Naming(),
-            sglang_maps_gate_up=True,
-            llama_cpp_converts=None,
-            needs_modelopt=True,
-        ),
+        naming=replace(_K3_TEXT.naming, outer=WRAPPED | {name: f"language_model.{name}" for name in _LAST_MIX}),
+        text_model="kimi_linear",
     ),
 }

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from mlaquant.models.architecture import Architecture
 from mlaquant.models.attention import gqa
 from mlaquant.models.config import Config, LenientConfig
+from mlaquant.models.families.deepseek import SIGMOID_ROUTING
 from mlaquant.models.family import Family, layer_kinds
 from mlaquant.models.linears import GQA, Role, mlp_linears
 from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import Quirks
-from mlaquant.models.shapes import Shapes, layer_tensors, mtp_modules, prefixed, weights_of
+from mlaquant.models.shapes import Shapes
 
 _SINK = "self_attn.attention_sink_bias"
-_MTP_LAYERS = 3
-"""The release has these, and its config does not count them."""
+_LISTS = {
+    "hybrid_layer_pattern": ("layer_types", "full_attention", "sliding_attention"),
+    "moe_layer_freq": ("mlp_layer_types", "dense", "sparse"),
+}
+"""The release's lists of layers, and transformers' key and its words for 0 and 1."""
 # vLLM's parser takes thinking to be on unless it is told, and the template takes it to be off.
 _REASONING = Parser(
     ("enable_thinking",), """mimo --default-chat-template-kwargs '{"enable_thinking": false}'""", "mimo"
@@ -28,7 +32,7 @@ class Mimo(Family):
 
     def attention_modules(self, model: Architecture, layer: int) -> Shapes:
         config = model.config
-        if config.entry("hybrid_layer_pattern", layer):
+        if _slides(model, layer):
             own = {
                 key.removeprefix("swa_"): config[key] for key in config if key.startswith("swa_") and config.number(key)
             }
@@ -37,34 +41,22 @@ class Mimo(Family):
 
     def layer_parameters(self, model: Architecture, layer: int) -> Shapes:
         parameters = super().layer_parameters(model, layer)
-        kind = "swa" if model.config.entry("hybrid_layer_pattern", layer) else "full"
+        kind = "swa" if _slides(model, layer) else "full"
         if model.config.get(f"add_{kind}_attention_sink_bias"):
             parameters[_SINK] = (model.heads,)
         return parameters
 
-    def mtp_tensors(self, model: Architecture, experts: Sequence[int]) -> Shapes:
-        """They are dense, with the attention of a sliding-window layer."""
-        layer, tensors = layer_tensors(model, 1, ()) | weights_of(mtp_modules(model)), Shapes()
-        for index in range(model.mtp_layers or _MTP_LAYERS):
-            tensors |= prefixed(f"model.mtp.layers.{index}.", layer)
-        return tensors
-
-    def speculates(self, model: Architecture) -> bool:
-        return True
-
     def _from_transformers(self, saved: Config) -> Config:
         full, sliding = (saved["rope_parameters"][f"{kind}_attention"] for kind in ("full", "sliding"))
         keys = {
-            "hybrid_layer_pattern": [int(kind == "sliding_attention") for kind in saved["layer_types"]],
-            "moe_layer_freq": [int(kind == "sparse") for kind in saved["mlp_layer_types"]],
+            **{key: [int(kind == one) for kind in saved[theirs]] for key, (theirs, _, one) in _LISTS.items()},
             "layernorm_epsilon": saved["rms_norm_eps"],
             "sliding_window_size": saved["sliding_window"] - 1,
             **{f"swa_{key}": saved[key] for key in ("num_attention_heads", "head_dim", "v_head_dim")},
             "swa_num_key_value_heads": 2 * saved["num_key_value_heads"],
             "add_swa_attention_sink_bias": True,
             "partial_rotary_factor": full["partial_rotary_factor"],
-            "scoring_func": "sigmoid",
-            "topk_method": "noaux_tc",
+            **SIGMOID_ROUTING,
         }
         thetas = {"rope_theta": full["rope_theta"], "swa_rope_theta": sliding["rope_theta"]}
         return {key: x for key, x in keys.items() if key not in saved} | thetas
@@ -74,10 +66,8 @@ class Mimo(Family):
         keys: Config = {}
         if "layernorm_epsilon" in release:
             keys["rms_norm_eps"] = release["layernorm_epsilon"]
-        if isinstance(pattern := release.get("hybrid_layer_pattern"), list):
-            keys["layer_types"] = ["sliding_attention" if x else "full_attention" for x in pattern]
-        if isinstance(routed := release.get("moe_layer_freq"), list):
-            keys["mlp_layer_types"] = ["sparse" if x else "dense" for x in routed]
+        for key, (theirs, *kinds) in _LISTS.items():
+            keys |= {theirs: [kinds[bool(x)] for x in release[key]]} if isinstance(release.get(key), list) else {}
         if window := release.get("sliding_window_size"):
             keys["sliding_window"] = window + 1  # SGLang's window, which does not count the token itself
         if "swa_rope_theta" in release and not release.get("rope_parameters"):
@@ -95,6 +85,10 @@ class Mimo(Family):
         return keys
 
 
+def _slides(model: Architecture, layer: int) -> bool:
+    return layer >= model.layers or bool(model.config.entry("hybrid_layer_pattern", layer))
+
+
 FAMILIES = {
     "mimo_v2_flash": Mimo(
         "MiMo-V2-Flash",
@@ -103,12 +97,12 @@ FAMILIES = {
         sinks=True,
         fp8_by_heads=True,
         renames={_SINK: "self_attn.sinks"},
-        respellings={r"self_attn\.sinks$": _SINK},
         mtp_names={"": "model.mtp.layers.{}", "post_attention_layernorm": "model.mtp.layers.{}.pre_mlp_layernorm"},
         mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "dense"},
-        counts_dense_layers=False,
+        uncounted_mtp_layers=3,
+        has_draft_class=True,
         tool_parsers=(Parser(("<function=",), "mimo", "mimo"),),
         reasoning_parsers=(_REASONING,),
-        quirks=Quirks(sglang_maps_gate_up=True, sglang_quantizes_draft=True, llama_cpp_converts=None),
+        quirks=Quirks(sglang_maps_gate_up=True, sglang_quantizes_draft=True),
     ),
 }

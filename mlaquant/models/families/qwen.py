@@ -1,6 +1,5 @@
 """Qwen3-MoE, and Qwen3.5, where most layers have Gated DeltaNet, a kind of linear attention."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from mlaquant.models.architecture import Architecture
@@ -10,7 +9,7 @@ from mlaquant.models.linears import GQA, MLPS, Linear, Role, mlp_linears
 from mlaquant.models.names import Naming, under
 from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import Quirks
-from mlaquant.models.shapes import Shapes, layer_tensors, mlp, mtp_modules, prefixed, weights_of
+from mlaquant.models.shapes import Shapes, mlp, prefixed
 
 
 class Qwen35(Family):
@@ -35,12 +34,6 @@ class Qwen35(Family):
     def shared_modules(self, model: Architecture) -> Shapes:
         width = model.config.number("shared_expert_intermediate_size")
         return mlp("mlp.shared_expert.", width, model.hidden) | {"mlp.shared_expert_gate": (1, model.hidden)}
-
-    def mtp_tensors(self, model: Architecture, experts: Sequence[int]) -> Shapes:
-        layer, tensors = layer_tensors(model, model.layers, experts) | weights_of(mtp_modules(model)), Shapes()
-        for index in range(model.mtp_layers):
-            tensors |= prefixed(f"mtp.layers.{index}.", layer)
-        return tensors
 
 
 _TOOLS = (Parser(("<function=",), "qwen3_coder", "qwen3_coder"), Parser(("<tool_call>",), "hermes", "qwen"))
@@ -71,14 +64,13 @@ _TEXT = Qwen35(
     },
     mtp_kinds={"layer_types": "full_attention"},
     shared_count_keys=(),
-    counts_dense_layers=False,
     routing={"scoring_func": "softmax", "norm_topk_prob": True},
     native_attention=False,
     ties_head=True,
     has_draft_class=True,
     tool_parsers=_TOOLS,
     reasoning_parsers=_REASONING,
-    quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, in_sglang_kt=False, llama_cpp_converts=None),
+    quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, in_sglang_kt=False),
 )
 
 FAMILIES = {
@@ -100,9 +92,7 @@ FAMILIES = {
         respellings={r"^model\.(language_model\.)+(?=visual\.|language_model\.)": "model."},
         build_as="qwen3_5_moe_text",
         text_model="qwen3_5_moe_text",
-        quirks=Quirks(
-            fuses_attention=True, vllm_moves="model.language_model.", sglang_maps_gate_up=True, llama_cpp_converts=None
-        ),
+        quirks=replace(_TEXT.quirks, vllm_moves="model.language_model.", in_sglang_kt=True),
     ),
     "qwen3_5_moe_text": _TEXT,
 }

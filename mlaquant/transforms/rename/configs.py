@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from mlaquant.checkpoint.files import CONFIG
@@ -106,13 +106,22 @@ def _rewritten(source: Config, to: str, origin: str) -> Config:
         raise InputError(f"{refusal}: {reason}.")
     config |= _dense_prefix(config, layers, refusal)
     config |= {"architectures": [ARCHITECTURE], "model_type": rewrite.model_type}
-    config |= {key: value for key, value in rewrite.defaults.items() if key not in config}
+    defaults = _own_defaults(source["model_type"], rewrite.model_type) if rewrite.keeps_defaults else {}
+    config |= {key: value for key, value in {**defaults, **rewrite.defaults}.items() if key not in config}
     config |= rewrite.assumed
     for key in [*rewrite.removed, *(() if rewrite.sparse else ["index_topk"])]:  # vLLM takes a null one for sparse
         config.pop(key, None)
     if config == source:
         raise InputError(f"{origin}: 'architectures' is {ARCHITECTURE} already, so there is nothing to rename.")
     return config
+
+
+def _own_defaults(source: str, target: str) -> Config:
+    """The defaults of one model type's config class, where the other's has the same key and another value."""
+    from transformers import CONFIG_MAPPING  # it takes seconds
+
+    ours, theirs = ({x.name: x.default for x in fields(CONFIG_MAPPING[name])} for name in (source, target))
+    return {key: value for key, value in ours.items() if theirs.get(key, value) != value}
 
 
 def _hoisted(config: Config, wrapper: Wrapper, origin: str) -> Config:
