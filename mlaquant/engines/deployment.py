@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from mlaquant.engines.support import Support, support_for
+from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.scheme import Scheme
 from mlaquant.models import Architecture, Role
 
@@ -14,11 +16,11 @@ class Deployment:
 
     architecture: Architecture
     scheme: Scheme
-    """Where nothing is in 4 bits, only its layout counts."""
+    """That of the first packed experts, or else of the first quantized matrix. In a mix, only its layout counts."""
     quantized: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Module name to (outputs, inputs). Expert 0 may stand for its layer."""
+    """The matrices with packed codes, as (outputs, inputs). Expert 0 may stand for its layer."""
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
-    """Of each of those, unless it is `scheme`."""
+    """Of each of those."""
     in_fp8: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     other_formats: bool = False
     """Whether some matrices are packed in a way that neither of those two holds, such as MXFP4."""
@@ -26,6 +28,8 @@ class Deployment:
     """The `....experts` modules of the decoder that stay unquantized."""
     mixed_experts: bool = False
     """Whether the decoder's layers differ in the format of their experts."""
+    hides_shared: bool = False
+    """Whether SGLang may not see from the config that shared and routed experts are quantized differently."""
     kv_cache: bool = False
     has_mtp: bool = False
     """Whether it has an MTP layer's tensors, in a form that engines build."""
@@ -37,13 +41,32 @@ class Deployment:
     redundant: int = 0
     """The slots that a split has for replicas."""
 
-    @property
+    @cached_property
     def parts(self) -> list["Deployment"]:
-        """One for each scheme."""
+        """One for each scheme of the packed matrices, which has only those in `quantized`."""
         found: dict[Scheme, dict[str, tuple[int, ...]]] = {}
         for module, shape in self.quantized.items():
-            found.setdefault(self.schemes.get(module, self.scheme), {})[module] = shape
-        return [replace(self, scheme=x, quantized=shapes, schemes={}) for x, shapes in found.items()] or [self]
+            found.setdefault(self.schemes[module], {})[module] = shape
+        return [replace(self, scheme=scheme, quantized=shapes) for scheme, shapes in found.items()]
+
+    @property
+    def is_mix(self) -> bool:
+        """Whether it has several schemes, apart from FP8 outside the routed experts."""
+        return len(self.parts) + bool(self.fp8_experts) > 1
+
+    @property
+    def only_fp8(self) -> bool:
+        """Whether it has FP8 alone, and not as DeepSeek's releases declare that."""
+        return self.scheme.format is FP8
+
+    def with_only(self, shapes: Mapping[str, tuple[int, ...]], scheme: Scheme) -> "Deployment":
+        """With these matrices in a scheme, and no others quantized."""
+        packed = shapes if scheme.is_quantized and scheme.format is not FP8 else {}
+        in_fp8 = shapes if scheme.format is FP8 else {}
+        return replace(self, scheme=scheme, quantized=packed, schemes=dict.fromkeys(packed, scheme), in_fp8=in_fp8)
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        return FP8.scheme(self.scheme.layout) if module in self.in_fp8 else self.schemes.get(module)
 
     @property
     def support(self) -> Support:
@@ -56,6 +79,10 @@ class Deployment:
     @property
     def routed(self) -> list[str]:
         return self.having(Role.EXPERT)
+
+    @property
+    def fp8_experts(self) -> list[str]:
+        return [module for module in self.in_fp8 if self.architecture.role(module) is Role.EXPERT]
 
     @property
     def kv_heads(self) -> int:

@@ -34,13 +34,13 @@ def kinds(d: Deployment) -> set[str]:
         "FP8 linears": d.in_fp8,
         "an FP8 KV cache": d.kv_cache,
         "unquantized experts among quantized ones": d.plain_experts,
-        "this mix of formats": d.other_formats,
+        "this mix of formats": d.other_formats or d.is_mix,
         "quantized MTP layers": any(map(d.architecture.mtp_prefix, d.quantized)),
     }
-    roles = set(map(d.architecture.role, d.quantized))
-    parts = ["routed experts alone"] if roles == {Role.EXPERT} else roles
-    found = {f"{part} in {d.scheme.name} ({d.scheme.layout})" for part in parts}
-    return found | {kind for kind, held in others.items() if held}
+    held = {(d.architecture.role(module), d.schemes[module]) for module in d.quantized}
+    alone = " alone" * ({role for role, _ in held} == {Role.EXPERT})
+    found = {f"{role}{alone} in {scheme.name} ({scheme.layout})" for role, scheme in held}
+    return found | {kind for kind, has in others.items() if has}
 
 
 def evidence_faults(d: Deployment, engine: str) -> Iterator[Fault]:

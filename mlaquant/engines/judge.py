@@ -10,7 +10,10 @@ from mlaquant.engines.findings import LIMITS, Finding, fold
 from mlaquant.engines.launch import Launch
 from mlaquant.engines.named import BY_NAME
 from mlaquant.engines.rules import general_faults
+from mlaquant.engines.support import SUPPORT
 from mlaquant.formats.registry import weight_only_schemes
+from mlaquant.formats.scheme import Scheme
+from mlaquant.models import Role
 from mlaquant.utils.engine_names import ENGINES, SERVERS
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.faults import Fault
@@ -94,7 +97,26 @@ def obstacles(found: Mapping[str, Verdict], engines: Sequence[str]) -> list[str]
 
 
 def deployment_verdicts(deployment: Deployment) -> dict[str, Verdict]:
-    return verdicts(fault for part in deployment.parts for fault in deployment_faults(part))
+    return verdicts(deployment_faults(deployment))
+
+
+def group_verdicts(deployment: Deployment, shapes: Mapping[str, tuple[int, ...]], scheme: Scheme) -> dict[str, Verdict]:
+    """Whether each engine would take some matrices in a scheme, at the deployment's --tp and --ep. It reads no plan.
+
+    `shapes` has (outputs, inputs) by module: those of one scheme group, where expert 0 stands for its layer, or of a
+    layer's whole shared expert. The deployment's other matrices do not count. Choices that vLLM or SGLang take one by
+    one they take together, unless `needs_one_format`, or the family is derived, so that any mix is unknown.
+    `quantization.assignment.misfit` says whether the matrices can be stored so at all.
+    """
+    architecture = deployment.architecture
+    experts = (architecture.scheme_group(x) for x in shapes if architecture.role(x) is Role.EXPERT)
+    plain = () if scheme.is_quantized else tuple(dict.fromkeys(experts))
+    return deployment_verdicts(replace(deployment.with_only(shapes, scheme), plain_experts=plain, mixed_experts=False))
+
+
+def needs_one_format(deployment: Deployment, engines: Sequence[str]) -> bool:
+    """Whether all layers' experts must have one scheme: under EPLB, and in every engine but vLLM and SGLang."""
+    return deployment.eplb or bool(deployment.redundant) or not set(engines) <= set(SERVERS)
 
 
 def _is_open(found: Mapping[str, Verdict], engines: Sequence[str]) -> bool:
@@ -102,26 +124,29 @@ def _is_open(found: Mapping[str, Verdict], engines: Sequence[str]) -> bool:
     return all(found[engine].loads is not False for engine in engines)
 
 
+def _alternatives(d: Deployment) -> Iterator[Deployment]:
+    """The same matrices under another --format of 4 bits, or of as many as they have. A mix has none."""
+    own = d.scheme
+    for x in weight_only_schemes() if d.quantized and not d.is_mix else ():
+        divides = x.group_size and all(inputs % x.group_size == 0 for _, inputs in d.quantized.values())
+        if divides and x.format.name in SUPPORT and x.format.bits in (4, own.format.bits):
+            scheme = replace(x, static_inputs=own.static_inputs and x.format is own.format)
+            yield replace(d, scheme=scheme, schemes=dict.fromkeys(d.quantized, scheme))
+
+
 def require_target(deployment: Deployment, engines: tuple[str, ...]) -> None:
     """Refuse a deployment that its target cannot load, and name the schemes that it could."""
     found = deployment_verdicts(deployment)
     if not (problems := obstacles(found, engines)):
         return
-    own = deployment.scheme
-    schemes = [replace(x, static_inputs=own.static_inputs and x.format is own.format) for x in weight_only_schemes()]
-    others = {
-        scheme.flags: deployment_verdicts(replace(deployment, scheme=scheme, schemes={}))
-        for scheme in schemes
-        if all(shape[1] % scheme.group_size == 0 for shape in deployment.quantized.values())
-    }
+    others = {x.scheme.flags: deployment_verdicts(x) for x in _alternatives(deployment)}
     fitting = [flags for flags, other in others.items() if not obstacles(other, engines)]
     if not engines:
         fitting += [f"--engine {engine}" for engine, verdict in found.items() if verdict.loads]
-    way_out = (
-        f"These settings fit: {'; '.join(fitting)}."
-        if fitting
-        else "No other format fits: change --scope, --exclude, --tp, --ep or --engine."
-    )
+    way_out = f"These settings fit: {'; '.join(fitting)}."
+    if not fitting:
+        start = "Change --layer-format," if deployment.is_mix else "No other format fits: change --scope,"
+        way_out = f"{start} --exclude, --tp, --ep or --engine."
     untried = [flags for flags, other in others.items() if engines and _is_open(other, engines)]
     if untried and not fitting:
         way_out = f"These settings may load, but were not run, so leave --engine out: {'; '.join(untried)}."

@@ -1,6 +1,6 @@
 """The rules that several engines share. Each engine's file in named/ calls those that hold for it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from mlaquant.engines.deployment import Deployment
@@ -21,19 +21,20 @@ _OTHER_SIZE = "choose another --tp or --ep"
 def general_faults(d: Deployment) -> Iterator[Fault]:
     """Those of the format and of the family, which name their engines themselves."""
     family, role = d.architecture.family, d.architecture.role
-    if d.quantized and d.scheme.format not in SUPPORT:
-        yield Fault("moe-kernel", "quantization_config", f"it has no kernels for {d.scheme.format.title}", DEQUANTIZE)
-    if d.routed and family.fuses_experts:
+    for format in dict.fromkeys(part.scheme.format for part in d.parts):
+        if format.name not in SUPPORT:
+            yield Fault("moe-kernel", "quantization_config", f"it has no kernels for {format.title}", DEQUANTIZE)
+    if family.fuses_experts and (routed := [*d.routed, *d.fp8_experts]):
         effect, fix = "its class takes 4-bit experts only in the release's MXFP4", "serve the release"
-        yield Fault("family-class", d.routed[0], effect, fix, ON_SGLANG)
-        if d.scheme.format is not INT4:
+        yield Fault("family-class", routed[0], effect, fix, ON_SGLANG)
+        if d.fp8_experts or any(d.schemes[module].format is not INT4 for module in d.routed):
             effect = "its class has taken 4-bit experts only in the release's MXFP4 and in INT4 (use --format int4)"
-            yield Fault("family-class", d.routed[0], effect, fix, (VLLM,), blocks=False, unknown=True)
-    if d.quantized and not family.described:
+            yield Fault("family-class", routed[0], effect, fix, (VLLM,), blocks=False, unknown=True)
+    if (d.quantized or d.only_fp8 or d.plain_experts) and not family.described:
         modules = QuantizedModules(
             four_bit=Counter(map(role, d.quantized)),
             fp8=Counter(map(role, d.in_fp8)),
-            moe_layers=len({split_layer(module)[0] for module in (*d.routed, *d.plain_experts)}),
+            moe_layers=len({split_layer(module)[0] for module in (*d.routed, *d.fp8_experts, *d.plain_experts)}),
             has_plain_experts=bool(d.plain_experts),
             modelopt=d.scheme.layout == MODELOPT,
             static_inputs=d.scheme.static_inputs,
@@ -47,22 +48,22 @@ def parallel_faults(d: Deployment, mlp_ranks: int, expert_ranks: int) -> Iterato
         yield Fault("expert-parallel", "--ep", f"neither of --tp {d.tp} and --ep {d.ep} divides the other", _OTHER_SIZE)
         return
     yield from _whole_parts(d, mlp_ranks, expert_ranks)
-    groups, blocks = {}, {}
+    groups, blocks = defaultdict[int, dict[str, str]](dict), {}
     for module, (_, inputs) in d.quantized.items():
         linear, ranks = d.architecture.linear(module), d.ranks_sharing(module, mlp_ranks, expert_ranks)
-        if linear and linear.split == "inputs" and inputs % (ranks * d.scheme.group_size):
-            groups[module] = f"{module} has {inputs / ranks:g} inputs on each of {ranks} ranks"
-    if groups:
-        problem = f"{first_of(groups.values())}, which groups of {d.scheme.group_size} do not divide"
+        if linear and linear.split == "inputs" and inputs % (ranks * (group_size := d.schemes[module].group_size)):
+            groups[group_size][module] = f"{module} has {inputs / ranks:g} inputs on each of {ranks} ranks"
+    for group_size, uneven in groups.items():
+        problem = f"{first_of(uneven.values())}, which groups of {group_size} do not divide"
         fix = f"{_OTHER_SIZE}, or quantize with a smaller group or --exclude"
-        yield Fault("tensor-parallel", next(iter(groups)), problem, fix)
+        yield Fault("tensor-parallel", next(iter(uneven)), problem, fix)
     for module, shape in d.in_fp8.items() if d.scheme.layout != MODELOPT else ():
         linear, ranks = d.architecture.linear(module), d.ranks_sharing(module, mlp_ranks, expert_ranks)
         if ranks > 1 and linear and linear.split and (size := shape[linear.split == "inputs"]) % (BLOCK * ranks):
             blocks[module] = f"{module} has {size / ranks:g} {linear.split} on each of {ranks} ranks"
     if blocks:
         problem = f"{first_of(blocks.values())}, which FP8 blocks of {BLOCK} do not divide"
-        problem += " (use --exclude, or drop --rest)" if d.quantized else ""
+        problem += " (use --exclude, or drop --rest)" if d.quantized and not d.is_mix else ""
         yield Fault("fp8-blocks", next(iter(blocks)), problem, f"{_OTHER_SIZE}, or store these in BF16")
 
 

@@ -18,7 +18,7 @@ SGLANG_DRAFT = "model.decoder."
 SGLANG_GLOBAL_ENDINGS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 # SGLang folds shared experts into the routed ones unless, in some numbered layer, only one of the two kinds is ignored.
 # No model has this layer.
-_NO_SHARED_EXPERT = "model.layers.9999.mlp.shared_experts.down_proj"
+NO_SHARED_EXPERT = "model.layers.9999.mlp.shared_experts.down_proj"
 # SGLang refuses integer experts under any other top-level `format`, `mixed-precision` included.
 _INTEGERS = "pack-quantized"
 
@@ -156,7 +156,7 @@ def _compressed_tensors(a: Assignment) -> Config:
         group = {"targets": targets, "weights": weights, "input_activations": inputs, "format": scheme.format.packing}
         groups[f"group_{number}"] = group
     if shared and len({*shared, *(scheme for scheme, held in roles.items() if Role.EXPERT in held)}) > 1:
-        names.append(_NO_SHARED_EXPERT)
+        names.append(NO_SHARED_EXPERT)
     packings = [group["format"] for group in groups.values()]
     if a.nameless_shared:
         names.append(r"re:(gate_up|gate|up|down)_proj$")

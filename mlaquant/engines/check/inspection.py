@@ -10,7 +10,7 @@ from mlaquant.config.target import TargetConfig
 from mlaquant.engines.check.agreement import agreement_faults
 from mlaquant.engines.check.as_saved import as_read
 from mlaquant.engines.check.configs import Quantization, ReadConfig, read_quantization, side_file_faults
-from mlaquant.engines.check.deployments import deployments
+from mlaquant.engines.check.deployments import deployment_of
 from mlaquant.engines.check.modules import Model, gather
 from mlaquant.engines.check.placing import as_written, placement_faults
 from mlaquant.engines.check.quirks import quirk_faults
@@ -92,15 +92,14 @@ class Inspection:
             self.not_checked.append("Quantized matrices, their scales and the ignore lists: the format is unknown")
 
     def _limit_faults(self, architecture: Architecture, quantization: Quantization) -> Iterator[Fault]:
-        found = deployments(self.model, architecture, quantization, self._target)
+        found = deployment_of(self.model, architecture, quantization, self._target)
         if not self.split and self._contents.split:
             self.split = as_written(self._contents.split, architecture, self._target)
         if self.split:
-            found = list(map(self.split.spread, found))
+            found = self.split.spread(found)
             yield from placement_faults(self.split)
-        self._deployment = found[0]
-        for deployment in found:
-            yield from deployment_faults(deployment)
+        self._deployment = found
+        yield from deployment_faults(found)
 
     def _config_faults(self, required: bool) -> Iterator[Fault]:
         model = self.model

@@ -22,8 +22,9 @@ _PARSERS_LACKING = ("mimo",)
 
 def _faults(d: Deployment) -> Iterator[Fault]:
     yield from parallel_faults(d, mlp_ranks=d.tp, expert_ranks=d.tp)
-    yield from linear_faults(d, d.tp)
-    yield from absorbing_faults(d)
+    for part in d.parts:
+        yield from linear_faults(part, d.tp)
+        yield from absorbing_faults(part)
     family = d.architecture.family
     experts = family.naming.on_disk(f"{layer_prefix(0)}{family.experts}.0").partition(".0.")[2].removesuffix(".0")
     if experts != "mlp.experts":
@@ -32,8 +33,14 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     elif not family.quirks.in_sglang_kt:
         problem = f"sglang-kt has no working class for {family.classes[0]}"
         yield Fault(KTRANSFORMERS, "architectures", problem, "use another engine")
-    if d.quantized:
+    if d.is_mix:
+        problem = "it needs one format throughout (drop --layer-format)"
+        yield Fault(KTRANSFORMERS, "quantization_config", problem, "quantize with --format int4 alone")
+    elif d.quantized:
         yield from _format_faults(d)
+    elif d.only_fp8:
+        advice = "it has not served FP8 in this layout in the tests"
+        yield Fault(KTRANSFORMERS, "quantization_config", advice, "try it", blocks=False, unknown=True)
     if d.plain_experts:
         problem = f"it needs {first_of(d.plain_experts)} quantized like the rest"
         yield Fault(KTRANSFORMERS, d.plain_experts[0], problem, "quantize every layer's experts")
@@ -47,7 +54,9 @@ def _faults(d: Deployment) -> Iterator[Fault]:
 
 def _format_faults(d: Deployment) -> Iterator[Fault]:
     support, scheme, title, to_int4 = d.support, d.scheme, d.scheme.format.title, "quantize with --format int4"
-    if (scheme.layout, scheme.static_inputs) != (support.kt_layout, support.kt_static_inputs):
+    if not support.kt_method:
+        yield Fault(KTRANSFORMERS, "quantization_config", f"it does not read {title} (use --format int4)", to_int4)
+    elif (scheme.layout, scheme.static_inputs) != (support.kt_layout, support.kt_static_inputs):
         problem = f"sglang-kt reads {title} only as W4A4 in the {support.kt_layout} layout (use --format int4)"
         yield Fault(KTRANSFORMERS, "quantization_config", problem, to_int4)
     elif d.in_fp8:

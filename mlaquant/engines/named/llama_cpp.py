@@ -31,7 +31,7 @@ def _faults(d: Deployment) -> Iterator[Fault]:
         yield Fault(LLAMA_CPP, "model_type", problem, "convert the release")
     elif LLAMA_CPP not in loaded().get(class_name(d.architecture), ()):
         yield _not_run("model_type", family.title)
-    elif d.other_formats:
+    elif d.other_formats or d.is_mix:
         yield _not_run("quantization_config", "this mix of formats")
     elif family.is_mla and not d.architecture.config.get("q_lora_rank"):
         yield _not_run("q_lora_rank", "MLA without q_lora_rank, which it knows only in some released sizes")

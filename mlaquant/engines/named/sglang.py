@@ -1,14 +1,15 @@
 """SGLang 1.0.1. Its `--tp-size` counts all ranks, and divides the dense and shared MLPs whatever attention does."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.engine import Engine
 from mlaquant.engines.launch import Launch, flag
 from mlaquant.engines.rules import balancing_faults, parallel_faults
-from mlaquant.formats.scheme import MODELOPT
-from mlaquant.models import Role, split_layer
+from mlaquant.engines.support import MARLIN
+from mlaquant.formats.scheme import MODELOPT, Scheme
+from mlaquant.models import Role, layer_prefix, split_layer
 from mlaquant.utils.engine_names import SGLANG
 from mlaquant.utils.errors import first_of
 from mlaquant.utils.faults import Fault, launch_with
@@ -23,22 +24,40 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     yield from _expert_parallel(d)
     if d.eplb:
         yield from balancing_faults(d, SGLANG)
-    if d.routed:
-        yield from _moe_kernels(d)
-    yield from linear_faults(d, d.ranks)
+    for part in d.parts:
+        yield from _format_faults(part)
     yield from _shared_experts(d)
-    if not d.support.absorbs:
-        yield from absorbing_faults(d)
-    if d.quantized and d.in_fp8 and d.scheme.layout != MODELOPT:
+    if (d.quantized or d.only_fp8) and d.in_fp8 and d.scheme.layout != MODELOPT:
         advice = "block FP8 needs a GPU of compute capability 8.9 or later"
         yield Fault("fp8-blocks", next(iter(d.in_fp8)), advice, "on older GPUs, store these in BF16", blocks=False)
     quirks = d.architecture.family.quirks
     if d.drafts and quirks.experts_beside_fp8:
         problem = "it builds the MTP layer's experts in MXFP4, so speculation fails"
         yield Fault("mtp-quantized", d.drafts[0], problem, "drop --quantize-mtp")
-    elif d.drafts and d.scheme.layout == MODELOPT and not (d.in_fp8 or quirks.sglang_quantizes_draft):
+    elif d.drafts and d.scheme.layout == MODELOPT and not (d.in_fp8 or d.is_mix or quirks.sglang_quantizes_draft):
         problem = "under the modelopt layout it builds MTP layers unquantized, so speculation fails"
         yield Fault("mtp-quantized", d.drafts[0], problem, "keep the MTP layer in BF16, or use compressed-tensors")
+
+
+def _format_faults(d: Deployment) -> Iterator[Fault]:
+    """Of one scheme."""
+    support, title, first = d.support, d.scheme.format.title, next(iter(d.quantized))
+    if not support.sglang_experts:
+        problem = f"it has no kernels for {title}, only for integers of 4 and 8 bits"
+        yield Fault("moe-kernel", first, problem, "use vLLM, or quantize to INT4")
+        return
+    if not support.sglang_linears and (
+        linears := [x for x in d.quantized if d.architecture.role(x) is not Role.EXPERT]
+    ):
+        problem = f"it takes {title} only in routed experts, and not in {first_of(linears)} (use --scope experts)"
+        yield Fault("moe-kernel", linears[0], problem, "give the linears another format")
+    if support.sglang_advice:
+        yield Fault("moe-kernel", first, f"{title} {support.sglang_advice}", "use another format", blocks=False)
+    if d.routed and support.sglang_experts == MARLIN:
+        yield from _moe_kernels(d)
+    yield from linear_faults(d, d.ranks)
+    if not support.absorbs:
+        yield from absorbing_faults(d)
 
 
 def _expert_parallel(d: Deployment) -> Iterator[Fault]:
@@ -71,7 +90,10 @@ def _moe_kernels(d: Deployment) -> Iterator[Fault]:
         else:
             subject = d.architecture.family.expert_width_key if width % 64 else "hidden_size"
             yield Fault("moe-kernel", subject, problem, "raise --ep, lower --tp, or quantize to INT4")
-    if d.scheme.layout == MODELOPT and not d.scheme.static_inputs:
+    if d.scheme.layout == MODELOPT and not d.scheme.static_inputs and d.fp8_experts:
+        advice = "on Blackwell it rounds the activations of NVFP4 too: the backend that would not has no FP8 experts"
+        yield Fault("moe-kernel", "quant_algo", advice, "use the compressed-tensors layout", blocks=False)
+    elif d.scheme.layout == MODELOPT and not d.scheme.static_inputs:
         advice = "launch with {}; otherwise it rounds the activations to FP4 too, on Blackwell"
         yield launch_with("moe-kernel", "quant_algo", advice, SGLANG, "--moe-runner-backend marlin")
     factor = d.architecture.config.get("routed_scaling_factor")
@@ -93,14 +115,32 @@ def linear_faults(d: Deployment, mlp_ranks: int) -> Iterator[Fault]:
 
 
 def _shared_experts(d: Deployment) -> Iterator[Fault]:
-    plain_layers = {split_layer(module)[0] for module in d.plain_experts}
-    modules = [module for module in d.having(Role.SHARED) if split_layer(module)[0] in plain_layers]
-    if _ALWAYS_FOLDS in d.architecture.family.classes:
-        packed = Counter(split_layer(module)[0] for module in d.having(Role.SHARED))
-        modules += [module for module in d.routed if packed[split_layer(module)[0]] < 3]  # gate, up and down
+    family, role = d.architecture.family, d.architecture.role
+    routed: dict[int | None, Scheme | None] = {split_layer(module)[0]: None for module in d.plain_experts}
+    shared = defaultdict[int | None, dict[str, Scheme | None]](dict)
+    for module in (*d.quantized, *d.in_fp8):
+        if role(module) is Role.EXPERT:
+            routed[split_layer(module)[0]] = d.scheme_of(module)
+        elif role(module) is Role.SHARED:
+            shared[split_layer(module)[0]][module] = d.scheme_of(module)
+    modules, always = [], _ALWAYS_FOLDS in family.classes
+    for layer, scheme in routed.items():
+        own = shared[layer]
+        odd = [module for module, x in own.items() if x != scheme]
+        modules += [x for x in odd if always or d.hides_shared or (not scheme and x in d.quantized)]
+        if always and scheme and len(own) < 3:  # gate, up and down
+            modules.append(f"{layer_prefix(layer or 0)}{family.experts}")
     if modules:
         advice = "launch with {}: a layer's shared and routed experts differ in format"
         yield launch_with("shared-experts", modules[0], advice, SGLANG, "--disable-shared-experts-fusion")
+
+    if family.quirks.sglang_unnamed_shared and len({x for own in shared.values() for x in own.values()}) > 1:
+        problem = f"its class for {family.title} builds all shared experts in one format"
+        yield Fault("family-class", "shared_experts", problem, "treat all shared experts alike")
+    gates = (x for own in shared.values() for x in own if x in d.in_fp8 and x.endswith(".gate_proj"))
+    if lone := [x for x in gates if not d.scheme_of(f"{x.removesuffix('gate_proj')}down_proj")]:
+        problem = f"it fails on {first_of(lone)} in FP8 beside an unquantized down_proj"
+        yield Fault("shared-experts", lone[0], problem, "quantize all of a shared expert, or none")
 
 
 def absorbing_faults(d: Deployment) -> Iterator[Fault]:

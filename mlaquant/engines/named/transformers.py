@@ -6,6 +6,7 @@ from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.engine import Engine
 from mlaquant.engines.launch import Launch
 from mlaquant.engines.rules import DEQUANTIZE
+from mlaquant.formats.int4 import INT4
 from mlaquant.formats.scheme import MODELOPT
 from mlaquant.utils.engine_names import TRANSFORMERS
 from mlaquant.utils.errors import first_of
@@ -26,9 +27,12 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     elif d.quantized and family.naming.projections:
         problem = f"it does not map packed experts under the names of {family.title}"
         yield Fault(TRANSFORMERS, family.experts, problem, DEQUANTIZE)
-    elif d.quantized and d.scheme.format.has_global_scale:
-        problem = f"it drops the global scale of {d.scheme.format.title} experts, and answers wrongly"
+    elif scaled := [part.scheme.format for part in d.parts if part.scheme.format.has_global_scale]:
+        problem = f"it drops the global scale of {scaled[0].title} experts, and answers wrongly"
         yield Fault(TRANSFORMERS, "weight_global_scale", problem, DEQUANTIZE)
+    elif d.is_mix or d.only_fp8 or (d.quantized and d.scheme.format is not INT4):
+        advice = f"it has not loaded {'a mix of formats' if d.is_mix else d.scheme.format.title} in the tests"
+        yield Fault(TRANSFORMERS, "quantization_config", advice, DEQUANTIZE, blocks=False, unknown=True)
     if d.kv_cache and family.is_mla:
         yield Fault("kv-cache", "k_scale", "it has no FP8 cache for MLA's latents", DEQUANTIZE)
     if family.build_as and not family.naming:

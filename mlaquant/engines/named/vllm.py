@@ -20,16 +20,33 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     yield from parallel_faults(d, mlp_ranks=d.tp, expert_ranks=1 if d.ep > 1 else d.tp)
     if _balances(d):
         yield from balancing_faults(d, VLLM)
-        yield from _balancing_backend(d) if d.routed else ()
-    if d.routed and (hidden := d.architecture.expert_inputs) % (tile := d.support.marlin_tile):
-        advice = f"launch with {{}}, which pads: Marlin needs a hidden size divisible by {tile}, not {hidden}"
-        yield launch_with("moe-kernel", "hidden_size", advice, VLLM, "--moe-backend humming")
+    for part in d.parts:
+        if advice := part.support.vllm_advice:
+            effect = f"{part.scheme.format.title} {advice}"
+            yield Fault("moe-kernel", next(iter(part.quantized)), effect, "use another format elsewhere", blocks=False)
+        if part.routed:
+            yield from _balancing_backend(part) if _balances(d) and not d.mixed_experts else ()
+            yield from _moe_kernels(part)
     if d.kv_cache and d.architecture.family.is_mla and d.scheme.layout != MODELOPT:
         advice = "launch with {}: in this layout, MLA's cache would stay in 16 bits"
         yield launch_with("kv-cache", "kv_cache_scheme", advice, VLLM, "--kv-cache-dtype fp8")
     if d.speculates and _misbuilds_draft(d):
         problem = "it builds the MTP layer's experts in NVFP4 like the others, so this is served without speculation"
         yield Fault("mtp-quantized", "moe_quant_algo", problem, "to speculate, give --quantize-mtp", blocks=False)
+
+
+def _moe_kernels(d: Deployment) -> Iterator[Fault]:
+    """Of one scheme. --moe-backend holds for all layers, and Humming takes every format of ours."""
+    hidden, width = d.architecture.expert_inputs, d.architecture.expert_width / (1 if d.ep > 1 else d.tp)
+    if hidden % (tile := d.support.marlin_tile):
+        advice = f"launch with {{}}, which pads: Marlin needs a hidden size divisible by {tile}, not {hidden}"
+        yield launch_with("moe-kernel", "hidden_size", advice, VLLM, "--moe-backend humming")
+    if hidden % (tile := d.support.vllm_expert_tile) or (tile > 1 and width % tile):
+        problem = (
+            f"its {d.scheme.format.title} experts need a hidden size and a width per rank divisible by {tile}, "
+            f"not {hidden} and {width:g}"
+        )
+        yield Fault("moe-kernel", d.routed[0], problem, "give --ep, which leaves experts whole, or quantize to INT4")
 
 
 def _misbuilds_draft(d: Deployment) -> bool:
@@ -51,8 +68,10 @@ def _balancing_backend(d: Deployment) -> Iterator[Fault]:
     elif d.scheme.static_inputs:
         advice = "launch with {}: EPLB on W4A4 in this layout needs it, and so a GPU of compute capability 10"
         yield launch_with("eplb", "--eplb", advice, VLLM, "--moe-backend flashinfer_trtllm")
-    elif d.support.triton_groups:
+    elif d.support.vllm_triton:
         yield launch_with("eplb", "--eplb", f"launch with {{}}: EPLB on {title} needs it", VLLM, "--moe-backend triton")
+    elif MODELOPT not in d.scheme.format.layouts:
+        yield Fault("eplb", "--eplb", f"EPLB does not run on {title}", fix)
     else:
         problem = f"EPLB does not run on weight-only {title} in the compressed-tensors layout (use --layout modelopt)"
         yield Fault("eplb", "--eplb", problem, fix)
