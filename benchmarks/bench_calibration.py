@@ -41,8 +41,8 @@ def sampled_labels(logits: torch.Tensor, generator: torch.Generator) -> torch.Te
     return probabilities.scatter_add(1, labels, -torch.ones_like(probabilities[:, :1]))[None]
 
 
-def one_percent(estimate: hessian.HessianEstimate) -> hessian.Hessian:
-    return hessian.Hessian(estimate.matrix, torch.full_like(estimate.noise, 0.01))
+def one_percent(estimate: hessian.HessianEstimate, more: float = 0) -> hessian.Hessian:
+    return hessian.Hessian(estimate.matrix, torch.full_like(estimate.noise, 0.01 + more))
 
 
 # Each takes one step out of the method.

@@ -42,7 +42,7 @@ def buildable(config: Mapping[str, Any]) -> Config:
         key: buildable(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if key == "__float__"
-        or not (key in _NOT_FOR_BUILDING or key.startswith("_") or key.endswith("_implementation"))
+        or not (key in _NOT_FOR_BUILDING or str(key).startswith("_") or str(key).endswith("_implementation"))
     }
 
 

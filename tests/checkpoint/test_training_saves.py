@@ -95,7 +95,7 @@ def test_a_family_as_transformers_saves_it(release, clean, tmp_path, out, text, 
             config.pop(key, None)
     result = quantize(source, out, **RTN)
 
-    assert result.passed and result.engines["vllm"].loads and result.engines["sglang"].loads
+    assert result.passed and not result.engines["vllm"].problems and not result.engines["sglang"].problems
     assert torch.allclose(judge(out)(IDS).logits, judge(clean(released))(IDS).logits, atol=1e-5)
     names = {x.replace("model.language_model.", "model.") for x in tensors_of(clean(released))}
     assert set(tensors_of(out)) <= names
