@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from mlaquant.algorithms.cholesky import TILE, Factor, factor
 from mlaquant.algorithms.hessian import Hessian
 from mlaquant.algorithms.products import multiply, padded
-from mlaquant.formats.packing import Quantized, pack_nibbles
+from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize.dispatch import gptq_block
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
@@ -47,8 +47,7 @@ def solve(
 
     row_places, places = down.order.argsort(1) if down else None, along.order.argsort(1)
     scales = _take(scales, row_places, places[:, :: scheme.group_size] // scheme.group_size)
-    scales = scales.to(scheme.format.scale_dtype)
-    return Quantized(pack_nibbles(_take(codes, row_places, places)), scales, global_scales.cpu())
+    return scheme.format.packed(_take(codes, row_places, places), scales, global_scales.cpu())
 
 
 def _take(batch: Tensor, rows: Tensor | None, columns: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from mlaquant.checkpoint.index import read_tensors
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.split_manifest import SplitManifest, is_split
 from mlaquant.checkpoint.weights import Weight, gather_weights
+from mlaquant.checkpoint.widths import DeclaredWidths
 from mlaquant.formats.tensors import Strided, TensorRef
 from mlaquant.models import FAMILY_KEY, Architecture, text_config
 from mlaquant.models.config import with_keys
@@ -142,7 +143,8 @@ def assemble(
             architecture = saved.architecture
             with explained(f"reading {location.name}"):
                 follow_weights(saved)
-            weights, activation_scales = gather_weights(saved.tensors, architecture := saved.architecture)
+            widths = DeclaredWidths(config, (architecture := saved.architecture).family.naming)
+            weights, activation_scales = gather_weights(saved.tensors, architecture, widths)
     except InputError as error:
         raise InputError(f"{location.name}: {architecture.family.naming.in_text(str(error))}") from error
     changes = tuple(saved.changes)

@@ -1,11 +1,12 @@
 """One view of a checkpoint's weights, whether experts are stacked and whether tensors are packed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from mlaquant.checkpoint.by_heads import by_heads
 from mlaquant.checkpoint.ngram import is_table_part, tables_in
 from mlaquant.checkpoint.stacks import EXPERT_KEYS, unstack
+from mlaquant.formats.base import Format
 from mlaquant.formats.layouts import ACTIVATION_SCALES, PARTS, Packed, recognise
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.models import EMBEDDING, HEAD, Architecture, Role, layer_prefix, split_layer
@@ -20,7 +21,9 @@ def module_of(name: str) -> str:
 
 
 def gather_weights(
-    tensors: Mapping[str, TensorRef], architecture: Architecture
+    tensors: Mapping[str, TensorRef],
+    architecture: Architecture,
+    declared: Callable[[str], Format | None] = lambda module: None,
 ) -> tuple[dict[str, Weight], list[TensorRef]]:
     """The weights by their common names, and the activation scales. Raises if the model is not whole."""
     weights: dict[str, Weight] = {}
@@ -41,7 +44,7 @@ def gather_weights(
         if parts.keys() == {"scale"}:  # a parameter of that name, and no matrix's scale
             weights[f"{module}.scale"] = parts["scale"]
         else:
-            weights[f"{module}.weight"] = special.get(module) or recognise(module, parts)
+            weights[f"{module}.weight"] = special.get(module) or recognise(module, parts, declared(module))
     if isinstance(family := architecture.family, Derived):
         _check_derived(weights, architecture, family)
         tables_in(weights)

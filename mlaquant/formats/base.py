@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from mlaquant.formats.encoding import Encoding, QuantizationArgs
 from mlaquant.formats.floats import all_finite
-from mlaquant.formats.packing import Quantized
+from mlaquant.formats.packing import Quantized, grouped, look_up, pack_codes
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, Scheme
 from mlaquant.utils.errors import InputError, not_finite
 from mlaquant.utils.lazy import torch
@@ -88,6 +88,18 @@ class Format(ABC):
     """compressed-tensors' `format`."""
     has_global_scale = False
     """Whether a fused group has one more scale, above those of its groups."""
+    signed_scales = False
+    """Whether mlaquant writes negative scales too."""
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether each code is an E4M3 number in a byte of its own. Some of those are NaN."""
+        return (self.number_type, self.bits) == ("float", 8)
+
+    @property
+    def packs_codes(self) -> bool:
+        """Whether it has packed codes, each of them a number, and a scale for each group of a row."""
+        return self.bits < 16 and not self.is_fp8
 
     options: tuple[str, ...] = ()
     """Its values of --format: for the weights alone and, if there is a second, for the activations too."""
@@ -229,6 +241,17 @@ class Format(ABC):
     def encode(self, scaled: Tensor) -> Tensor:
         """The nearest code to each value."""
         return (scaled[..., None] - scaled.new_tensor(self.values)).abs().argmin(-1).to(torch.uint8)
+
+    def packed(self, codes: Tensor, scales: Tensor, global_scales: Tensor) -> Quantized:
+        """From a kernel's results: a byte for each code, and float32 scales."""
+        return Quantized(pack_codes(codes, self.bits), scales.to(self.scale_dtype), global_scales)
+
+    def dequantize(self, batch: Quantized, scheme: Scheme) -> Tensor:
+        """float32 [B, N, K]: the values that a batch stands for."""
+        steps = batch.scales.float() * batch.global_scales.to(batch.scales.device).view(-1, 1, 1)
+        values = look_up(batch.codes.flatten(0, 1), self.values)
+        grouped(values, steps.shape[2]).mul_(steps.flatten(0, 1)[..., None])
+        return values.view(*steps.shape[:2], -1)
 
     def serialize(self, batch: Quantized, rows: Sequence[int], scheme: Scheme) -> list[Tensor]:
         """For each of `parts`, the bytes of all modules in a batch of fused groups, whose modules have these `rows`."""

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mlaquant.formats import fp8, mxfp4
 from mlaquant.formats.base import EXPONENT_SCALES, Format, Load, Parts
+from mlaquant.formats.int4 import INT4
+from mlaquant.formats.integer import Integer
 from mlaquant.formats.registry import FORMATS, readable_formats
 from mlaquant.formats.scheme import Scheme
 from mlaquant.formats.tensors import TensorRef, TensorSpec
@@ -63,7 +65,7 @@ class Packed:
 
     @property
     def group_size(self) -> int:
-        """Of a 4-bit format."""
+        """Of a format that packs its codes."""
         return self.shape[1] // self.scales.shape[1]
 
     @property
@@ -77,12 +79,19 @@ class Packed:
         return self.format is fp8.FP8 and len(self.scales.shape) > 1 and grid == fp8.block_grid(self.shape)
 
     @property
-    def is_four_bit(self) -> bool:
-        return self.format.bits == 4
+    def packs_codes(self) -> bool:
+        return self.format.packs_codes
+
+    is_four_bit = packs_codes
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has so few bits that rounding it again adds much error."""
+        return self.format.bits < 8
 
     @property
     def title(self) -> str:
-        return self.format.describe(self.group_size, self.has_zero_points) if self.is_four_bit else self.format.title
+        return self.format.describe(self.group_size, self.has_zero_points) if self.packs_codes else self.format.title
 
     def factors(self, scales: Tensor) -> Tensor:
         """The loaded scales as float32 numbers, whether they are stored as such or as exponents."""
@@ -97,8 +106,11 @@ class Packed:
         return self.format.decode(self, load)
 
 
-def recognise(module: str, parts: Mapping[str, TensorRef]) -> TensorRef | Packed:
-    """The weight that a module's tensors stand for, told by their names, types and shapes."""
+def recognise(module: str, parts: Mapping[str, TensorRef], declared: Format | None = None) -> TensorRef | Packed:
+    """The weight that a module's tensors stand for, told by their names, types and shapes.
+
+    Those leave the width of integer codes open. It is the `declared` format's, or else 4.
+    """
     if parts.keys() == {"weight"} and parts["weight"].dtype not in ("U8", "F8_E4M3", "F8_E5M2"):
         return parts["weight"]
     if unread := min(_UNREAD.keys() & parts.keys(), default=None):
@@ -107,7 +119,8 @@ def recognise(module: str, parts: Mapping[str, TensorRef]) -> TensorRef | Packed
     codes = next((others.pop(part) for part in _CODES if part in others), None)
     scales = next((others.pop(part) for part in _SCALES if part in others), None)
     if codes and scales and len(codes.shape) == 2:
-        for format in FORMATS:
+        integers = declared if isinstance(declared, Integer) else INT4
+        for format in (x for x in FORMATS if x is integers or not isinstance(x, Integer)):
             if shape := format.recognise(codes, scales, others):
                 return Packed(format, shape, codes, scales, others)
     found = ", ".join(f"{part} {tensor.dtype} {list(tensor.shape)}" for part, tensor in sorted(parts.items()))

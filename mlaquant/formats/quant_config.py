@@ -23,6 +23,7 @@ Config = Mapping[str, Any]
 KEYS = ("quantization_config", "compression_config")
 """Where config.json has it. Early compressed-tensors used the second."""
 MIXED = "MIXED_PRECISION"
+_UNPACKED = ("int-quantized", "naive-quantized", "marlin-24")
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
 
 
@@ -246,7 +247,7 @@ def _weights(config: Config, packing: object) -> Encoding:
     if config.get("actorder") in (True, "group", "dynamic"):
         raise InputError(f"'actorder' is {config['actorder']!r}, which compressed-tensors now rejects")
     x = _arguments(config)
-    if packing == "dense" or (x.number == "INT4" and packing in ("int-quantized", "naive-quantized", "marlin-24")):
+    if packing == "dense" or (x.number.startswith("INT") and packing in _UNPACKED):
         raise UnknownFormat(f"weights in {x}, stored in the format {packing!r}")
     for format in FORMATS:
         if encoding := format.declared(x):

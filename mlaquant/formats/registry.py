@@ -1,17 +1,17 @@
 """The number formats that mlaquant reads, and the schemes that --format can ask for."""
 
-from importlib import import_module
-
 from mlaquant.formats.base import Format
 from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.fp8 import FP8
+from mlaquant.formats.int4 import INT4
+from mlaquant.formats.integer import INT2, INT3, INT5, INT6, INT8
+from mlaquant.formats.mxfp4 import MXFP4
+from mlaquant.formats.mxfp8 import MXFP8
+from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.scheme import Scheme
 from mlaquant.utils.errors import InputError
 
-_FILES = ("nvfp4", "int4", "mxfp4", "mxfp8", "fp8")
-"""Each holds its format under the same name in capitals."""
-
-FORMATS: list[Format] = [getattr(import_module(f"mlaquant.formats.{name}"), name.upper()) for name in _FILES]
+FORMATS: list[Format] = [NVFP4, INT4, INT2, INT3, INT5, INT6, INT8, MXFP4, MXFP8, FP8]
 REST_FORMATS = {format.name: format for format in (BF16, FP8)}
 """By the values of --rest."""
 

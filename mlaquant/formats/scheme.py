@@ -39,8 +39,10 @@ class Scheme:
         return self.format.bits < 16
 
     @property
-    def is_four_bit(self) -> bool:
-        return self.format.bits == 4
+    def packs_codes(self) -> bool:
+        return self.format.packs_codes
+
+    is_four_bit = packs_codes
 
     @property
     def title(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.quantization import SOLVERS
-from mlaquant.formats.int4 import INT4
+from mlaquant.formats.integer import Integer
 from mlaquant.formats.layouts import Packed, packed_specs
 from mlaquant.formats.scheme import DEEPSEEK_FP8, Scheme
 from mlaquant.formats.tensors import TensorRef
@@ -31,10 +31,10 @@ def steps_for(
     if scheme.layout == DEEPSEEK_FP8:
         return [Copy({module: matrix}, scheme) for module, matrix in only_packed(matrices).items()]
     groups = _fused(architecture, matrices)
-    fuses = architecture.family.fuses_experts and scheme.format is INT4
+    fuses = architecture.family.fuses_experts and isinstance(scheme.format, Integer)
     fused = {name: groups.pop(name) for name in list(groups) if fuses and ".experts." in name}
     passed = {name: group for name, group in groups.items() if passes_through(group, scheme)}
-    if not scheme.is_four_bit:
+    if not scheme.packs_codes:
         return [Copy(only_packed(x), scheme) if name in passed else Encode(x, scheme) for name, x in groups.items()]
     rounded = {name: group for name, group in groups.items() if name not in passed}
     interleaved = [replace(step, fused=True) for step in _batches(source, fused, scheme, method)]

@@ -24,7 +24,7 @@ from mlaquant.quantization.steps import Quantize, on_disk
 def passes_through(group: Mapping[str, Weight], scheme: Scheme) -> bool:
     """Whether a fused group's codes mean the same in the scheme, so that they need no rounding."""
     packed = only_packed(group).values()
-    alike = len({(x.format, x.scales.dtype) for x in packed}) == 1 or not scheme.is_four_bit
+    alike = len({(x.format, x.scales.dtype) for x in packed}) == 1 or not scheme.packs_codes
     return len(packed) == len(group) and alike and all(x.format.passes_through(x, scheme) for x in packed)
 
 

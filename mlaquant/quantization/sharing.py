@@ -65,6 +65,6 @@ def _runs(step: Quantize, is_own: list[bool]) -> Iterator[Part]:
 
 
 def _copied_experts(step: Step, architecture: Architecture) -> set[int | None]:
-    """An expert whose 4-bit codes are copied counts for the rank that copies its down_proj."""
+    """An expert whose packed codes are copied counts for the rank that copies its down_proj."""
     matrices = step.matrices.items() if isinstance(step, Copy) else ()
-    return {expert_number(name, architecture) for name, x in matrices if name.endswith(".down_proj") and x.is_four_bit}
+    return {expert_number(name, architecture) for name, x in matrices if name.endswith(".down_proj") and x.packs_codes}

@@ -25,7 +25,7 @@ def declared_four_bits(config: Mapping[str, Any]) -> Format | None:
         encodings = declare(text_config(config), {}).encodings
     except (InputError, UnknownFormat):
         return None
-    return next((x.format for x in encodings if x.format.bits == 4), None)
+    return next((x.format for x in encodings if x.format.bits < 8), None)
 
 
 def require_format(name: str, recipe: Recipe, stored: Format | None, group_size: int | None = None) -> None:
@@ -44,7 +44,7 @@ def require_format(name: str, recipe: Recipe, stored: Format | None, group_size:
 
 
 def first_four_bit(source: Checkpoint) -> Packed | None:
-    return next((x for x in source.weights.values() if isinstance(x, Packed) and x.is_four_bit), None)
+    return next((x for x in source.weights.values() if isinstance(x, Packed) and x.is_narrow), None)
 
 
 def without_idle_data(recipe: Recipe, measures: bool) -> tuple[Recipe, list[str]]:
@@ -59,8 +59,8 @@ def without_idle_data(recipe: Recipe, measures: bool) -> tuple[Recipe, list[str]
 
 
 def source_warnings(source: Checkpoint, rounded: Iterable[tuple[Weight, Scheme]]) -> Iterator[str]:
-    """`rounded` holds the matrices that are rounded to 4 bits."""
-    again = Counter((x.title, scheme.title) for x, scheme in rounded if isinstance(x, Packed) and x.is_four_bit)
+    """`rounded` holds the matrices that are rounded."""
+    again = Counter((x.title, scheme.title) for x, scheme in rounded if isinstance(x, Packed) and x.is_narrow)
     for (stored, target), count in again.items():
         yield (
             f"Double rounding: {count:,} matrices go from {stored} to {target}. The two errors add up, for next to "

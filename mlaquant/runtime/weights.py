@@ -49,7 +49,7 @@ class Weights:
         weight = self._find(f"{module}.weight")
         if isinstance(weight, TensorRef):
             return ("plain",)
-        return (weight.format, weight.group_size, *sorted(weight.others)) if weight.is_four_bit else (weight.format,)
+        return (weight.format, weight.group_size, *sorted(weight.others)) if weight.packs_codes else (weight.format,)
 
     def linear(self, prefix: str, rows: Mapping[str, int], columns: int) -> Matrix:
         """Load one module, or a fused group. `rows` gives each one's name after the prefix, and its outputs."""

@@ -20,7 +20,7 @@ _SPARE_BYTES = {"cpu": 2**29, "cuda": 2**31}
 
 def needs_packing(architecture: Architecture, module: str, weight: Weight) -> bool:
     """Whether the 4-bit copy rounds a matrix. Those outside the routed experts are few, and lose most."""
-    is_small = isinstance(weight, Packed) and weight.is_four_bit
+    is_small = isinstance(weight, Packed) and weight.is_narrow
     return architecture.role(module) is Role.EXPERT and not is_small and weight.shape[-1] % BLOCK == 0
 
 

@@ -18,17 +18,13 @@ from mlaquant.kernels.quantize import (
     ldl_block_reference,
 )
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
+from tests.helpers.hessians import loss, random_gram
 from tests.helpers.oracles import E2M1, decode_int4, decode_nvfp4, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SCHEMES = weight_only_schemes()
+SCHEMES = [x for x in weight_only_schemes() if x.format.bits == 4]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES[1:], ids=lambda scheme: f"{scheme.name}-{scheme.group_size}")
 E4M3 = torch.arange(8, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
-
-
-def random_gram(size, tokens=600):
-    x = torch.randn(tokens, size) @ (torch.randn(size, size) / size**0.5 + torch.eye(size)) * torch.rand(size).add(0.3)
-    return x.T @ x / x.square().sum(0).mean()
 
 
 def curvature(grams, damping=0.05):
@@ -40,10 +36,6 @@ def decode(result, index, scheme):
     if scheme.format is NVFP4:
         return decode_nvfp4(codes, scales, float(result.global_scales[index]))
     return decode_int4(codes.view(torch.int32), scales)
-
-
-def loss(error, h, g=None):
-    return float(((error if g is None else g.double() @ error) * (error @ h.double())).sum())
 
 
 def plain_solve(weight, h, g, scheme, global_scale):

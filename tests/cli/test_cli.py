@@ -68,7 +68,7 @@ def test_at_a_terminal_there_is_a_bar_and_names_stay_text(toy, tmp_path):
 @pytest.mark.parametrize(
     "flags, words",
     [
-        (["--format", "int8"], "--format"),
+        (["--format", "int9"], "--format"),
         (["--device", "tpu"], "--device 'tpu'"),
         (["--device", "cuda:99"], "cuda:99"),
         (["--eval-samples", "3"], "need --validate"),

@@ -47,7 +47,7 @@ def test_leading_zeros_are_decimal(tmp_path):
     "text, words",
     [
         ("grup_size: 32", "Unknown key 'grup_size'. Did you mean 'group_size'"),
-        ("format: int8", "'format' cannot be 'int8'"),
+        ("format: int9", "'format' cannot be 'int9'"),
         ("scope: all\nScope: mlp", "'scope' is given twice"),
         ("format: int4\nlayout: modelopt", "NVFP4 only"),
         ("group_size: 32", "is for INT4"),

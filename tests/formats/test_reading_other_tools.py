@@ -144,8 +144,6 @@ def test_mxfp8_as_minimax_releases_it_decodes_as_in_modelopt(source, out, tmp_pa
 @pytest.mark.parametrize(
     "name, cause",
     [
-        ("W8A16", "INT8 in groups of 128"),
-        ("W2A16", "INT2"),
         ("W8A8", "INT8 per channel"),
         ("W4A16 uncompressed", "'dense'"),
         ("INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "W4A16_AWQ"),

@@ -13,7 +13,7 @@ from tests.helpers.toys import same_bits
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Matrix = namedtuple("Matrix", "codes scales global_scale")
-SCHEMES = weight_only_schemes()
+SCHEMES = [x for x in weight_only_schemes() if x.format.bits == 4]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES[1:], ids=lambda scheme: f"{scheme.name}-{scheme.group_size}")
 each_kernel = pytest.mark.parametrize(
     "kernel", [pack_cpu, pack_gpu, pack_reference], ids=["numba", "triton", "reference"]

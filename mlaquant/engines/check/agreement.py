@@ -65,8 +65,8 @@ def _following_the_config(architecture: Architecture, module: Module) -> tuple[s
         return SERVERS
     if module.role is Role.ROUTER:
         return (VLLM,) if architecture.family.quirks.vllm_quantizes_router else ()
-    four_bits = isinstance(module.weight, Packed) and module.weight.is_four_bit
-    return () if four_bits and module.name.endswith((".indexer.wk", ".indexer.weights_proj")) else None
+    packed = isinstance(module.weight, Packed) and module.weight.packs_codes
+    return () if packed and module.name.endswith((".indexer.wk", ".indexer.weights_proj")) else None
 
 
 def _compare(matcher: Matcher, built: Built, unit: list[Module]) -> Iterator[Fault]:

@@ -13,6 +13,7 @@ from mlaquant.checkpoint.ngram import DTYPE_KEY, FP8_NAME, MODULE, is_table_part
 from mlaquant.checkpoint.split_reader import CODES
 from mlaquant.checkpoint.stacks import unstack
 from mlaquant.checkpoint.weights import Weight, module_of
+from mlaquant.checkpoint.widths import DeclaredWidths
 from mlaquant.engines.check.configs import Quantization
 from mlaquant.engines.check.shards import Contents
 from mlaquant.formats.layouts import PARTS, Packed, recognise
@@ -98,7 +99,7 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
                 yield Fault("tensor-shape", stored.name, effect, fix, detail=str(error))
             family = architecture.family
             if family.fuses_experts and stored.dtype == "I32" and name.endswith(".up_proj.weight_packed"):
-                effect = "vLLM skips this family's INT4 experts unless their gate and up rows are one matrix"
+                effect = "vLLM skips this family's integer experts unless their gate and up rows are one matrix"
                 yield Fault("tensor-names", stored.name, effect, REQUANTIZE, (VLLM,))
             whole = pieces[0][0] == name and len(stored.shape) == 3
             if whole and (name.endswith(tuple(family.stacks)) or ("experts" in name and not family.derived)):
@@ -115,6 +116,7 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
     yield from _table_faults(model)
     size = architecture and architecture.key_head_size
     special = by_heads({name: module.parts for name, module in modules.items()}, size) if size else {}
+    widths = DeclaredWidths(model.config, naming)
     for name, module in modules.items():
         parts = {part: tensor for part, tensor in module.parts.items() if part in PARTS}
         codes = CODES if quantization.known_format else [x for x in module.parts if not _BESIDE_CODES.search(x)]
@@ -128,7 +130,8 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
             module.weight = special[name]
             continue
         with suppress(InputError):
-            module.weight = recognise(name, parts) if plain or all(x.numel for x in parts.values()) else None
+            if plain or all(x.numel for x in parts.values()):
+                module.weight = recognise(name, parts, widths(name))
         if module.weight is None and not quantization.unread:
             found = ", ".join(f"{part} {x.dtype} {list(x.shape)}" for part, x in sorted(parts.items()))
             effect = "a misshapen tensor stops the load, and a missing scale stays uninitialised"

@@ -47,14 +47,16 @@ class Values:
 
     def faults(self, kv_cache: bool) -> Iterator[Fault]:
         blocks: list[TensorRef] = []
-        scalars, weights, shapes = [], [], {}
+        scalars, weights, shapes, signed = [], [], {}, set()
         for module in self._model.modules.values():
             parts, weight = module.parts, module.weight
             singles = [parts[part] for part in (*GLOBAL_SCALES, *INPUT_SCALES, *_KV_SCALES) if part in parts]
             if isinstance(weight, Packed):
                 is_single = weight.scales.numel == 1 and weight.scales.dtype not in EXPONENT_SCALES
                 (singles if is_single else blocks).append(weight.scales)
-                if not weight.is_four_bit:  # every 4-bit code is a number
+                if weight.format.signed_scales:
+                    signed.add(weight.scales.name)
+                if weight.format.is_fp8:  # every other code is a number
                     weights.append(weight.codes)
                 if (stated := parts.get("weight_shape")) and stated.dtype in ("I32", "I64"):
                     shapes[stated.name] = (stated, weight.shape)
@@ -73,7 +75,7 @@ class Values:
                 yield from _scalar(tensor.name, value)
         yield from self._input_ranges()
         for tensor, data in self._read(blocks, "block scales", self._budget):
-            yield from _block_scales(tensor, data)
+            yield from _block_scales(tensor, data, tensor.name in signed)
         if self._remote:
             self._not_checked.append("The weights' values: on the Hub they are not read")
         else:
@@ -86,13 +88,13 @@ class Values:
             yield from self._kv_scales(architecture) if kv_cache else ()
 
     def sample_codes(self, count: int) -> list[TensorRef]:
-        """The codes of so many 4-bit matrices, from all over the model. On the Hub no weight is read."""
+        """The codes of so many packed matrices, from all over the model. On the Hub no weight is read."""
         weights = [module.weight for module in self._model.modules.values()]
-        codes = [weight.codes for weight in weights if isinstance(weight, Packed) and weight.is_four_bit]
+        codes = [weight.codes for weight in weights if isinstance(weight, Packed) and weight.packs_codes]
         return [] if self._remote else reading.spread(codes, count)
 
     def holes(self, codes: Sequence[TensorRef]) -> Iterator[Fault]:
-        """Every 4-bit code is a number, so the only damage that shows in them is a long run of zero bytes."""
+        """Every packed code is a number, so the only damage that shows in them is a long run of zero bytes."""
         for tensor, data in reading.read(self._source, codes, None):
             if _HOLE in bytes(data):
                 effect = "these weights are all alike, as after a copy that left a hole in the file"
@@ -222,7 +224,8 @@ def _is_finite(dtype: str, data: memoryview) -> bool:
     return bool((bits & (np.iinfo(kind).max >> 1)).max() < limit)
 
 
-def _block_scales(tensor: TensorRef, data: memoryview) -> Iterator[Fault]:
+def _block_scales(tensor: TensorRef, data: memoryview, signed: bool) -> Iterator[Fault]:
+    """`signed` says that negative scales are usual in the format."""
     if tensor.dtype in EXPONENT_SCALES:
         if np.frombuffer(data, "u1").max() == mxfp4.NAN_BYTE:
             yield Fault("scale-finite", tensor.name, _SPREADS, REQUANTIZE, detail="NaN")
@@ -235,7 +238,7 @@ def _block_scales(tensor: TensorRef, data: memoryview) -> Iterator[Fault]:
         elif top > sign and tensor.dtype == "F8_E4M3":
             effect = "NVFP4 kernels take block scales to have no sign"
             yield Fault("scale-range", tensor.name, effect, REQUANTIZE, SERVING, detail="negative")
-        elif top > sign:
+        elif top > sign and not signed:
             effect, fix = "it decodes, but few quantizers write one", "run 'mlaquant validate' to rule out damage"
             yield Fault("scale-range", tensor.name, effect, fix, blocks=False, detail="negative")
     elif not top:

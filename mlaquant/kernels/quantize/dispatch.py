@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from mlaquant.formats.int4 import INT4
+from mlaquant.formats.integer import Integer
 from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import Scheme
@@ -17,8 +17,6 @@ from mlaquant.utils.progress import log
 PACK_FALLBACK = "matrices packed in plain PyTorch, because the Triton kernel did not run"
 GPTQ_FALLBACK = "tiles solved in plain PyTorch, because the Triton kernel did not run"
 LDL_FALLBACK = "blocks factored in plain PyTorch, because the Triton kernel did not run"
-_FAST_FORMATS = (NVFP4, INT4)
-"""What the Numba and Triton kernels know. Any other format runs on the reference kernels."""
 _without_triton: set[tuple[str, torch.device]] = set()
 
 
@@ -45,9 +43,10 @@ def ldl_block(blocks: Tensor, fallbacks: Counter[str]) -> tuple[Tensor, Tensor, 
 
 
 def _variant(batch: Tensor, scheme: Scheme) -> str:
-    if scheme.format not in _FAST_FORMATS:
+    """A format that the Numba and Triton kernels do not know runs on the reference kernels."""
+    if scheme.format is not NVFP4 and not isinstance(scheme.format, Integer):
         return "reference"
-    return "cpu" if batch.is_cpu else "gpu"
+    return "cpu" if batch.is_cpu else "gpu" if scheme.format.bits == 4 else "reference"
 
 
 def _run(

@@ -11,7 +11,7 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 from torch import Tensor
 
-from mlaquant.formats import int4, nvfp4
+from mlaquant.formats import nvfp4
 from mlaquant.formats.base import TINY
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
@@ -20,14 +20,14 @@ from mlaquant.kernels.simd import LANES, larger, load, multiply_add, shared_bits
 
 
 @kernel
-def _nearest(scaled: Any, fp4: bool) -> Any:
+def _nearest(scaled: Any, fp4: bool, offset: Any) -> Any:
     """Adding and subtracting 1.5 times a large power of two rounds to nearest even, for either sign."""
     if fp4:
         power = shared_bits(scaled, splat(np.inf))
         shift = smaller(larger(power, splat(1)), splat(4)) * splat(1.5 * 2**22)
         kept = smaller(larger(scaled, splat(-nvfp4.LARGEST)), splat(nvfp4.LARGEST))
     else:
-        shift, kept = splat(1.5 * 2**23), smaller(larger(scaled, splat(-8)), splat(7))
+        shift, kept = splat(1.5 * 2**23), smaller(larger(scaled, splat(-offset)), splat(offset - 1))
     return (kept + shift) - shift
 
 
@@ -58,6 +58,7 @@ def _try_scales(
     along: Array,
     costs: Array,
     fp4: bool,
+    offset: Any,
     unit: Any,
     steps: Array,
     inverses: Array,
@@ -78,7 +79,7 @@ def _try_scales(
                 x = _spread(x, load(residuals, p * tries + lane), along, (start + p) * width + column)
             step, inverse, total = load(steps, lane), load(inverses, lane), load(totals, lane)
             for k in range(4):
-                value = _nearest(x[k] * inverse, fp4)
+                value = _nearest(x[k] * inverse, fp4, offset)
                 residual = multiply_add(value, splat(0) - step, x[k])
                 x = _spread(x, residual, along, (column + k) * width + column)
                 relative = residual * splat(unit)
@@ -106,6 +107,7 @@ def _gptq_block(
     costs: Array,
     global_scales: Array,
     fp4: bool,
+    offset: Any,
     choices: Array,
     codes: Array,
     scales: Array,
@@ -118,7 +120,7 @@ def _gptq_block(
     steps, inverses = np.empty(tries, f32), np.empty(tries, f32)
     for m in range(count):
         errors, feedback, prices, global_scale = targets[m], along[m], costs[m], global_scales[m]
-        divisor = (f32(nvfp4.LARGEST) if fp4 else f32(int4.HALF_RANGE)) * global_scale
+        divisor = (f32(nvfp4.LARGEST) if fp4 else offset - f32(0.5)) * global_scale
         for i in range(rows):
             for j in range(width):
                 row[j] = errors[i, j]
@@ -134,7 +136,7 @@ def _gptq_block(
                     steps[c] = trials[c] * global_scale
                     inverses[c] = f32(1) / steps[c]
                 unit = f32(1) / max(amax, f32(TINY))
-                _try_scales(row, start, feedback, prices, fp4, unit, steps, inverses, residuals, values, totals)
+                _try_scales(row, start, feedback, prices, fp4, offset, unit, steps, inverses, residuals, values, totals)
                 best, lowest = 0, totals[0]
                 for c in range(tries):
                     best, lowest = c if totals[c] < lowest else best, min(totals[c], lowest)
@@ -142,7 +144,7 @@ def _gptq_block(
                 for j in range(size):
                     value, chosen[j] = values[j, np.uintp(best)], residuals[j, np.uintp(best)]
                     errors[i, np.uintp(start + j)] -= value * step
-                    codes[m, i, np.uintp(start + j)] = e2m1_code(abs(value), value < 0) if fp4 else i32(value) + 8
+                    codes[m, i, np.uintp(start + j)] = e2m1_code(abs(value), value < 0) if fp4 else i32(value + offset)
                 _add_rows(row, start + size, chosen, feedback, start, size)
 
 
@@ -159,10 +161,11 @@ def gptq_block(tiles: Tiles, scheme: Scheme) -> tuple[Tensor, Tensor]:
     down = torch.empty(count, 0, 0) if tiles.down is None else tiles.down
     inputs = [x.numpy() for x in (tiles.targets, down, tiles.along.flatten(1), tiles.costs, tiles.global_scales)]
     outputs, choices = [codes.numpy(), scales.numpy()], np.array(scheme.format.gptq_candidates, f32)
+    number = scheme.format is nvfp4.NVFP4, f32(1 << scheme.format.bits - 1)
 
     def run(span: tuple[int, int]) -> None:
         part = slice(*span)
-        _gptq_block(*(x[part] for x in inputs), scheme.format is nvfp4.NVFP4, choices, *(x[part] for x in outputs))
+        _gptq_block(*(x[part] for x in inputs), *number, choices, *(x[part] for x in outputs))
 
     threads = torch.get_num_threads()
     list(_threads(threads).map(run, pairwise(count * i // threads for i in range(threads + 1))))

@@ -15,7 +15,7 @@ from numpy import int32 as i32
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mlaquant.formats import int4, nvfp4
+from mlaquant.formats import nvfp4
 from mlaquant.formats.base import TINY
 from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import Scheme
@@ -61,8 +61,8 @@ def _nearest_e2m1(size: Any) -> Any:
 
 
 @kernel
-def _nearest_int4(scaled: Any) -> Any:
-    return np.rint(min(max(scaled, f32(-8)), f32(7)))
+def _nearest_integer(scaled: Any, offset: Any) -> Any:
+    return np.rint(min(max(scaled, -offset), offset - f32(1)))
 
 
 @kernel
@@ -77,7 +77,8 @@ def candidate(ideal: Any, fp4: bool, choice: Any) -> Any:
         low, high = f32(nvfp4.MIN_SCALE), f32(nvfp4.MAX_SCALE)
         stepped = _round_bits(min(max(ideal, low), high), 20) + i32(choice)
         return min(max(_from_bits(i32(stepped << 20)), low), high)
-    return _from_bits(i32(_round_bits(max(ideal * choice, f32(TINY)), 16) << 16))
+    size = _from_bits(i32(_round_bits(max(ideal * abs(choice), f32(TINY)), 16) << 16))
+    return size if choice > 0 else -size
 
 
 @kernel
@@ -90,6 +91,7 @@ def _candidate(amax: Array, fp4: bool, divisor: Any, choice: Any, scales: Array)
 def _pack(
     source: Array,
     fp4: bool,
+    code_bits: int,
     global_scale: Any,
     choices: Array,
     importance: Array,
@@ -97,16 +99,17 @@ def _pack(
     words: Array,
     scale_bits: Array,
 ) -> None:
-    """`source` [groups, size] holds float bits, and `words` [groups, size / 8] takes eight codes each.
+    """`source` [groups, size] holds float bits, and `words` [groups, size * code_bits / 32] takes the codes.
 
     `importance` is [size, groups in a row + TILE]: transposed, and wrapped around by one tile.
     """
     count, size = source.shape
-    divisor = f32(nvfp4.LARGEST) * global_scale if fp4 else f32(int4.HALF_RANGE)
+    offset = f32(1 << code_bits - 1)
+    divisor = f32(nvfp4.LARGEST) * global_scale if fp4 else offset - f32(0.5)
     tile, weights = np.zeros((size, TILE), f32), np.zeros((size, TILE), f32)
     amax, scales, trial = np.zeros(TILE, f32), np.zeros(TILE, f32), np.zeros(TILE, f32)
     unit, factor, inverse = np.zeros(TILE, f32), np.zeros(TILE, f32), np.zeros(TILE, f32)
-    cost, lowest, word = np.zeros(TILE, f32), np.zeros(TILE, f32), np.zeros(TILE, i32)
+    cost, lowest, word, code = np.zeros(TILE, f32), np.zeros(TILE, f32), np.zeros(TILE, i32), np.zeros(TILE, i32)
 
     for first in range(0, count, TILE):
         here = min(TILE, count - first)
@@ -152,7 +155,7 @@ def _pack(
                     else:
                         for b in range(TILE):
                             scaled = tile[j, b] * inverse[b]
-                            error = _nearest_int4(scaled) - scaled
+                            error = _nearest_integer(scaled, offset) - scaled
                             cost[b] += weights[j, b] * error * error
                 for b in range(TILE):
                     step = trial[b] * global_scale * unit[b]
@@ -164,28 +167,30 @@ def _pack(
         for b in range(here):
             bits = _bits(scales[b])
             scale_bits[first + b] = (bits >> 20) - (120 << 3) if fp4 else bits >> 16
-        for eighth in range(size // 8):
+        for j in range(size):
+            if fp4:
+                for b in range(TILE):
+                    scaled = tile[j, b] / (scales[b] * global_scale)
+                    code[b] = e2m1_code(_nearest_e2m1(abs(scaled)), scaled < 0)
+            else:
+                for b in range(TILE):
+                    code[b] = i32(_nearest_integer(tile[j, b] / scales[b], offset) + offset)
+            place = i32(j * code_bits & 31)
             for b in range(TILE):
-                word[b] = 0
-            for nibble in range(8):
-                j, place = 8 * eighth + nibble, i32(4 * nibble)
-                if fp4:
-                    for b in range(TILE):
-                        scaled = tile[j, b] / (scales[b] * global_scale)
-                        word[b] |= i32(e2m1_code(_nearest_e2m1(abs(scaled)), scaled < 0) << place)
-                else:
-                    for b in range(TILE):
-                        word[b] |= i32(i32(_nearest_int4(tile[j, b] / scales[b]) + f32(8)) << place)
-            for b in range(here):
-                words[first + b, eighth] = word[b]
+                word[b] |= i32(code[b] << place)
+            if place + code_bits >= 32:  # the next word starts with what did not fit
+                for b in range(here):
+                    words[first + b, j * code_bits >> 5] = word[b]
+                for b in range(TILE):
+                    word[b] = code[b] >> i32(32 - place)
 
 
 def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tensor | None) -> Quantized:
     """As `pack_reference.pack`."""
     count, rows, columns = weight.shape
-    size, fp4 = scheme.group_size, scheme.format is nvfp4.NVFP4
+    size, fp4, bits = scheme.group_size, scheme.format is nvfp4.NVFP4, scheme.format.bits
     source = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float().view(torch.int32)
-    codes = host_bytes(count * rows * columns // 2).view(count, rows, -1)
+    codes = host_bytes(count * rows * columns * bits // 8).view(count, rows, -1)
     scales = torch.empty(count, rows, columns // size, dtype=scheme.format.scale_dtype)
     choices = np.array(scheme.format.search_candidates, f32)
     if importance is None:
@@ -193,8 +198,9 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     else:
         by_group = importance.numpy().reshape(-1, size).T.take(range(columns // size + TILE), 1, mode="wrap")
     matrices = source.numpy().reshape(count, -1, size)
-    words = codes.view(torch.int32).numpy().reshape(count, -1, size // 8)
+    words = codes.view(torch.int32).numpy().reshape(count, -1, size * bits // 32)
     scale_bits = scales.view(torch.uint8 if fp4 else torch.int16).numpy().reshape(count, -1)
+    emphasis = f32(scheme.format.emphasis)
     for i, global_scale in enumerate(global_scales.numpy()):
-        _pack(matrices[i], fp4, global_scale, choices, by_group, f32(scheme.format.emphasis), words[i], scale_bits[i])
+        _pack(matrices[i], fp4, bits, global_scale, choices, by_group, emphasis, words[i], scale_bits[i])
     return Quantized(codes, scales, global_scales)

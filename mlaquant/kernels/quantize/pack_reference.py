@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mlaquant.formats.base import TINY
-from mlaquant.formats.packing import Quantized, pack_nibbles
+from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import Scheme
 
 
@@ -35,8 +35,7 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
             scales = torch.where(better, candidate, scales)
 
     codes = scheme.format.encode(scaled(scales))
-    scales = scales.squeeze(-1).to(scheme.format.scale_dtype)
-    return Quantized(pack_nibbles(codes.flatten(2)), scales, global_scales)
+    return scheme.format.packed(codes.flatten(2), scales.squeeze(-1), global_scales)
 
 
 def candidate_scales(amax: Tensor, scheme: Scheme, global_scale: Tensor, choices: tuple[float, ...]) -> list[Tensor]:

@@ -86,8 +86,9 @@ def _encoding(module: str, declared: Declared, matcher: Matcher, architecture: A
 
 
 def _packed(module: str, shape: tuple[int, ...], encoding: Encoding, exponents: bool) -> Weight:
-    """A made-up matrix. `exponents` says that the scales of 8-bit ones are powers of two, in a byte each."""
+    """A made-up matrix. `exponents` says that the scales of FP8 ones are powers of two, in a byte each."""
     parts = encoding.format.declared_parts(module, shape, encoding)
-    if exponents and encoding.format.bits == 8:
+    if exponents and encoding.format.is_fp8:
         parts[encoding.scale] = "F8_E8M0", parts[encoding.scale][1]
-    return recognise(module, {part: TensorRef(f"{module}.{part}", *x, _NOWHERE, 0) for part, x in parts.items()})
+    stored = {part: TensorRef(f"{module}.{part}", *x, _NOWHERE, 0) for part, x in parts.items()}
+    return recognise(module, stored, encoding.format)
