@@ -13,12 +13,15 @@ class RuntimeConfig(Config):
 
     draft: str | None = option(
         Section.DECODING,
-        "Decode speculatively, with the MTP layer or this model as the draft, and report its acceptance rate.",
+        "Decode speculatively, and report the acceptance rate. The draft is the MTP layer, a second model, or an "
+        "EAGLE-3, DFlash or DSpark in the speculators format.",
         metavar="mtp|CHECKPOINT",
         blank=False,
     )
     draft_tokens: int | None = option(
-        Section.DECODING, "Tokens that the draft proposes at a time. [default: 1 for mtp, else 3]", ge=1
+        Section.DECODING,
+        "Tokens that the draft proposes at a time. [default: 1 for mtp, as its config says, or 3]",
+        ge=1,
     )
     context_parallel: int = option(Section.DECODING, "Ranks to shard the KV cache over.", default=1, ge=1, le=64)
     gpu_experts: int | None = option(

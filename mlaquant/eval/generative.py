@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from mlaquant.checkpoint.files import digest_of
-from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.manifest import SourceIdentity
-from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint
+from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.config.generation import RuntimeConfig
 from mlaquant.eval import decode, long_answers
 from mlaquant.eval.inputs import EvalInputs
@@ -18,6 +17,7 @@ from mlaquant.eval.store.logits_file import Passage, SavedLogits
 from mlaquant.eval.tasks import scoring
 from mlaquant.eval.tasks.prompting import Prompter
 from mlaquant.layerwise.config import build_config
+from mlaquant.runtime.drafts.registry import open_draft
 from mlaquant.runtime.session import check_options, open_session
 from mlaquant.utils.errors import explained
 from mlaquant.utils.progress import Progress, log
@@ -94,8 +94,8 @@ class GenerativeEval:
         return SavedLogits(result, self._passages, {x: self._prompter.token_text(x) for x in sorted(tokens)})
 
     def _draft(self) -> Checkpoint | None:
-        name = self._options.draft
-        return open_checkpoint(locate(name)) if name and not self._options.drafts_by_mtp else None
+        draft = open_draft(self._checkpoint, self._options)
+        return draft.checkpoint if draft else None
 
     def _run_reference(self, decoding: decode.Decoding | None, progress: Progress) -> _Answers:
         """Run the reference, or read its results from the cache."""

@@ -1,5 +1,5 @@
-"""Drafts for speculative decoding."""
+"""Drafts for speculative decoding. `registry` opens what `--draft` names."""
 
-from mlaquant.runtime.drafts.proposer import DraftModelProposer, Proposer, Text
+from mlaquant.runtime.drafts.proposer import Proposer, Text
 
-__all__ = ["DraftModelProposer", "Proposer", "Text"]
+__all__ = ["Proposer", "Text"]
