@@ -28,7 +28,8 @@ def outcome(output: str, nothing_to_do: bool, kept: int = 0, parts: str = "layer
 
 
 def recipe_line(recipe: Mapping[str, Any]) -> str:
-    return "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}".format(**recipe)
+    pruned = f", {recipe['prune']} of the experts pruned" if recipe.get("prune") else ""
+    return "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}".format(**recipe) + pruned
 
 
 def fit_line(fit: Fit) -> str:
@@ -122,6 +123,9 @@ def validation_summary(result: Validation) -> Iterator[str]:
         f"              median sequence {result.kl_median_window:.5f}, worst {result.kl_worst_window:.5f} "
         f"(sequence {result.worst_window}), 99th percentile token {result.kl_p99_token:.4f}"
     )
+    for text in result.texts:
+        error = "" if text.kl_standard_error is None else f" (standard error {text.kl_standard_error:.5f})"
+        yield f"              {text.kl:.5f}{error} on {counted(text.samples, 'sequence')} of {text.name}"
     yield f"  Top-1       {result.top1_agreement:.2%} agreement"
     yield f"  Perplexity  {result.reference_perplexity:.3f} -> {result.perplexity:.3f}"
     if result.replies:
@@ -154,12 +158,22 @@ def comparison_summary(result: Comparison) -> Iterator[str]:
         yield f"== {candidate.name}"
         yield from validation_summary(candidate.validation) if candidate.validation else [str(candidate.error)]
         yield ""
-    width = max(len("Checkpoint"), *(len(x.name) for x in result.checkpoints))
-    yield f"{'Checkpoint':{width}}  {'Size':>10}  {'KL':>8}  {'Top-1':>7}  Gates"
-    for x in result.checkpoints:
-        figures = f"{x.validation.kl:8.5f}  {x.validation.top1_agreement:7.2%}" if x.validation else " " * 17
+    rows = [["", "Checkpoint", "Size", "KL", "Above the one before (95% interval)", "Top-1", "Gates", "Engines"]]
+    for _, x in result.ranked:
+        kl, top1 = (f"{x.validation.kl:.5f}", f"{x.validation.top1_agreement:.2%}") if x.validation else ("", "")
+        size, gap = decimal(x.bytes, precision=2) if x.bytes else "", x.behind.shown if x.behind else ""
         verdict = "FAILED" if not x.passed else "passed" if x.gates else "none"
-        yield f"{x.name:{width}}  {decimal(x.bytes or 0, precision=2):>10}  {figures}  {verdict}"
+        rows.append([str(x.rank or ""), x.name, size, kl, gap, top1, verdict, x.loads_in])
+    yield from _aligned(rows)
+    if result.texts:
+        results = {x.name: x.validation for _, x in result.ranked if x.validation}
+        rows = [[name, *(f"{text.kl:.5f}" for text in x.texts)] for name, x in results.items()]
+        yield from ("", *_aligned([["KL on", *result.texts], *rows]))
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _decode_summary(report: DecodeReport) -> Iterator[str]:

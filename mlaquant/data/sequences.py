@@ -50,6 +50,12 @@ class Sequences:
         return torch.cat([sampled[:, 1:], sampled[:, -1:]], 1)
 
     @property
+    def origins(self) -> list[int]:
+        """For each sequence, which of `sources` it was cut from. They take turns while they last."""
+        turns = ((turn, index) for index, source in enumerate(self.sources) for turn in range(source.sequences))
+        return [index for _, index in sorted(turns)]
+
+    @property
     def may_be_quoted(self) -> bool:
         """What a program gave in memory is written to no report."""
         return all(source.kind != "memory" for source in self.sources)

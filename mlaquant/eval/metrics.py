@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 
@@ -13,3 +14,13 @@ def kl_divergence(reference: Tensor, logprobs: Tensor) -> Tensor:
 def standard_error(values: Tensor) -> float | None:
     """The standard error of the mean, or None for a single value."""
     return float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else None
+
+
+def interval_radius(values: Tensor) -> float | None:
+    """Half of the mean's 95% confidence interval, by Student's t, or None for a single value."""
+    if (error := standard_error(values)) is None:
+        return None
+    # With t = sqrt(freedom) tan(angle), the density is in proportion to cos(angle) ** (freedom - 1).
+    freedom, angles = len(values) - 1, torch.linspace(0, math.pi / 2, 2**17, dtype=torch.float64)
+    mass = angles.cos().pow(freedom - 1).cumsum(0)
+    return error * math.sqrt(freedom) * math.tan(angles[torch.searchsorted(mass, 0.95 * mass[-1])])

@@ -13,6 +13,7 @@ MANDATORY_GATES = {
     "tokenizer": "Same tokenizer as the reference",
     "outputs": "Outputs near the reference's",
     "finite": "Finite outputs",
+    "readable": "Readable, and of the reference's model",
 }
 """The gates that every checkpoint must pass. A result lists them only where they fail."""
 _VERDICTS = {
@@ -292,6 +293,17 @@ class Replies:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextFigures:
+    """On the sequences of one of several texts."""
+
+    name: str
+    """Of a file, without its folder."""
+    samples: int
+    kl: float
+    kl_standard_error: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Validation:
     """KL is KL(reference ‖ checkpoint) in nats per token, over the full vocabulary."""
 
@@ -339,8 +351,13 @@ class Validation:
     """None if the text was given, or is the built-in one."""
     details: Details | None = None
     """Measured only for a report."""
+    kl_by_window: list[float] = field(default_factory=list)
+    """Each sequence's mean. Results on the same tokens are paired by these."""
+    texts: list[TextFigures] = field(default_factory=list)
+    """Empty unless several texts were measured."""
 
     def for_storing(self) -> "Validation":
-        """Without what tells of a server or quotes the user's data."""
+        """Without what tells of a server, or quotes or names the user's data."""
         tasks = [replace(x, flips=[]) for x in self.tasks]
-        return replace(self, passed=all(gate.passed for gate in self.gates), tasks=tasks, endpoint=None, details=None)
+        passed = all(gate.passed for gate in self.gates)
+        return replace(self, passed=passed, tasks=tasks, endpoint=None, details=None, texts=[])

@@ -6,13 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlaquant.checkpoint.location import locate
-from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
-from mlaquant.checkpoint.split_reader import is_split_root, open_model
 from mlaquant.config.evaluation import EvalConfig
 from mlaquant.config.gates import Gates
 from mlaquant.config.options import File, keywords_from
-from mlaquant.eval.comparison import Candidate, Comparison, names_of
+from mlaquant.eval.candidates import Candidates
+from mlaquant.eval.comparison import Candidate, Comparison
 from mlaquant.eval.endpoint import compare_server
 from mlaquant.eval.inputs import EvalInputs
 from mlaquant.eval.judging import judge
@@ -23,7 +21,6 @@ from mlaquant.eval.store.baseline import Baselines
 from mlaquant.eval.store.logits_file import SavedLogits, check_destination
 from mlaquant.eval.teacher_forced.compare import require_same_model
 from mlaquant.eval.validator import Validator
-from mlaquant.models import FAMILY_KEY
 from mlaquant.utils.devices import resolve_device
 from mlaquant.utils.distributed import ALONE
 from mlaquant.utils.errors import InputError
@@ -47,7 +44,7 @@ def validate(
 def validate_all(
     checkpoints: Sequence[File], reference: File | None, *, progress: Progress | None = None, **options: Any
 ) -> Comparison:
-    """`validate` for several checkpoints, with its options. One that gives NaN fails, and the others go on."""
+    """`validate` for several checkpoints, which it ranks. One that is unreadable or gives NaN fails alone."""
     config, progress = EvalConfig.of(options), progress or Progress()
     if config.load_logits is not None:
         if checkpoints or reference is not None:
@@ -74,35 +71,26 @@ def _compare(
     if config.save_logits is not None:
         check_destination(Path(config.save_logits).expanduser())
     server = None if config.endpoint is None else Server(config.endpoint, config.endpoint_model)
-    checkpoints, original = _open(names, reference)
+    candidates = Candidates(names, reference)
     with ExitStack() as stack:
         launched = ALONE
         if config.uses_runtime:
             from mlaquant.runtime.worker import join_torchrun  # it brings in the runtime's kernels
 
             launched = stack.enter_context(join_torchrun(device))
-        for checkpoint in checkpoints:  # before the reference spends minutes on its replies
-            require_same_model(checkpoint, original)
-        inputs = EvalInputs(config, original, baselines, progress, launched)
-        validators = [
-            Validator(inputs, name, checkpoint, baselines, server)
-            for name, checkpoint in zip(names_of(checkpoints), checkpoints, strict=True)
-        ]
-        return Comparison.of(original, [validator.run(progress) for validator in validators])
-
-
-def _open(names: Sequence[File], reference: File) -> tuple[list[Checkpoint], Checkpoint]:
-    """Open the checkpoints and the reference, configs first: a mistake must not wait for another's download."""
-    for name in names:
-        if not is_split_root(name):
-            read_config(locate(name))[1].family.require_runnable()
-    location = None if is_split_root(reference) else locate(reference)
-    checkpoints = [open_model(name) for name in names]
-    for checkpoint in checkpoints:
-        if not location or not checkpoint.location.folder.samefile(location.folder):
-            checkpoint.require_loadable()
-    described = checkpoints[0].config.get(FAMILY_KEY)
-    return checkpoints, open_checkpoint(location, described) if location else open_model(reference)
+        for index, checkpoint in candidates.readable.items():  # before the reference spends minutes on its replies
+            with candidates.attempt(index):
+                require_same_model(checkpoint, candidates.reference)
+        inputs = EvalInputs(config, candidates.reference, baselines, progress, launched)
+        validators = {
+            index: Validator(inputs, candidates.names[index], checkpoint, baselines, server)
+            for index, checkpoint in candidates.readable.items()
+        }
+        measured = {}
+        for index, validator in validators.items():
+            with candidates.attempt(index):
+                measured[index] = replace(validator.run(progress), engines=candidates.engines(index))
+        return Comparison.of(candidates.reference, [measured.get(i) or candidates.failed(i) for i in range(len(names))])
 
 
 def _compare_saved(config: EvalConfig, baselines: Baselines | None, progress: Progress) -> Comparison:

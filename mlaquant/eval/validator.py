@@ -3,12 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.data.sequences import Sequences
 from mlaquant.eval.comparison import Candidate, recipe_of
 from mlaquant.eval.endpoint import compare_server
 from mlaquant.eval.inputs import EvalInputs
 from mlaquant.eval.judging import judge, require_tasks
-from mlaquant.eval.results import GateResult, Validation
+from mlaquant.eval.metrics import standard_error
+from mlaquant.eval.results import GateResult, TextFigures, Validation
 from mlaquant.eval.server import Server
 from mlaquant.eval.store.baseline import Baselines
 from mlaquant.eval.store.result_store import ResultStore
@@ -59,7 +63,7 @@ class Validator:
             generative.logits(result).save(Path(config.save_logits).expanduser())
         if generative and self._server:
             result = compare_server(generative.logits(result), self._server, config.max_distance, progress)
-        return replace(candidate, validation=result)
+        return replace(candidate, validation=replace(result, texts=_by_text(result, self._inputs.sequences)))
 
     def _measure(self, earlier: Validation | None, progress: Progress) -> Validation:
         """Run the teacher-forced comparison, unless `earlier` is its result, then any decoding and tasks."""
@@ -81,3 +85,17 @@ class Validator:
         if report:
             store.save_details(Path(report).expanduser(), result)
         return result
+
+
+def _by_text(result: Validation, sequences: Sequences) -> list[TextFigures]:
+    """Texts of one name are told apart by their place among those given."""
+    names, origins = [source.name or "records" for source in sequences.sources], torch.tensor(sequences.origins)
+    if len(names) < 2 or len(origins) != len(result.kl_by_window):
+        return []
+    texts = []
+    for index, name in enumerate(names):
+        if len(kl := torch.tensor(result.kl_by_window, dtype=torch.float64)[origins == index]):
+            shown = name if names.count(name) == 1 else f"{name} ({index + 1})"
+            mean, error = float(kl.mean()), standard_error(kl)
+            texts.append(TextFigures(name=shown, samples=len(kl), kl=mean, kl_standard_error=error))
+    return texts

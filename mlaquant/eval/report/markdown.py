@@ -24,8 +24,9 @@ def markdown(comparison: Comparison) -> str:
         *([f"> {SMOKE_TEST}"] if results and results[0].smoke_test else []),
         table(
             ("Checkpoint", "Verdict", "Size", "KL", "Worst window", "Top-1", "Perplexity"),
-            *map(_row, comparison.checkpoints),
+            *(_row(candidate) for _, candidate in comparison.ranked),
         ),
+        *_ranking(comparison),
     ]
     for candidate in comparison.checkpoints:
         if own := list(_details(candidate)):
@@ -45,6 +46,16 @@ def _row(candidate: Candidate) -> tuple[str, ...]:
         return (*start, "", "", "", "")
     perplexity = f"{figure(x.reference_perplexity, 4)} → {figure(x.perplexity, 4)}"
     return (*start, figure(x.kl), figure(x.kl_worst_window), f"{x.top1_agreement:.1%}", perplexity)
+
+
+def _ranking(comparison: Comparison) -> Iterator[str]:
+    measured = [(x, x.validation) for _, x in comparison.ranked if x.validation]
+    if len(comparison.checkpoints) > 1 and measured:
+        rows = [(str(x.rank), code(x.name), x.behind.shown if x.behind else "", x.loads_in) for x, _ in measured]
+        yield table(("Rank", "Checkpoint", "KL above the one before (paired 95% interval)", "Engines"), *rows)
+    if comparison.texts:
+        by_text = [(code(x.name), *(figure(text.kl) for text in result.texts)) for x, result in measured]
+        yield table(("KL on", *map(code, comparison.texts)), *by_text)
 
 
 def _details(candidate: Candidate) -> Iterator[str]:

@@ -63,6 +63,7 @@ class MetricsAccumulator:
         return Validation(
             kl=float(kl.mean()),
             kl_standard_error=standard_error(means),
+            kl_by_window=means.tolist(),
             kl_median_window=float(means.quantile(0.5)),
             kl_worst_window=float(means.max()),
             worst_window=int(means.argmax()),
