@@ -53,6 +53,10 @@ class ExpertTokens(NamedTuple):
     routing: Tensor
     down: Tensor
     grads: ExpertGradients | None
+    slots: Tensor
+    """Within the span's routing slots, laid end to end."""
+    added: Tensor | None
+    """What goes into the sums, unless it is there already."""
 
 
 class RoutedExperts:
@@ -205,7 +209,8 @@ class RoutedExperts:
             grads = ExpertGradients(outputs.mul_(routing), grad_gate_up, act_grad)
             if tokens.sums is not None:
                 added = grad_gate_up @ gate_up
-        self._gather(hessians, index, ExpertTokens(expert, rows, tokens.span, inputs, inner, routing, down, grads))
+        seen = ExpertTokens(expert, rows, tokens.span, inputs, inner, routing, down, grads, slots, added)
+        self._gather(hessians, index, seen)
         if self._stats:
             real = rows < self._tokens.real - tokens.span.rows.start
             self._stats.update_amax(f"{self._experts.name}.down_proj", vector_norm(inner, torch.inf, 1) * real)

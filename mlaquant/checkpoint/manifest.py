@@ -17,6 +17,7 @@ from mlaquant.checkpoint.files import (
     read_json,
     write_json,
 )
+from mlaquant.checkpoint.pruned import routed_layers
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.side_files.card import CARD
 from mlaquant.checkpoint.side_files.copies import side_checksum
@@ -48,7 +49,8 @@ class SourceIdentity:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "SourceIdentity":
-        location = checkpoint.location
+        """A pruned view has that of its parent."""
+        location = (checkpoint := checkpoint.unpruned).location
         stats = [] if location.commit else [(location.folder / shard).stat() for shard in checkpoint.shards]
         layout = {
             name: [(part.dtype, part.shape, part.offset) for part in weight.parts]
@@ -137,6 +139,8 @@ class Manifest:
     """Of every stage, while a calibrated job is unfinished: a finished layer depends on those that are not."""
     unverified: list[str] = field(default_factory=list)
     """Small files that no longer matched the source's own checksums, through an edit or through damage."""
+    kept_experts: dict[str, list[int]] = field(default_factory=dict)
+    """After --prune, for each layer's number: the source's number of each expert. MTP layers are further layers."""
 
     @property
     def shards(self) -> list[str]:
@@ -153,6 +157,13 @@ class Manifest:
         by_name = shards | {name: x for name, x in copied.items() if name != CARD}
         inner = {name: name.partition("/")[2] if self.command == "split" else name for name in self.files}
         return {name: by_name[x] for name, x in inner.items() if x in by_name} | self.checksums
+
+    def kept_of(self, whole: Checkpoint, count: int) -> dict[int, list[int]] | None:
+        """`kept_experts`, if it is a choice of so many distinct experts in each layer of the unpruned model."""
+        kept = {layer: self.kept_experts.get(str(layer), []) for layer in routed_layers(whole)}
+        known, counts = set(range(whole.architecture.experts)), {len(experts) for experts in kept.values()}
+        counts |= {len(known.intersection(experts)) for experts in kept.values()}
+        return kept if counts == {count} else None
 
     def changed_files(self, folder: Path) -> list[str]:
         """The files that are there, with other bytes than recorded."""
@@ -179,6 +190,8 @@ class Manifest:
         was, now = self.source, fresh.source
         if was.fingerprint != now.fingerprint:
             return "its source had another config or other tensors"
+        if self.kept_experts != fresh.kept_experts:
+            return "it kept other experts"
         if self.shards != fresh.shards:
             return f"mlaquant {self.mlaquant} laid it out in other files"
         if not self.complete and was.modified != now.modified:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,14 @@ class Checkpoint:
     """How `config` and the tensors' names differ from the files, which a training tool left unlike a release's."""
     saved_config: dict[str, Any] | None = None
     """As in the file, where `config` may differ."""
+    parent: "Checkpoint | None" = None
+    """Set if this is a view of that checkpoint without some of its experts."""
+    kept_experts: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """In such a view, for each layer: the parent's number of each expert."""
+
+    @property
+    def unpruned(self) -> "Checkpoint":
+        return self.parent or self
 
     @cached_property
     def text_config(self) -> dict[str, Any]:

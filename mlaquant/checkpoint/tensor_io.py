@@ -20,7 +20,7 @@ from torch import Tensor
 from mlaquant.checkpoint.files import opened
 from mlaquant.checkpoint.shard_store import ShardStore, StreamedRef
 from mlaquant.formats.layouts import Packed
-from mlaquant.formats.tensors import DTYPES, Strided, TensorRef
+from mlaquant.formats.tensors import DTYPES, Edited, Picked, Strided, TensorRef
 from mlaquant.utils.devices import host_bytes
 from mlaquant.utils.errors import InputError
 
@@ -52,7 +52,7 @@ class TensorIO:
             with store.reading(path) if store else nullcontext(), opened(path, os.O_RDONLY) as file:
                 for stored in run:
                     digest = xxhash.xxh3_64(f"{stored.name} {stored.offset}".encode())
-                    read = _gathered(file, stored) if isinstance(stored, Strided) else partial(_read, file)
+                    read = _reader(file, stored)
                     position, end = stored.offset, stored.offset + stored.nbytes
                     while position < end:
                         count = read(memory[filled : filled + end - position], position)
@@ -112,14 +112,32 @@ def _read(file: int, target: memoryview, position: int) -> int:
     return os.preadv(file, [target], position)
 
 
-def _gathered(file: int, stored: Strided) -> Callable[[memoryview, int], int]:
-    """Like `_read`, as if the tensor lay whole at its offset. Nothing comes of a file that is cut short."""
-    matrix, data = stored.matrix, host_bytes(stored.matrix.nbytes)
-    if _read(file, data.numpy().data, matrix.offset) < matrix.nbytes:
+def _reader(file: int, stored: TensorRef) -> Callable[[memoryview, int], int]:
+    """Like `_read`, as if the tensor lay whole at its offset."""
+    if isinstance(stored, Strided):
+        return _computed(file, stored, stored.matrix, partial(_strided_rows, stored))
+    if isinstance(stored, Edited):
+        return _computed(file, stored, stored.whole, stored.edit)
+    return partial(_read_picked, file, stored) if isinstance(stored, Picked) else partial(_read, file)
+
+
+def _read_picked(file: int, stored: Picked, target: memoryview, position: int) -> int:
+    index, inside = divmod(position - stored.offset, size := stored.slice_bytes)
+    return _read(file, target[: size - inside], stored.whole.offset + stored.indices[index] * size + inside)
+
+
+def _strided_rows(stored: Strided, values: Tensor) -> Tensor:
+    return (values.T if stored.transposed else values)[stored.first :: stored.step][: stored.shape[0]]
+
+
+def _computed(
+    file: int, stored: TensorRef, whole: TensorRef, compute: Callable[[Tensor], Tensor]
+) -> Callable[[memoryview, int], int]:
+    """Nothing comes of a file that is cut short."""
+    if _read(file, (data := host_bytes(whole.nbytes)).numpy().data, whole.offset) < whole.nbytes:
         return lambda *_: 0
-    values = data.view(DTYPES[matrix.dtype]).view(matrix.shape)
-    rows = (values.T if stored.transposed else values)[stored.first :: stored.step][: stored.shape[0]]
-    memory = rows.contiguous().flatten().view(torch.uint8).numpy().data
+    values = compute(data.view(DTYPES[whole.dtype]).view(whole.shape))
+    memory = values.contiguous().flatten().view(torch.uint8).numpy().data
 
     def read(target: memoryview, position: int) -> int:
         target[:] = memory[position - stored.offset :][: len(target)]
@@ -129,5 +147,6 @@ def _gathered(file: int, stored: Strided) -> Callable[[memoryview, int], int]:
 
 
 def _file_of(tensor: TensorRef) -> tuple[Path, ShardStore | None]:
+    tensor = tensor.whole if isinstance(tensor, Picked | Edited) else tensor
     tensor = tensor.matrix if isinstance(tensor, Strided) else tensor
     return tensor.path, tensor.store if isinstance(tensor, StreamedRef) else None

@@ -1,5 +1,6 @@
 """The options that decide the bytes of a quantized checkpoint."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -25,6 +26,15 @@ CALIBRATION_SAMPLES, SELF_SAMPLES = 256, {"cpu": 64, "cuda": 256}
 """The least that a job asks for by default, of given data and with the model's own text."""
 SELF_SEQ_LEN = 512
 """A small model may have been trained on no more."""
+
+
+def _pruned_share(_: str, written: object) -> str | None:
+    """As a percentage. Zero turns off what a recipe turned on."""
+    match = re.fullmatch(r"(\d{0,9}\.?\d{1,20}) *(%?)", str(written).strip())
+    percent = float(match[1]) * (1 if match[2] else 100) if match else 100
+    if percent >= 100:
+        raise InputError(f"--prune cannot be '{written}'. Give a share under 100%, such as 25% or 0.25.")
+    return f"{round(percent, 6):.6f}".rstrip("0").removesuffix(".") + "%" if round(percent, 6) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +84,12 @@ class QuantizationConfig(BudgetConfig):
         Section.OUTPUT, "The type of Qwen4's n-gram tables. [default: unchanged]", choices=("bf16", "fp8")
     )
     quantize_mtp: bool = option(Section.OUTPUT, "Treat MTP layers like the other layers.", default=False)
+    prune: str | float | None = option(
+        Section.OUTPUT,
+        "Remove this share of each layer's routed experts, such as 25%. It calibrates, and loses knowledge.",
+        metavar="SHARE",
+        parse=_pruned_share,
+    )
     method: str | None = option(
         Section.CALIBRATION,
         "gptq and guided calibrate; the others take no data. [default: guided, or search without calibration]",

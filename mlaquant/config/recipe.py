@@ -168,6 +168,7 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
             (self.method in SOLVERS, f"--method {self.method}", "drop it"),
             (scheme.static_inputs, f"--format {self.format}", weight_only),
             (bool(family and self.scales_cache(family)), "--kv-cache", "drop it"),
+            (bool(self.prune), "--prune", "drop it"),
             (bool(rest and rest.static_inputs), f"--rest {self.rest} in the {scheme.layout} layout", "drop --layout"),
         ]
         static = (label for label, x in self.layer_schemes.items() if x.static_inputs)

@@ -1,6 +1,7 @@
 """Tensors as safetensors files describe them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -75,3 +76,20 @@ class Strided(TensorRef):
 
     def rows(self, start: int, stop: int) -> "Strided":
         return replace(self, shape=(stop - start, self.shape[-1]), first=self.first + start * self.step)
+
+
+@dataclass(frozen=True, slots=True)
+class Picked(TensorRef):
+    """Some of the equal slices that lie end to end in another tensor. `TensorIO` reads them one after the other."""
+
+    whole: TensorRef
+    indices: tuple[int, ...]
+    slice_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Edited(TensorRef):
+    """What a function makes of a small tensor. `TensorIO` calls it at each reading."""
+
+    whole: TensorRef
+    edit: Callable[[torch.Tensor], torch.Tensor]

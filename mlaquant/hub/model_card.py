@@ -54,6 +54,11 @@ _OF_THE_SOURCE = (
     "quantized_by",
 )
 """Metadata that would be untrue of the quantized files."""
+_PRUNED = (
+    "**This model is pruned.** The routed experts that added least on the calibration text were removed. It may have "
+    "lost knowledge and languages that this text does not use, which the figures below need not show. `kept_experts` "
+    "in `mlaquant.json` lists the source's experts that stayed."
+)
 _SNAPSHOT = re.compile(r".*/models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/([0-9a-f]{40})", re.ASCII)
 
 
@@ -128,9 +133,11 @@ def _new_card(source: Path, manifest: Manifest, in_transformers: bool, engines: 
     metadata = _metadata(inherited, manifest, in_transformers)
     scheme, base = _scheme(manifest), manifest.source.repo
     quantized = f"{scheme.format.title} weights" + (" and activations" if scheme.static_inputs else "")
+    quantized += f", and {code(manifest.recipe.get('prune'))} of its experts pruned" if manifest.kept_experts else ""
     parts = [
         f"# {code(base) if base else 'A checkpoint'} with {quantized}",
         "Quantized by mlaquant. The source's licence applies to these files too.",
+        *([_PRUNED] if manifest.kept_experts else []),
         "## Serving",
         marked(SERVING, ""),
         "## Accuracy",
@@ -166,9 +173,8 @@ def _metadata(inherited: dict[str, Any], manifest: Manifest, in_transformers: bo
     metadata.setdefault("pipeline_tag", "text-generation")
     if in_transformers:
         metadata["library_name"] = TRANSFORMERS
-    return metadata | {
-        "tags": [*tags_of(inherited), "mlaquant", _scheme(manifest).format.name, manifest.recipe["layout"]]
-    }
+    tags = [*tags_of(inherited), "mlaquant", _scheme(manifest).format.name, manifest.recipe["layout"]]
+    return metadata | {"tags": tags + ["pruned"] * bool(manifest.kept_experts)}
 
 
 def _provenance(manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -103,7 +103,7 @@ class Calibrated:
     trust_remote_code: bool = False
     progress: Progress = field(default_factory=Progress)
     author: Checkpoint | None = None
-    """The model that writes the text, if that is not `source`."""
+    """The model that writes the text, if that is not `source` before its pruning."""
 
     def __post_init__(self) -> None:
         if len(self.sequences.ids) < self.ranks.size:
@@ -141,6 +141,12 @@ class Calibrated:
     def _length(self) -> int:
         return self.sequences.ids.shape[1]
 
+    @cached_property
+    def _drafts(self) -> int:
+        """How many MTP layers are run."""
+        calibrated = {stage.layer for stage in self.stages if _needs_calibration(stage)}
+        return sum(layer is not None and layer >= self.source.architecture.layers for layer in calibrated)
+
     @property
     def _expert_damping(self) -> float:
         per_channel = tokens_per_channel(self.source.architecture, self.sequences.ids.numel())
@@ -171,7 +177,7 @@ class Calibrated:
     def _with_own_text(self, record: dict[str, Any], folder: Path, output_bytes: int) -> Self:
         from mlaquant.quantization.own_text import OwnText  # it brings in the runtime
 
-        ids, rows, author = self.sequences.ids.clone(), self._unwritten.any(1), self.author or self.source
+        ids, rows, author = self.sequences.ids.clone(), self._unwritten.any(1), self.author or self.source.unpruned
         source, forced = SourceIdentity.of(author), self.recipe.self_text
         job = digest_of([source.fingerprint, source.modified, source.side_files, record["request"]])
         settings = int(rows.sum()), self._length, self.recipe.seed or 0, self.trust_remote_code
@@ -189,7 +195,7 @@ class Calibrated:
 
     @contextmanager
     def _prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> Iterator[StageWriter]:
-        job = [vars(manifest.source), manifest.recipe, manifest.mlaquant]
+        job = [vars(manifest.source), manifest.recipe, manifest.kept_experts, manifest.mlaquant]
         with self._opened(Calibration, job, folder, output_bytes) as calibration:
             yield partial(self._write, calibration)
 
@@ -197,9 +203,7 @@ class Calibrated:
     def _opened(self, kind: type[C], identity: object, folder: Path, output_bytes: int) -> Iterator[C]:
         """The passes over the tokens. They go on from the activations that a run of the same `identity` saved."""
         architecture, device = self.source.architecture, self.memory.device
-        calibrated = {stage.layer for stage in self.stages if _needs_calibration(stage)}
-        drafts = sum(layer is not None and layer >= architecture.layers for layer in calibrated)
-        model = StreamedModel(self.source, device, calibrating=True, mtp_layers=drafts, length=self._length)
+        model = StreamedModel(self.source, device, calibrating=True, mtp_layers=self._drafts, length=self._length)
         ep = ExpertParallelGroup(self.ranks, self._tokens, architecture.hidden)
         budget = self._budget()
         job = digest_of([identity, self.sequences.digest, device.type])

@@ -112,6 +112,7 @@ def _lead(
     shards = [name for stage in conversion.stages for name in stage.shards]
     files = output_files(shards, copied, conversion.configs)
     manifest = Manifest(conversion.command, conversion.recipe, SourceIdentity.of(conversion.source), files)
+    manifest.kept_experts = {str(layer): list(kept) for layer, kept in conversion.source.kept_experts.items()}
     if calibrated:
         manifest.files.append(EXPERT_LOAD)
         manifest.calibration = calibrated.record

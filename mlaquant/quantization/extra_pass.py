@@ -40,8 +40,9 @@ class ExtraPass(Calibrated):
     def _by_layer(
         self, what: str, kind: type[C], measure: Callable[[C, int], Any], output: Path, settings: object
     ) -> list[Any]:
-        source, layers = SourceIdentity.of(self.source), range(self.source.architecture.layers)
-        identity = [what, settings, source.fingerprint, source.modified, self.recipe.seed or 0, VERSION]
+        source, layers = SourceIdentity.of(self.source), range(self.source.architecture.layers + self._drafts)
+        kept = [list(experts) for experts in self.source.kept_experts.values()]
+        identity = [what, settings, source.fingerprint, source.modified, kept, self.recipe.seed or 0, VERSION]
         name = digest_of([identity, self.sequences.digest, self.memory.device.type])
         paths = [self.work / f"result-{name}-{layer}.json" for layer in layers]
         results = self.ranks.broadcast([_stored(path) for path in paths])

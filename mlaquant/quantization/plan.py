@@ -26,6 +26,7 @@ from mlaquant.quantization.batching import steps_for
 from mlaquant.quantization.conversion import Conversion
 from mlaquant.quantization.ngram import table_steps
 from mlaquant.quantization.passthrough import Convert, Copy, only_packed
+from mlaquant.quantization.pruning import pruned_anyhow, pruning_warnings, removed_share
 from mlaquant.quantization.scales import scale_steps
 from mlaquant.quantization.stages import Stage, into_stages
 from mlaquant.quantization.steps import Encode, Quantize, Step, plain_steps
@@ -57,7 +58,10 @@ class Plan:
 
 
 def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
-    """Open a source, after refusing what its config and index rule out, since a download may take hours."""
+    """Open a source, after refusing what its config and index rule out, since a download may take hours.
+
+    Under --prune it has the sizes of the output, but not yet the experts that will stay.
+    """
     recipe = recipe or Recipe()
     config, architecture = read_config(location, recipe.family)
     if recipe.calibration or recipe.data_needs(architecture.family):
@@ -68,7 +72,7 @@ def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
         if any(name.endswith((".weight_scale", ".scale")) for name in listed):
             sources.require_format(location.name, recipe, four_bits)
     source = open_checkpoint(location, recipe.family)
-    return source.with_mtp_names() if recipe.quantize_mtp else source
+    return pruned_anyhow(source.with_mtp_names() if recipe.quantize_mtp else source, recipe)
 
 
 def staged(steps: Iterable[Step], architecture: Architecture) -> list[Stage]:
@@ -116,9 +120,10 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     quantized = [x for x in steps if isinstance(x, Quantize | Copy | Encode) and next(iter(x.matrices)) not in reasons]
     rounded = [(matrix, x.scheme) for x in quantized if type(x) is Quantize for matrix in x.matrices.values()]
     if not rounded:
-        recipe, idle = sources.without_idle_data(recipe, needs_load or recipe.measures_ranges(architecture.family))
+        measures = needs_load or bool(source.parent) or recipe.measures_ranges(architecture.family)
+        recipe, idle = sources.without_idle_data(recipe, measures)
         warnings += idle
-    warnings += sources.source_warnings(source, rounded)
+    warnings += [*sources.source_warnings(source, rounded), *pruning_warnings(source)]
 
     deployment = _deployment(assignment, matrices, [x for x in reasons if roles[x] is Role.EXPERT], recipe)
     if not recipe.allow_unloadable:
@@ -138,7 +143,9 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     stages = staged([*steps, *tables, *scale_steps(assignment, cached), *plain_steps(source, others)], architecture)
     config, side = quantized_configs(config, assignment)
     configs = {MODELOPT_CONFIG: side, CONFIG: config} if side else {CONFIG: config}
-    conversion = Conversion("quantize", recipe.resolved() | {"layout": assignment.layout}, source, stages, configs)
+    settings = recipe.resolved() | {"layout": assignment.layout}
+    settings |= {"prune": share} if (share := removed_share(source)) else {}
+    conversion = Conversion("quantize", settings, source, stages, configs)
 
     rest = {module for module, x in schemes.items() if module in reasons and x.layout != DEEPSEEK_FP8}
     reasons = {module: reason for module, reason in reasons.items() if module not in rest}

@@ -31,6 +31,7 @@ from mlaquant.quantization.cost.needs import Machine
 from mlaquant.quantization.method_step import MethodStep
 from mlaquant.quantization.plan import Plan, make_plan, open_source
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
+from mlaquant.quantization.pruning import pruned_architecture
 from mlaquant.quantization.result import QuantizeResult, summarize
 from mlaquant.quantization.scratch import expect, streaming, work_folder
 from mlaquant.quantization.split_step import SplitStep
@@ -106,6 +107,9 @@ class _Job:
             require_sound_config(architecture, location.name, self._recipe)
         else:  # the rewrite mends some faults
             check_rewrite(self._source_config, self._config.rename_to, location.name, moves_tensors=False)
+        if self._split and self._recipe.prune and not self._recipe.ep:  # the experts that stay must divide evenly
+            self._recipe = replace(self._recipe, ep=self._config.ranks)
+        architecture = pruned_architecture(location, self._source_config, architecture, self._recipe)
         if self._split:
             self._recipe = self._split.fitted(location.folder, architecture, self._recipe)
         if self._recipe.has_budget and location.repo:
@@ -129,7 +133,7 @@ class _Job:
         )
         plan = self._chosen_plan(source)
         self._on_rank_0(lambda: self._preflight(plan, progress))
-        return plan
+        return self._chosen_plan(self._pruned(plan, progress)) if source.parent else plan
 
     def write(self, plan: Plan, progress: Progress) -> tuple[Plan, QuantizeResult]:
         """Write the checkpoint, by `search` if a calibration that nobody asked for fails. It gives the plan it took."""
@@ -172,6 +176,12 @@ class _Job:
 
             self._push = PushStep(recipe.push, recipe)
 
+    def _pruned(self, plan: Plan, progress: Progress) -> Checkpoint:
+        from mlaquant.quantization.prune_step import PruneStep
+
+        step = PruneStep(self._calibration(plan, progress), self._folder, self._config.overwrite)
+        return step.pruned(self._ranks.broadcast(self._on_rank_0(step.recorded)))
+
     def _chosen_plan(self, source: Checkpoint) -> Plan:
         plan = make_plan(source, self._choice.applied(self._recipe), self._needs_load)
         plan = replace(plan, warnings=[*self._choice.warnings, *self._budget.warnings, *plan.warnings])
@@ -200,7 +210,7 @@ class _Job:
         if self._push:
             self._push.require_room(plan.conversion)
         if self._validate:
-            self._validate.prepare(plan.conversion.source, progress)
+            self._validate.prepare(plan.conversion.source.unpruned, progress)
 
     def _calibration(self, plan: Plan, progress: Progress) -> "Calibrated":
         from mlaquant.quantization.calibrated import Calibrated, load_calibration

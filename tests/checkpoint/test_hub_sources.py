@@ -173,6 +173,14 @@ def test_the_models_own_text_streams_each_shard_once_more(hub, deep, tmp_path, o
     assert sorted(deep.downloads[x] for x in deep.shards)[-2] == 2 and deep.most <= len(deep.shards) // 2
 
 
+def test_pruning_streams_each_shard_once_more(hub, deep, text, tmp_path, out):
+    flags = ["--calibration", text, "--samples", 2, "--seq-len", 16, "--method", "rtn", "--prune", "25%"]
+    hub.run("quantize", "org/toy@v1", out, "--stream-source", "--device", "cpu", *flags)
+    hub.run("quantize", deep.source, tmp_path / "local", "--device", "cpu", *flags)
+    assert shards_of(out) == shards_of(tmp_path / "local") and not list(tmp_path.glob("*work*"))
+    assert sorted(deep.downloads[x] for x in deep.shards)[-2] == 2 and deep.most <= len(deep.shards) // 2
+
+
 def test_streaming_checks_headers_first_and_needs_no_ranges(hub, deep, out, tmp_path):
     command, name = ["quantize", "org/toy@v1", out, "--stream-source"], deep.shards[5]
     whole, hub.files[name] = hub.files[name], hub.files[name][:-9]

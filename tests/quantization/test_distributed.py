@@ -106,6 +106,7 @@ def shared(python, toy, data, tmp_path_factory):
         "again": everything | {"method": "guided", "kv_cache": "fp8", "output": folder / "guided"},
         "resumed": data | {"method": "gptq"},
         **{way: data | {"calibration": "self", "self_text": way, "method": "gptq"} for way in ("sampled", "streamed")},
+        "pruned": data | {"calibration": "self", "method": "gptq", "prune": "40%"},
         "other recipe": {"by_rank": {1: {"scope": "all"}}},
         "other folder": {"by_rank": {1: {"output": folder / "elsewhere"}}},
         "one sequence": data | {"samples": 1},
@@ -152,6 +153,12 @@ def test_the_models_own_text_is_that_of_one_rank(shared, out, way):
     quantize(**shared.jobs[way] | {"output": out})
     together, alone = (json_of(x / "mlaquant.json")["calibration"] for x in (shared.folder / way, out))
     assert together == alone and alone["self_text"] == way
+
+
+def test_the_ranks_prune_the_experts_that_one_does(shared, out):
+    quantize(**shared.jobs["pruned"] | {"output": out})
+    together, alone = (json_of(x / "mlaquant.json")["kept_experts"] for x in (shared.folder / "pruned", out))
+    assert together == alone and list(map(len, alone.values())) == [3, 3] and alone["1"] != [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,14 @@
 from dataclasses import fields, replace
 from typing import Literal
 
+import torch
+
 from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.data.overlap import MAX_OVERLAP, distinct_tokens, shared_share
 from mlaquant.data.sequences import Sequences
 from mlaquant.eval.equivalence.configs import config_fault
+from mlaquant.eval.equivalence.pruning import pruned_alike
 from mlaquant.eval.equivalence.tokenizer import tokenizer_fault
 from mlaquant.eval.equivalence.weights import WeightComparison, unequal_global_scales
 from mlaquant.eval.inputs import EvalInputs
@@ -29,24 +32,26 @@ ENOUGH_TOKENS, ENOUGH_SAMPLED = 100, 1000
 def teacher_forced(inputs: EvalInputs, checkpoint: Checkpoint, progress: Progress) -> Validation:
     """Measure both models on the same sequences, and compare their configs, tokenizers and weights."""
     reference, sequences, device, tokenizer = inputs.reference, inputs.sequences, inputs.device, inputs.tokenizer
-    in_config = config_fault(checkpoint, reference)
+    alike = pruned_alike(reference, checkpoint)
+    kept = {layer: torch.tensor(experts, device=device) for layer, experts in alike.kept_experts.items()}
+    in_config = config_fault(checkpoint, alike)
     in_tokenizer = tokenizer_fault(checkpoint, reference, sequences.ids, inputs.config.trust_remote_code)
     original = StreamedModel(reference, device, as_reference=reference.location.folder != checkpoint.location.folder)
     model = StreamedModel(checkpoint, device)
     manifest = Manifest.load(checkpoint.location.folder)
     calibration = manifest.calibration if manifest else None
     overlap = shared_share(calibration["sketch"], sequences.counted) if calibration else 0.0
-    warnings = inputs.warnings + _warned(model.activation_quantizer.caveats + _caveats(reference, overlap))
-    details = None if tokenizer is None else DetailsCollector(original, model, sequences.ids, tokenizer)
+    warnings = inputs.warnings + _warned(model.activation_quantizer.caveats + _caveats(alike, overlap))
+    details = None if tokenizer is None else DetailsCollector(original, model, sequences.ids, tokenizer, kept)
     with explained("comparing the embeddings"):
-        weights = WeightComparison(checkpoint, reference, device)
+        weights = WeightComparison(checkpoint, alike, device)
     metrics = MetricsAccumulator(sequences.scored)
-    both = SideBySide(original, model, weights, details, progress, metrics)
+    both = SideBySide(original, model, weights, details, progress, metrics, kept)
     both.run(sequences, inputs.cache_folder)
     warnings += _warned(weights.warnings)
     if metrics.sink_layer is not None and metrics.lost_sinks:
         warnings += _warned([sinks.advice(metrics.lost_sinks, metrics.sink_layer)])
-    relation = _relation(checkpoint, manifest, reference) if weights.is_copy else "source"
+    relation = _relation(checkpoint, manifest, reference) if weights.is_copy and not kept else "source"
     result = metrics.result(is_smoke_test(sequences) or relation == "rewritten", warnings)
     faults: dict[Fault, str | None] = {
         "weights": weights.fault or unequal_global_scales(checkpoint),
@@ -93,11 +98,13 @@ def require_same_model(checkpoint: Checkpoint, reference: Checkpoint) -> None:
         return numbers | {"vocab_size": model.text_config.get("vocab_size")}
 
     for key, expected in sizes(reference).items():
-        if (got := sizes(checkpoint)[key]) != expected:
+        got = sizes(checkpoint)[key]
+        if got != expected and (key != "experts" or checkpoint.architecture.experts > reference.architecture.experts):
             raise InputError(
                 f"{checkpoint.location.name} was not made from {reference.location.name}: their configs differ "
                 f"in '{key}' ({got} and {expected}). Give its source as --reference."
             )
+    pruned_alike(reference, checkpoint)
 
 
 def _relation(
@@ -123,6 +130,11 @@ def _caveats(reference: Checkpoint, overlap: float) -> list[str]:
         )
     if any(isinstance(weight, Packed) for weight in reference.weights.values()):
         caveats.append("The reference is quantized too, so this is not the loss against an unquantized model")
+    if reference.parent:
+        caveats.append(
+            f"The checkpoint is pruned, to {reference.architecture.experts} of {reference.parent.architecture.experts} "
+            "experts. It may have lost far more on other kinds of text, and on tasks that need rare knowledge"
+        )
     return caveats
 
 

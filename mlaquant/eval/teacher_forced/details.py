@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,11 +27,20 @@ Head = Callable[[Tensor], Tensor]
 class DetailsCollector:
     """Gathers `Details` from the states and the logits of the teacher-forced comparison."""
 
-    def __init__(self, reference: StreamedModel, model: StreamedModel, sequences: Tensor, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        reference: StreamedModel,
+        model: StreamedModel,
+        sequences: Tensor,
+        tokenizer: Any,
+        kept: Mapping[int, Tensor],
+    ) -> None:
+        """`kept` has the reference's numbers of a pruned checkpoint's experts. Only those are reported."""
         self._models, self._sequences, self._tokenizer = (reference, model), sequences, tokenizer
         architecture = reference.checkpoint.architecture
         tokens = min(MOST_LENS, max(LEAST_LENS, LENS_VALUES // (architecture.layers * reference.row_layout.width)))
-        self._experts, self._lens_share = architecture.experts, tokens / sequences.numel()
+        self._experts, self._lens_share = model.checkpoint.architecture.experts, tokens / sequences.numel()
+        self._kept, self._all_experts = kept, architecture.experts
         self._waiting: dict[int, Tensor] = {}
         self._layer_kl: dict[int, list[Tensor]] = defaultdict(list)
         self._load: dict[int, Tensor] = {}
@@ -54,7 +63,8 @@ class DetailsCollector:
             yield
         probes = inputs[-1]
         routes = torch.arange(self._experts, device=probes.device).repeat_interleave(probes.shape[1])[:, None]
-        expected, got = (x(probes.flatten(0, 1), routes, torch.ones_like(routes).float()) for x in modules)
+        pairs = zip(modules, (self._kept[index][routes] if self._kept else routes, routes), strict=True)
+        expected, got = (module(probes.flatten(0, 1), x, torch.ones_like(x).float()) for module, x in pairs)
         error = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
         self._errors[index] = error.view(self._experts, -1).double().square().mean(1).sqrt().cpu()
 
@@ -69,7 +79,8 @@ class DetailsCollector:
         count = math.ceil(self._lens_share * tokens)
         self._waiting[index] = torch.stack([expected.sample[:count], sample[:count]]).cpu()
         if expected.routes is not None:
-            load = expected.routes.flatten().long().bincount(minlength=self._experts).cpu()
+            load = expected.routes.flatten().long().bincount(minlength=self._all_experts).cpu()
+            load = load[self._kept[index].cpu()] if self._kept else load
             self._load[index] = self._load.get(index, 0) + load
 
     def add_logits(self, *logits: Tensor) -> None:

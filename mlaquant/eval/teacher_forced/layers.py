@@ -1,6 +1,7 @@
 """Running a reference and a checkpoint side by side, layer by layer."""
 
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -36,6 +37,8 @@ class SideBySide:
     details: DetailsCollector | None
     progress: Progress
     metrics: MetricsAccumulator
+    kept: Mapping[int, Tensor]
+    """If the checkpoint is pruned, the reference's number of each of its experts, by layer."""
 
     @torch.no_grad()
     def run(self, sequences: Sequences, cache_folder: CacheFolder) -> None:
@@ -76,7 +79,7 @@ class SideBySide:
                 sampled = got[-1].flatten(0, 1)[sample]
                 metrics.add_hidden(layer, values(expected.sample), values(sampled))
                 if expected.routes is not None and routes is not None:
-                    metrics.add_routes(layer, expected.routes, routes)
+                    metrics.add_routes(layer, expected.routes, self.kept[layer][routes] if self.kept else routes)
                 if details:
                     details.add_layer(layer, expected, sampled, ids.numel())
                 if expected.sinks is not None:

@@ -141,7 +141,7 @@ def streaming(work: Work) -> Streaming:
     sizes = work.layer_bytes
     layers = [sizes[layer] for layer in sorted(x for x in sizes if x is not None)]
     held, downloaded = estimate_streaming(layers, sizes[None], work.sample.shard_bytes, work.guided)
-    return Streaming(work.sample.shard_bytes, held, downloaded + (work.source_bytes if work.writes_text else 0))
+    return Streaming(work.sample.shard_bytes, held, downloaded + work.source_bytes * (work.writes_text + work.prunes))
 
 
 def needs(work: Work, machine: Machine, is_streamed: bool) -> Needs:
@@ -167,7 +167,7 @@ def needs(work: Work, machine: Machine, is_streamed: bool) -> Needs:
     text = _self_text(work, kind, room) if work.writes_text else _SelfText()
     held, least, saved = max(sum(work.step_bytes[:workers]), text.held_bytes), 2 * WORKER_BYTES, 0
     text_traffic = work.source_bytes if text.way else 0
-    traffic = work.source_bytes + work.output_bytes + text_traffic
+    traffic = work.source_bytes * (1 + work.prunes) + work.output_bytes + text_traffic
     if calibrated:
         footprint = Footprint(work.sizes, work.tokens, work.length, work.guided, kind, machine.ranks)
         budget = footprint.budget(max(room, footprint.least))
@@ -201,7 +201,7 @@ def needs(work: Work, machine: Machine, is_streamed: bool) -> Needs:
 
 def _self_text(work: Work, kind: str, room: int) -> _SelfText:
     source, rates = work.sample.source, RATES[kind]
-    architecture, copy = source.architecture, copy_bytes(source, work.sample.copies)
+    architecture, copy = source.architecture, copy_bytes(source, work.sample.source_copies)
     batch = batch_rows(architecture, copy, work.samples, work.length, kind, room)
     reading = work.decoded_weights / rates.decoded
     if not batch or work.plan.recipe.self_text == "streamed":
@@ -219,7 +219,8 @@ def _computing_seconds(work: Work, kind: str) -> float:
     rates, recipe = RATES[kind], work.plan.recipe
     search = rates.searches.get(recipe.scheme.format, rates.search)
     seconds = work.rounded_weights / (rates.rtn if recipe.chosen_method == "rtn" else search)
-    passes = 2 if work.guided else 1
+    passes = 1 + work.guided + work.prunes
+    seconds += work.prunes * work.forward_operations / rates.token_operations
     seconds += passes * work.decoded_weights / rates.decoded + work.converted_weights / rates.converted
     if work.samples:
         seconds += work.token_operations / rates.token_operations + work.solver_operations / rates.solver_operations

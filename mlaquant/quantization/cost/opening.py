@@ -61,7 +61,7 @@ def sample_at(location: Location, recipe: Recipe, config_file: Path | None = Non
                 raise
             notes.append(f"The weights cannot be read yet, so this follows the config: {error}")
         else:
-            return sample_of(whole.with_mtp_names() if recipe.quantize_mtp else whole, recipe)
+            return sample_of(whole.with_mtp_names() if recipe.quantize_mtp else whole, recipe).pruned(recipe)
 
     side, shard_bytes = path.with_name(path.name.removesuffix(CONFIG).removesuffix("json") + MODELOPT_CONFIG), 0
     if location.repo:
@@ -79,4 +79,4 @@ def sample_at(location: Location, recipe: Recipe, config_file: Path | None = Non
         raise InputError(f"{path}: {architecture.family.naming.in_text(str(error))}") from error
     made_up = Checkpoint(location, config, architecture, [], weights, [])
     made_up = made_up.with_mtp_names() if recipe.quantize_mtp else made_up
-    return Sample(made_up, experts, False, shard_bytes or SHARD_BYTES, notes)
+    return Sample(made_up, experts, False, shard_bytes or SHARD_BYTES, notes).pruned(recipe)

@@ -8,11 +8,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from mlaquant.checkpoint.pruned import layer_of
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.tensors import TensorSpec
 from mlaquant.models import Architecture, Naming, Role, layer_prefix
+from mlaquant.quantization.pruning import pruned_anyhow
 from mlaquant.quantization.selection import is_name, matching
 
 MAX_EXPERTS = 16384
@@ -36,6 +38,20 @@ class Sample:
         in_draft = architecture.mtp_prefix(name) and architecture.config.number(family.draft_count_key)
         return (in_draft or architecture.experts) / len(self.experts) if routed else 1
 
+    def source_copies(self, name: str) -> float:
+        """As `copies`, in the source before --prune."""
+        whole, own = self.source.unpruned.architecture, self.source.architecture
+        was_pruned = _OF_EXPERT.search(name) and layer_of(name, own) in self.source.kept_experts
+        return self.copies(name) * (whole.experts / own.experts if was_pruned else 1)
+
+    def pruned(self, recipe: Recipe) -> "Sample":
+        """With the sizes that the recipe's --prune gives, in the place of those of any other share."""
+        if not recipe.prune and not self.source.parent:
+            return self
+        source = pruned_anyhow(self.source, recipe)
+        experts = [expert for expert in self.experts if expert < source.architecture.experts]
+        return replace(self, source=_with_only(source, experts), experts=experts)
+
     def count(self, names: Iterable[str]) -> int:
         return round(sum(map(self.copies, names)))
 
@@ -48,9 +64,13 @@ class Sample:
 
 def sample_of(whole: Checkpoint, recipe: Recipe) -> Sample:
     experts = telling_experts(whole.architecture, recipe)
-    kept = {n: x for n, x in whole.weights.items() if not (e := _OF_EXPERT.search(n)) or int(e[1]) in experts}
     largest = max(whole.location.size(shard) or 0 for shard in whole.shards)
-    return Sample(replace(whole, weights=kept), experts, True, largest, [])
+    return Sample(_with_only(whole, experts), experts, True, largest, [])
+
+
+def _with_only(source: Checkpoint, experts: list[int]) -> Checkpoint:
+    kept = {n: x for n, x in source.weights.items() if not (e := _OF_EXPERT.search(n)) or int(e[1]) in experts}
+    return replace(source, weights=kept)
 
 
 def telling_experts(architecture: Architecture, recipe: Recipe) -> list[int]:

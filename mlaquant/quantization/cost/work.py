@@ -44,6 +44,10 @@ class Work:
         return self.plan.recipe.self_calibrates
 
     @property
+    def prunes(self) -> bool:
+        return self.sample.source.parent is not None
+
+    @property
     def tokens(self) -> int:
         first_tokens = FIRST_TOKEN_SHARE if self.plan.recipe.chosen_method in SOLVERS else 0
         return int(self.samples * self.length * (1 + first_tokens))
@@ -60,7 +64,7 @@ class Work:
 
     @cached_property
     def source_bytes(self) -> int:
-        return self.sample.nbytes(self.sample.source.weights.items())
+        return round(sum(self.sample.source_copies(name) * x.nbytes for name, x in self.sample.source.weights.items()))
 
     @cached_property
     def output_bytes(self) -> int:
@@ -93,7 +97,7 @@ class Work:
         """The source's bytes in each layer."""
         sizes = Counter[int | None]()
         for name, weight in self.sample.source.weights.items():
-            sizes[split_layer(name)[0]] += self.sample.nbytes([(name, weight)])
+            sizes[split_layer(name)[0]] += round(self.sample.source_copies(name) * weight.nbytes)
         return sizes
 
     @cached_property
