@@ -10,7 +10,8 @@ from mlaquant.engines.findings import LIMITS, Finding, fold
 from mlaquant.engines.launch import Launch
 from mlaquant.engines.named import BY_NAME
 from mlaquant.engines.rules import general_faults
-from mlaquant.engines.support import SUPPORT
+from mlaquant.formats.int4 import INT4
+from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.registry import weight_only_schemes
 from mlaquant.formats.scheme import Scheme
 from mlaquant.models import Role
@@ -125,11 +126,11 @@ def _is_open(found: Mapping[str, Verdict], engines: Sequence[str]) -> bool:
 
 
 def _alternatives(d: Deployment) -> Iterator[Deployment]:
-    """The same matrices under another --format of 4 bits, or of as many as they have. A mix has none."""
+    """The same matrices in NVFP4, in INT4, or in their format with other groups. A mix has none."""
     own = d.scheme
     for x in weight_only_schemes() if d.quantized and not d.is_mix else ():
         divides = x.group_size and all(inputs % x.group_size == 0 for _, inputs in d.quantized.values())
-        if divides and x.format.name in SUPPORT and x.format.bits in (4, own.format.bits):
+        if divides and x.format in (NVFP4, INT4, own.format):
             scheme = replace(x, static_inputs=own.static_inputs and x.format is own.format)
             yield replace(d, scheme=scheme, schemes=dict.fromkeys(d.quantized, scheme))
 

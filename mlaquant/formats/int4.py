@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mlaquant.formats.base import TINY, Operands, Stack
@@ -11,12 +12,19 @@ from mlaquant.utils.lazy import torch
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from mlaquant.formats.layouts import Packed
+    from mlaquant.formats.scheme import Scheme
+
 
 class Int4(Integer):
     def __init__(self) -> None:
         # Feedback makes up for clipping, so the solver's go lower.
         search = (1.0, 1.12, 1.08, 1.04, 0.97, 0.94, 0.91, 0.88)
         super().__init__(4, search, gptq=(0.99, 1.035, 0.945, 0.9, 0.855, 0.81, 0.765, 0.72))
+
+    def passes_through(self, weight: Packed, scheme: Scheme) -> bool:
+        """W4A8 has the same tensors."""
+        return isinstance(scheme.format, Int4) and super().passes_through(weight, replace(scheme, format=self))
 
     def operands(self, stack: Stack, routed: bool) -> Operands:
         return Operands("int4", stack.codes().view(torch.int32), stack.scales(), stack.weights[0].group_size)

@@ -9,9 +9,10 @@ from mlaquant.formats.mxfp4 import MXFP4
 from mlaquant.formats.mxfp8 import MXFP8
 from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.scheme import Scheme
+from mlaquant.formats.w4a8 import W4A8
 from mlaquant.utils.errors import InputError
 
-FORMATS: list[Format] = [NVFP4, INT4, INT2, INT3, INT5, INT6, INT8, MXFP4, MXFP8, FP8]
+FORMATS: list[Format] = [NVFP4, INT4, INT2, INT3, INT5, INT6, INT8, W4A8, MXFP4, MXFP8, FP8]
 REST_FORMATS = {format.name: format for format in (BF16, FP8)}
 """By the values of --rest."""
 
@@ -58,5 +59,5 @@ def weight_only_schemes() -> list[Scheme]:
 
 def readable_formats() -> str:
     """Their titles, for a message."""
-    *titles, last = (format.title for format in FORMATS)
+    *titles, last = (format.title for format in FORMATS if format is not W4A8)
     return f"{', '.join(titles)} or {last}"

@@ -1,16 +1,22 @@
 """The tensors on disk, as what the engines' rules ask about."""
 
 import math
+from contextlib import suppress
+from dataclasses import replace
 
+from mlaquant.checkpoint.matching import Matcher, Refused, built_as
 from mlaquant.config.target import TargetConfig
 from mlaquant.engines import Deployment
 from mlaquant.engines.check.configs import Quantization
 from mlaquant.engines.check.modules import INPUT_SCALES, Model, Module
 from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.fp8 import FP8
+from mlaquant.formats.int4 import INT4
 from mlaquant.formats.layouts import Packed
+from mlaquant.formats.quant_config import Declared
 from mlaquant.formats.quant_config_writer import NO_SHARED_EXPERT
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
+from mlaquant.formats.w4a8 import W4A8
 from mlaquant.models import Architecture, Role
 from mlaquant.models.names import natural_order
 from mlaquant.utils.engine_names import VLLM
@@ -24,6 +30,7 @@ def deployment_of(
     shapes, schemes, in_fp8, plain_experts, other_formats = {}, {}, {}, [], False
     encodings = declared.targets.values() if declared else ()
     by_channel = any(x.group == "channel" and x.format is not FP8 for x in encodings)
+    in_w4a8 = _in_w4a8(model, architecture, declared)
     for name, unit in model.units.items():
         experts = unit[0].role is Role.EXPERT
         for module in {x.name.rpartition(".")[2]: x for x in reversed(unit)}.values():  # one expert stands for all
@@ -33,6 +40,8 @@ def deployment_of(
             elif weight.format is not FP8 and weight.format.options:
                 shapes[module.name] = weight.shape
                 schemes[module.name] = _scheme(module, weight, by_channel and weight.scales.shape[1] == 1)
+                if name in in_w4a8:
+                    schemes[module.name] = replace(schemes[module.name], format=W4A8)
             elif weight.format.bits == 8 and (layout == MODELOPT or weight.has_blocks):
                 in_fp8[module.name] = weight.shape
             else:  # as in releases, which the engines' own classes expect
@@ -62,6 +71,20 @@ def deployment_of(
         has_mtp=bool(drafts),
         **target.parallelism,
     )
+
+
+def _in_w4a8(model: Model, architecture: Architecture, declared: Declared | None) -> set[str]:
+    """The units whose INT4 weights are declared with FP8 inputs. No tensor tells that."""
+    encodings = declared.encodings if declared else ()
+    wanted = {x for x in encodings if x.format is INT4 and x.inputs and x.inputs.format == "fp8"}
+    if not declared or not wanted:
+        return set()
+    found, matcher = set(), Matcher(declared, VLLM)
+    for name, unit in model.units.items():
+        with suppress(Refused):  # another rule reports that
+            names = built_as([module.name for module in unit], architecture, VLLM, declared.method)
+            found |= {name} if wanted.intersection(map(matcher.encoding, names)) else set()
+    return found
 
 
 def _scheme(module: Module, weight: Packed, per_row: bool) -> Scheme:
