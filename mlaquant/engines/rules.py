@@ -8,9 +8,9 @@ from mlaquant.engines.support import SUPPORT
 from mlaquant.formats.fp8 import BLOCK
 from mlaquant.formats.int4 import INT4
 from mlaquant.formats.scheme import MODELOPT
-from mlaquant.models import Role, split_layer
+from mlaquant.models import HEAD, Role, split_layer
 from mlaquant.models.quirks import QuantizedModules
-from mlaquant.utils.engine_names import ON_SGLANG, VLLM
+from mlaquant.utils.engine_names import ON_SGLANG, SERVING, VLLM
 from mlaquant.utils.errors import first_of
 from mlaquant.utils.faults import Fault
 
@@ -24,6 +24,9 @@ def general_faults(d: Deployment) -> Iterator[Fault]:
     for format in dict.fromkeys(part.scheme.format for part in d.parts):
         if format.name not in SUPPORT:
             yield Fault("moe-kernel", "quantization_config", f"it has no kernels for {format.title}", DEQUANTIZE)
+    if HEAD in d.in_fp8 and d.scheme.layout != MODELOPT:
+        effect = f"it cannot divide the block scales of {HEAD} by the vocabulary"
+        yield Fault("fp8-blocks", HEAD, effect, "quantize the head to INT8, or leave it alone", SERVING)
     if family.fuses_experts and (routed := [*d.routed, *d.fp8_experts]):
         effect, fix = "its class takes 4-bit experts only in the release's MXFP4", "serve the release"
         yield Fault("family-class", routed[0], effect, fix, ON_SGLANG)

@@ -130,7 +130,14 @@ def _shared_experts(d: Deployment) -> Iterator[Fault]:
         modules += [x for x in odd if always or d.hides_shared or (not scheme and x in d.quantized)]
         if always and scheme and len(own) < 3:  # gate, up and down
             modules.append(f"{layer_prefix(layer or 0)}{family.experts}")
-    if modules:
+    packed = [x for own in shared.values() for x in own if x in d.quantized and x.endswith(".gate_proj")]
+    if always and packed and d.scheme.layout != MODELOPT and (modules or not routed or d.ep > 1):
+        problem = (
+            f"in this layout, its class for {family.title} takes packed shared experts only by folding them, which "
+            "needs the routed experts' format in every layer, and no --ep (use --scope experts)"
+        )
+        yield Fault("shared-experts", packed[0], problem, "leave the shared experts in BF16 or FP8")
+    elif modules:
         advice = "launch with {}: a layer's shared and routed experts differ in format"
         yield launch_with("shared-experts", modules[0], advice, SGLANG, "--disable-shared-experts-fusion")
 
