@@ -23,6 +23,7 @@ from mlaquant.checkpoint.side_files.card import CARD
 from mlaquant.checkpoint.side_files.copies import side_checksum
 from mlaquant.checkpoint.side_files.model_files import side_files
 from mlaquant.config.quantization import QuantizationConfig
+from mlaquant.formats.mix import MixRow
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.records import parse_record, require_version
 from mlaquant.version import VERSION
@@ -141,6 +142,8 @@ class Manifest:
     """Small files that no longer matched the source's own checksums, through an edit or through damage."""
     kept_experts: dict[str, list[int]] = field(default_factory=dict)
     """After --prune, for each layer's number: the source's number of each expert. MTP layers are further layers."""
+    mix: list[MixRow] = field(default_factory=list)
+    """What the recipe's `layer_format` came to."""
 
     @property
     def shards(self) -> list[str]:

@@ -24,7 +24,7 @@ RECIPE_FLAG = Flag(
     "--recipe",
     section=Section.OUTPUT,
     metavar="NAME|FILE",
-    help=f"A YAML file, or one of: {', '.join(recipe_names())}.",
+    help=f"A YAML file, an output's mlaquant.json, or one of: {', '.join(recipe_names())}.",
 )
 _NO_PUSH = Flag("--no-push", section=Section.PUSH, is_flag=True, help="Do all that the recipe says but its push.")
 _MOST_USED = (

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median_low
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from mlaquant.engines import Verdict
     from mlaquant.eval.comparison import Comparison
     from mlaquant.eval.results import DecodeReport, EndpointReport, TaskReport
+    from mlaquant.formats.mix import MixRow
     from mlaquant.quantization.fit import Fit
 
 
@@ -29,7 +31,10 @@ def outcome(output: str, nothing_to_do: bool, kept: int = 0, parts: str = "layer
 
 def recipe_line(recipe: Mapping[str, Any]) -> str:
     pruned = f", {recipe['prune']} of the experts pruned" if recipe.get("prune") else ""
-    return "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}".format(**recipe) + pruned
+    mixed = ", with other formats by layer" * bool(recipe.get("layer_format"))
+    return (
+        "  Recipe      {format}, group {group_size}, {layout} layout, scope {scope}".format(**recipe) + mixed + pruned
+    )
 
 
 def fit_line(fit: Fit) -> str:
@@ -37,6 +42,13 @@ def fit_line(fit: Fit) -> str:
     if fit.weight_bytes_per_card is None:
         return line
     return f"{line}, {fit.weight_bytes_per_card / 2**30:.1f} GiB on each GPU, room for {fit.kv_tokens:,} tokens"
+
+
+def mix_lines(rows: Sequence[MixRow]) -> Iterator[str]:
+    width, last = max((len(row.part) for row in rows), default=0), None
+    for row in rows:
+        yield f"  {row.part * (row.part != last):{width}}  {row.label:10} {row.layers}".rstrip()
+        last = row.part
 
 
 def engine_line(engine: str, verdict: Verdict) -> str:
@@ -90,6 +102,9 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
     if checked := result.check:
         listed = f", with {counted(checked.warnings, 'warning')} that 'mlaquant check' lists"
         yield f"  Check       {'passed' if checked.passed else 'failed'}{listed if checked.warnings else ''}"
+    if result.mix:
+        yield f"Formats, which --recipe {shlex.quote(f'{result.output}/mlaquant.json')} gives again"
+        yield from mix_lines(result.mix)
     yield "Left alone"
     for kind in result.left_alone:
         yield f"  {kind.what:16}{decimal(kind.bytes):>11}  {kind.why}"

@@ -8,13 +8,15 @@ import yaml
 
 from mlaquant.config.data import Name
 from mlaquant.config.job import JobConfig
-from mlaquant.config.options import File, flag_of, key_of
+from mlaquant.config.options import File, flag_of, key_of, reject_unknown
+from mlaquant.config.quantization import QuantizationConfig
 from mlaquant.config.recipe import Recipe
 from mlaquant.utils.errors import InputError, did_you_mean, explained
-from mlaquant.utils.parsing import parse_yaml
+from mlaquant.utils.parsing import parse_json, parse_yaml
 
 RECIPE_VERSION = 1
 MAX_RECIPE_BYTES = 2**20
+_RECORD, _MAX_RECORD_BYTES = "mlaquant.json", 2**27
 NAMED_RECIPES = Path(__file__).parents[1] / "recipes"
 _INT = "tag:yaml.org,2002:int"
 _YAML_HINTS = {
@@ -51,7 +53,7 @@ def recipe_names() -> list[str]:
 
 
 def load_recipe(name: File) -> Recipe:
-    """Read a YAML file, or one of the recipes that ship with mlaquant."""
+    """Read a YAML file, one of the recipes that ship with mlaquant, or the one in an output's mlaquant.json."""
     path, names = Path(name), recipe_names()
     if path.is_dir() or not path.exists():
         word = str(name).lower()
@@ -62,9 +64,10 @@ def load_recipe(name: File) -> Recipe:
             )
         path = NAMED_RECIPES / f"{word}.yaml"
     with explained(f"reading the recipe {path}"), path.open("rb") as file:
-        data = file.read(MAX_RECIPE_BYTES + 1)
+        is_record = path.name == _RECORD
+        data = file.read(_MAX_RECORD_BYTES if is_record else MAX_RECIPE_BYTES + 1)
     try:
-        return _parse(data)
+        return _recorded(data) if is_record else _parse(data)
     except (InputError, ValueError) as error:
         hint = next((f"\n{hint}" for words, hint in _YAML_HINTS.items() if words in str(error)), "")
         raise InputError(f"Recipe {path}: {error}{hint}") from error
@@ -75,6 +78,24 @@ def resolve_recipe(recipe: Recipe | File | None) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     return Recipe() if recipe is None else load_recipe(recipe)
+
+
+def _recorded(data: bytes) -> Recipe:
+    """The settings that decided an output's bytes. Its calibration data is not among them."""
+    record = parse_json(data)
+    if (
+        not isinstance(record, dict)
+        or record.get("command") != "quantize"
+        or not isinstance(record.get("recipe"), dict)
+    ):
+        raise InputError("'mlaquant quantize' did not write it, so it holds no recipe.")
+    settings = dict(record["recipe"])
+    settings.pop("rename_to", None)  # only a flag
+    if len(Recipe(format=settings.get("format")).scheme.format.group_sizes) < 2:
+        settings.pop("group_size", None)
+    # It comes with a stranger's checkpoint, so it must not make a job read, write or publish anything else.
+    reject_unknown(settings, [key for key in QuantizationConfig.options() if key != "calibration"])
+    return Recipe().override(settings)
 
 
 def _parse(data: bytes) -> Recipe:

@@ -12,6 +12,7 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.config.options import File
 from mlaquant.eval.metrics import interval_radius
 from mlaquant.eval.results import MANDATORY_GATES, GateResult, Validation
+from mlaquant.formats.mix import MixRow
 from mlaquant.utils.errors import CheckFailed, InputError
 
 
@@ -53,6 +54,8 @@ class Candidate:
     """A Hub id or a folder's own name. It holds no whole path, since reports are shared."""
     bytes: int | None = None
     recipe: str = ""
+    mix: list[MixRow] = field(default_factory=list)
+    """The formats by part and layer, if mlaquant wrote it with several."""
     validation: Validation | None = None
     error: str | None = None
     """Why there is no validation: the checkpoint gave NaN or infinity, or is not `readable`."""
@@ -166,9 +169,16 @@ def _parts(checkpoint: Checkpoint | File) -> tuple[str, ...]:
     return (location.folder.parent if checkpoint.split else location.folder).resolve().parts
 
 
+def mix_of(checkpoint: Checkpoint) -> list[MixRow]:
+    manifest = Manifest.load(checkpoint.location.folder)
+    return manifest.mix if manifest else []
+
+
 def recipe_of(checkpoint: Checkpoint) -> str:
     manifest = Manifest.load(checkpoint.location.folder)
     recipe = manifest.recipe if manifest else {}
     words = {"format": "{}", "scope": "scope {}", "method": "method {}", "rest": "rest {}", "kv_cache": "KV cache {}"}
     words["prune"] = "{} pruned"
+    if recipe.get("layer_format"):
+        words["format"] = "formats by layer"
     return ", ".join(form.format(recipe[key]) for key, form in words.items() if recipe.get(key))

@@ -7,7 +7,7 @@ import torch
 
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.data.sequences import Sequences
-from mlaquant.eval.comparison import Candidate, recipe_of
+from mlaquant.eval.comparison import Candidate, mix_of, recipe_of
 from mlaquant.eval.endpoint import compare_server
 from mlaquant.eval.inputs import EvalInputs
 from mlaquant.eval.judging import judge, require_tasks
@@ -48,7 +48,9 @@ class Validator:
     def run(self, progress: Progress, *, reuse: bool = False) -> Candidate:
         """Measure and judge. With `reuse`, what was measured on the same files in the same way is only judged."""
         checkpoint, config, generative = self._checkpoint, self._inputs.config, self._generative
-        candidate = Candidate(name=self._name, bytes=checkpoint.nbytes, recipe=recipe_of(checkpoint))
+        candidate = Candidate(
+            name=self._name, bytes=checkpoint.nbytes, recipe=recipe_of(checkpoint), mix=mix_of(checkpoint)
+        )
         decoding, tasks = (generative.decoding_digest, generative.task_digests) if generative else (None, {})
         long_answers = generative.long_answers.digest if generative and generative.long_answers else None
         store = ResultStore(checkpoint, self._inputs.reference, self._inputs.sequences, decoding, tasks, long_answers)

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
+from mlaquant.checkpoint.files import MANIFEST
 from mlaquant.checkpoint.manifest import DataRecord, DataSource, Manifest
 from mlaquant.config.data import KEYWORDS
 from mlaquant.config.options import flags_of
@@ -17,6 +18,7 @@ _WORDS = {
     "memory": "records given in Python",
     "self": "text that the model wrote itself",
 }
+_MOST_LABELS = 8
 
 
 def calibration_data(manifest: Manifest) -> str:
@@ -40,7 +42,11 @@ def command_section(manifest: Manifest, engines: Mapping[str, Verdict]) -> list[
         settings.pop("format"), settings.pop("group_size", None), settings.pop("layout")
     ).flags.split()
     notes = [] if source.repo else ["`SOURCE` is the folder of the source."]
-    if settings.pop("family", None):
+    family = settings.pop("family", None)
+    if len(settings.get("layer_format", ())) > _MOST_LABELS:
+        settings |= {"layer_format": None, "recipe": MANIFEST}
+        notes.append(f"`{MANIFEST}` is this checkpoint's, and holds each layer's formats.")
+    elif family:
         settings["recipe"] = "family.yaml"
         notes.append("`family.yaml` is a recipe with the `family` that `mlaquant.json` records.")
     if manifest.calibration:

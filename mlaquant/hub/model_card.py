@@ -34,6 +34,8 @@ from mlaquant.config.target import TargetConfig
 from mlaquant.engines import Verdict
 from mlaquant.engines.check.checker import checkpoint_verdicts
 from mlaquant.eval.report.card import accuracy
+from mlaquant.formats.bf16 import BF16
+from mlaquant.formats.mix import mix_table
 from mlaquant.formats.registry import named_scheme
 from mlaquant.formats.scheme import Scheme
 from mlaquant.hub.command import calibration_data, command_section
@@ -133,6 +135,8 @@ def _new_card(source: Path, manifest: Manifest, in_transformers: bool, engines: 
     metadata = _metadata(inherited, manifest, in_transformers)
     scheme, base = _scheme(manifest), manifest.source.repo
     quantized = f"{scheme.format.title} weights" + (" and activations" if scheme.static_inputs else "")
+    if len({row.label for row in manifest.mix} - {BF16.name}) > 1:
+        quantized = "weights in several formats"
     quantized += f", and {code(manifest.recipe.get('prune'))} of its experts pruned" if manifest.kept_experts else ""
     parts = [
         f"# {code(base) if base else 'A checkpoint'} with {quantized}",
@@ -144,6 +148,7 @@ def _new_card(source: Path, manifest: Manifest, in_transformers: bool, engines: 
         marked(ACCURACY, UNMEASURED),
         "## How it was made",
         table(("Setting", "Value"), *_provenance(manifest)),
+        *(["Its formats differ by part and layer.", mix_table(manifest.mix)] if manifest.mix else []),
         *command_section(manifest, engines),
     ]
     header, body = front_matter(original)
@@ -184,7 +189,7 @@ def _provenance(manifest: Manifest) -> Iterator[tuple[str, str]]:
     else:
         yield "Source", f"A folder whose config and tensor headers have the hash {code(source.fingerprint)}"
     for key, value in manifest.recipe.items():
-        if value and key != "layer_format":  # the command has it
+        if value and key != "layer_format":  # a table shows it
             yield code(key), ", ".join(map(code, value if isinstance(value, list) else [value]))
     yield "Calibration data", calibration_data(manifest)
     versions = {"mlaquant": manifest.mlaquant} | manifest.libraries

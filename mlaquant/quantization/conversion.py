@@ -23,6 +23,7 @@ from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.side_files.card import CARD, copied_card, without_our_part
 from mlaquant.checkpoint.side_files.model_files import side_files
 from mlaquant.checkpoint.streaming import StreamedLocation
+from mlaquant.formats.mix import MixRow
 from mlaquant.quantization.pipeline import Pipeline, StageWriter
 from mlaquant.quantization.scratch import expect, require_room_to_stream
 from mlaquant.quantization.stages import Stage
@@ -46,6 +47,7 @@ class Conversion:
     stages: list[Stage]
     configs: dict[str, dict[str, Any]]
     calibrated: "Calibrated | None" = None
+    mix: Sequence[MixRow] = ()
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ def _lead(
     shards = [name for stage in conversion.stages for name in stage.shards]
     files = output_files(shards, copied, conversion.configs)
     manifest = Manifest(conversion.command, conversion.recipe, SourceIdentity.of(conversion.source), files)
+    manifest.mix = list(conversion.mix)
     manifest.kept_experts = {str(layer): list(kept) for layer, kept in conversion.source.kept_experts.items()}
     if calibrated:
         manifest.files.append(EXPERT_LOAD)

@@ -15,6 +15,7 @@ from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Deployment, Verdict, deployment_verdicts, require_target
 from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.layouts import Packed
+from mlaquant.formats.mix import mix_rows
 from mlaquant.formats.quant_config_writer import Assignment, quantized_configs
 from mlaquant.formats.scheme import DEEPSEEK_FP8, Scheme
 from mlaquant.formats.tensors import TensorRef
@@ -145,7 +146,8 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     configs = {MODELOPT_CONFIG: side, CONFIG: config} if side else {CONFIG: config}
     settings = recipe.resolved() | {"layout": assignment.layout}
     settings |= {"prune": share} if (share := removed_share(source)) else {}
-    conversion = Conversion("quantize", settings, source, stages, configs)
+    mix = mix_rows(assignment) if recipe.layer_format else []
+    conversion = Conversion("quantize", settings, source, stages, configs, mix=mix)
 
     rest = {module for module, x in schemes.items() if module in reasons and x.layout != DEEPSEEK_FP8}
     reasons = {module: reason for module, reason in reasons.items() if module not in rest}

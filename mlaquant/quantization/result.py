@@ -1,7 +1,7 @@
 """What a quantization job did."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.engines import Verdict
 from mlaquant.engines.findings import CheckResult
 from mlaquant.eval.results import Validation
+from mlaquant.formats.mix import MixRow
 from mlaquant.formats.registry import FORMATS
 from mlaquant.quantization.conversion import Converted
 from mlaquant.quantization.fit import Fit
@@ -79,6 +80,8 @@ class QuantizeResult:
     """Of the quantized matrices, those that keep the source's 4-bit codes."""
     decoded_matrices: int = 0
     """Quantized matrices of the source that became BF16."""
+    mix: list[MixRow] = field(default_factory=list)
+    """The formats by part and layer, if the recipe has a `layer_format`."""
     fit: Fit | None = None
     """What --fit or --max-size chose."""
     check: CheckResult | None = None
@@ -144,5 +147,6 @@ def summarize(plan: Plan, done: Converted, folder: Path, device: str, seconds: f
         device=device,
         seconds=seconds,
         carried_matrices=plan.carried_matrices,
+        mix=list(plan.conversion.mix),
         decoded_matrices=plan.decoded_matrices,
     )

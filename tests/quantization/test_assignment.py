@@ -1,13 +1,26 @@
 """Several formats in one checkpoint: the steps and the quantization config follow from `layer_format`."""
 
+import re
 import shlex
 
 import pytest
 import torch
 from compressed_tensors.quantization import QuantizationConfig
 
-from mlaquant import InputError, Recipe, check, dequantize, load_recipe, plan, quantize, validate
-from tests.helpers.toys import json_of, same_bits, shards_of, tensors_of
+from mlaquant import (
+    InputError,
+    Recipe,
+    check,
+    dequantize,
+    generate,
+    load_recipe,
+    merge,
+    plan,
+    quantize,
+    split,
+    validate,
+)
+from tests.helpers.toys import editing_json, json_of, same_bits, shards_of, tensors_of
 
 MIX = {
     "model.layers.2.mlp.experts": "int4-g64",
@@ -128,3 +141,42 @@ def test_a_recipe_and_the_flags_say_the_same(tmp_path):
 )
 def test_a_bad_entry_is_refused(toy, refused, flags, words):
     assert words in refused(toy(), "--layer-format", *flags)
+
+
+def test_the_summary_the_card_and_the_reports_show_the_mix(deep, mixed, out, run, text, tmp_path):
+    rows = [(x.label, x.layers) for x in mixed[1].mix if x.part in ("mlp.experts", "mlp.shared_experts.down_proj")]
+    assert rows == [("nvfp4a16", "1"), ("int4-g64", "2"), ("fp8", "3"), ("bf16", "1"), ("nvfp4a16", "2-3")]
+    assert "mlp.down_proj" not in [x.part for x in mixed[1].mix]
+
+    page, summary = tmp_path / "r.html", tmp_path / "s.md"
+    flags = ["--eval-text", text, "--eval-samples", 1, "--eval-seq-len", 16, "--report", page, "--summary", summary]
+    printed = run("quantize", deep, out, "--recipe", mixed[0] / "mlaquant.json", *flags).err
+    assert shards_of(out) == shards_of(mixed[0])
+    assert re.search(r"self_attn.o_proj +fp8 +0-3\n", printed) and f"--recipe {out}/mlaquant.json" in printed
+    for file in (out / "README.md", summary):
+        assert "| `self_attn.o_proj` | `fp8` | `0-3` |" in file.read_text()
+    assert "<td>self_attn.o_proj</td><td>fp8</td><td>0-3</td>" in page.read_text()
+
+
+def test_the_card_leaves_a_long_mix_to_the_manifest(deep, out):
+    mix = {f"model.layers.{layer}.self_attn.{x}_proj": "int8" for layer in range(4) for x in ("o", "q_a", "q_b")}
+    quantize(deep, out, layer_format=mix, method="rtn")
+    card = (out / "README.md").read_text()
+    assert "--recipe mlaquant.json" in card and "--layer-format" not in card
+    with editing_json(out / "mlaquant.json") as record:
+        record["recipe"]["push"] = "org/name"
+    with pytest.raises(InputError, match="Unknown key 'push'"):
+        load_recipe(out / "mlaquant.json")
+
+
+def test_a_mix_is_split_and_decoded(deep, out, tmp_path):
+    mix = {"*.1.mlp.experts": "int8-g64", "*.2.mlp.experts": "int3-g32", "*.o_proj": "int4-g64"}
+    quantize(deep, out, layer_format=mix, method="rtn")
+    split(out, parts := tmp_path / "parts", ranks=2)
+    assert check(parts).passed
+    merge(parts, tmp_path / "merged")
+    whole, merged = tensors_of(out), tensors_of(tmp_path / "merged")
+    assert all(same_bits(x, merged[name]) for name, x in whole.items())
+    dequantize(out, plain := tmp_path / "plain")
+    packed, decoded = (generate(x, prompt="river", max_tokens=3).token_ids for x in (out, plain))
+    assert packed == decoded

@@ -8,6 +8,7 @@ from mlaquant.checkpoint.files import REPORT_MARK
 from mlaquant.eval.comparison import Candidate, Comparison
 from mlaquant.eval.report.wording import SMOKE_TEST, built_in_figures, figure, measured_on, verdict
 from mlaquant.eval.results import TaskReport
+from mlaquant.formats.mix import mix_table
 from mlaquant.utils.quoting import code, table
 
 _SIGNS = {"passed": "✅", "failed": "❌", "open": "⚪"}
@@ -71,6 +72,8 @@ def _details(candidate: Candidate) -> Iterator[str]:
             for x in gates
         ]
         yield table(("Verdict", "Gate", "Measured", "Limit", "Note"), *rows)
+    if candidate.mix:
+        yield mix_table(candidate.mix)
     if not (result := candidate.validation):
         return
     if result.replies:
