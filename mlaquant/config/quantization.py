@@ -12,7 +12,6 @@ from mlaquant.config.layer_format import parse_layer_format
 from mlaquant.config.options import Default, Section, option, reuse
 from mlaquant.formats.base import Format
 from mlaquant.formats.bf16 import BF16
-from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.registry import REST_FORMATS, format_options, group_size_options, labelled_scheme, named_scheme
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 from mlaquant.models import Family
@@ -43,13 +42,13 @@ class QuantizationConfig(BudgetConfig):
 
     format: str = option(
         Section.OUTPUT,
-        "nvfp4 also quantizes activations, and so calibrates. A 4-bit source needs this flag.",
+        "nvfp4 also quantizes activations, and so calibrates. A source of under 8 bits needs this flag.",
         default=Default(next(iter(format_options()))),
         choices=tuple(format_options()),
     )
     group_size: int | None = option(
         Section.OUTPUT,
-        f"Weights to a scale, in INT4. [default: {group_size_options()[0]}]",
+        f"Weights to a scale, in an integer format. [default: {group_size_options()[0]}]",
         choices=tuple(map(str, group_size_options())),
     )
     layout: str | None = option(
@@ -177,7 +176,7 @@ class QuantizationConfig(BudgetConfig):
         """FP8 would need calibration there, and of several formats the engines agree only on compressed-tensors."""
         own = named_scheme(self.format)
         others = {*self._labels, self.rest} - {None, own.label, BF16.name}
-        return MODELOPT in own.format.layouts and own.format is not FP8 and not others
+        return MODELOPT in own.format.layouts and not others
 
     @property
     def _labels(self) -> list[str]:
@@ -213,4 +212,5 @@ class QuantizationConfig(BudgetConfig):
 def _formats_with(fits: Callable[[Format], bool]) -> tuple[str, str]:
     """For a message: the titles of the written formats that fit, and the flag for the first."""
     formats = list(dict.fromkeys(filter(fits, format_options().values())))
-    return " and ".join(format.title for format in formats), f"--format {formats[0].options[0]}"
+    *titles, last = (format.title for format in formats)
+    return f"{', '.join(titles)} and {last}" if titles else last, f"--format {formats[0].options[0]}"

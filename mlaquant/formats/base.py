@@ -223,6 +223,8 @@ class Format(ABC):
     """Those of the calibrated methods. The fast kernels take a multiple of eight."""
     emphasis = 0.0
     """The search's cost is the sum of importance[column] * (1 + emphasis * w² / mean(w²)) * (w - rounded)²."""
+    in_modelopt = False
+    """Whether --method modelopt writes it."""
     attention_collapses = False
     """Whether attention in this format needs --method guided for every text to hold up."""
 
@@ -231,8 +233,12 @@ class Format(ABC):
         return torch.bfloat16
 
     def global_scales(self, amax: Tensor) -> Tensor:
-        """The scale of whole tensors that have these largest magnitudes, for weights and activations alike."""
+        """The scale of whole matrices that have these largest magnitudes."""
         return torch.ones_like(amax, dtype=torch.float32)
+
+    def input_scales(self, amax: Tensor) -> Tensor:
+        """The same for activations."""
+        return self.global_scales(amax)
 
     def candidate_scales(self, ideal: Tensor, candidates: Sequence[float]) -> list[Tensor]:
         """float32 scales near the ideal ones, which `scale_dtype` holds exactly."""
@@ -262,12 +268,12 @@ class Format(ABC):
         return {}
 
     def encode_group(self, matrices: Sequence[Tensor], amax: Tensor, scheme: Scheme) -> Iterator[Tensor]:
-        """The `parts` of each matrix of a fused group, in a format so wide that it takes no method."""
+        """The `parts` of each matrix of a fused group, rounded to nearest, in a format that does not pack its codes."""
         raise NotImplementedError
 
     def quantize_with_modelopt(self, matrix: Tensor, group_size: int, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-        """Packed codes and scales by nvidia-modelopt itself."""
-        raise InputError(f"--method modelopt does not write {self.title}. Choose another --method.")
+        """Packed codes and scales by nvidia-modelopt itself, for a format that is `in_modelopt`."""
+        raise NotImplementedError
 
 
 def group_count(codes: TensorRef, scales: TensorRef) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from mlaquant.formats.base import EXPONENT_SCALES, FLOAT_SCALES, TINY, Format, Load, Operands, Parts, Shape, Stack
 from mlaquant.formats.encoding import Encoding, QuantizationArgs
+from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
 from mlaquant.utils.errors import not_finite
 from mlaquant.utils.lazy import torch
@@ -22,7 +24,9 @@ BLOCK = 128
 LARGEST = 448.0
 STATIC_ARGS = {"num_bits": 8, "type": "float", "dynamic": False}
 """In a quantization config, for whatever has stored scales."""
+SMALLEST_NORMAL = 2.0**-6
 _NAN_BITS = 0x7F
+_MAGNITUDES = (*(math.ldexp(code % 8 + 8 * (code > 7), max(code // 8, 1) - 10) for code in range(_NAN_BITS)), math.nan)
 
 
 def block_grid(weight_shape: Shape) -> tuple[int, int]:
@@ -77,12 +81,23 @@ def encode(scaled: Tensor) -> Tensor:
     return scaled.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
 
 
-def encode_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """E4M3 [N, K], and a float32 scale for each block. The last row of blocks may be partial."""
+def power_below(sizes: Tensor) -> Tensor:
+    """The largest power of two that is no larger, for positive float32 numbers."""
+    return (sizes.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def encode_blocks(weight: Tensor, powers: bool = False) -> tuple[Tensor, Tensor]:
+    """E4M3 [N, K], and a float32 scale for each block. The last row of blocks may be partial.
+
+    With `powers`, scales are rounded up to powers of two, so that values of four significant bits stay as they are.
+    """
     rows, columns = weight.shape
     padded = torch.nn.functional.pad(weight.float(), (0, 0, 0, -rows % BLOCK))
     blocks = padded.view(-1, BLOCK, columns // BLOCK, BLOCK)
     scales = scale_for(blocks.abs().amax((1, 3), keepdim=True))
+    if powers:
+        below = power_below(scales)
+        scales = torch.where(below < scales, 2 * below, below)
     return encode(blocks / scales).view(-1, columns)[:rows], scales[:, 0, :, 0]
 
 
@@ -94,8 +109,14 @@ class Fp8(Format):
     name = "fp8"
     bits = 8
     packing = "float-quantized"
-    # Only compressed-tensors carries block FP8 to both vLLM and SGLang.
-    layouts = (COMPRESSED_TENSORS, MODELOPT)
+    # Only compressed-tensors carries block FP8 to both vLLM and SGLang, so --format has no other layout.
+    options = ("fp8",)
+    group_sizes = (BLOCK,)
+
+    values = _MAGNITUDES + tuple(-value for value in _MAGNITUDES)
+    largest = LARGEST
+    # A float's error hardly depends on its scale. This leaves room for feedback, and the kernels want eight.
+    search_candidates, gptq_candidates = (4.0,), (4.0,) * 8
 
     def scheme(self, layout: str) -> Scheme:
         """modelopt's has one scale for a fused group, and one for its inputs. The others have blocks."""
@@ -161,13 +182,35 @@ class Fp8(Format):
         if part is weight.codes and (tensor.view(torch.uint8) & _NAN_BITS).max() == _NAN_BITS:
             raise not_finite(part.name)
 
-    def global_scales(self, amax: Tensor) -> Tensor:
+    def input_scales(self, amax: Tensor) -> Tensor:
         return scale_for(amax)
 
     def encode_group(self, matrices: Sequence[Tensor], amax: Tensor, scheme: Scheme) -> Iterator[Tensor]:
         scale = scale_for(amax).to(matrices[0].device)
         for matrix in matrices:
             yield from encode_blocks(matrix) if scheme.group_size else (encode(matrix.float() / scale), scale)
+
+    # The solver reorders rows, so it gives each row of a block its own power of two. `serialize` finds a common one.
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def candidate_scales(self, ideal: Tensor, candidates: Sequence[float]) -> list[Tensor]:
+        return [power_below((ideal * ratio).clamp_min(TINY)) for ratio in candidates]
+
+    def encode(self, scaled: Tensor) -> Tensor:
+        return encode(scaled).view(torch.uint8)
+
+    def serialize(self, batch: Quantized, rows: Sequence[int], scheme: Scheme) -> list[Tensor]:
+        """Only values below 2^-13 of their block's largest can change."""
+        codes, grids = torch.empty_like(batch.codes), []
+        for index in range(len(codes)):
+            values = self.dequantize(Quantized(*(x[index : index + 1] for x in batch)), scheme)[0]
+            own_codes, own_grids = zip(*(encode_blocks(x, powers=True) for x in values.split(list(rows))), strict=True)
+            codes[index] = torch.cat([x.view(torch.uint8) for x in own_codes])
+            grids.append(torch.cat(own_grids))
+        return [codes, torch.stack(grids)]
 
 
 FP8 = Fp8()

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Int4(Integer):
+    in_modelopt = True
+
     def __init__(self) -> None:
         # Feedback makes up for clipping, so the solver's go lower.
         search = (1.0, 1.12, 1.08, 1.04, 0.97, 0.94, 0.91, 0.88)

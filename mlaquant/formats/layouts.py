@@ -82,8 +82,6 @@ class Packed:
     def packs_codes(self) -> bool:
         return self.format.packs_codes
 
-    is_four_bit = packs_codes
-
     @property
     def is_narrow(self) -> bool:
         """Whether it has so few bits that rounding it again adds much error."""

@@ -74,6 +74,7 @@ class Nvfp4(Format):
 
     values = VALUES
     largest = LARGEST
+    in_modelopt = True
     # Steps along the E4M3 numbers. Four to six steps up put a block's largest weight near the value 4, not 6.
     search_candidates = gptq_candidates = (0, -1, 1, 2, 3, 4, 5, 6)
 

@@ -42,8 +42,6 @@ class Scheme:
     def packs_codes(self) -> bool:
         return self.format.packs_codes
 
-    is_four_bit = packs_codes
-
     @property
     def title(self) -> str:
         return self.format.describe(self.group_size)

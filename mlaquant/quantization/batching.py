@@ -15,6 +15,7 @@ from mlaquant.models import Architecture, Role, layer_prefix, split_layer
 from mlaquant.models.derived.family import Derived
 from mlaquant.quantization.passthrough import Convert, Copy, only_packed, passes_through
 from mlaquant.quantization.steps import Encode, Plain, Quantize, Step
+from mlaquant.utils.errors import InputError
 
 BATCH_WEIGHTS = 2**25
 """What a worker holds at once, unless one fused group is larger. Decoded to float32, they count twice."""
@@ -25,7 +26,7 @@ Group = dict[str, Weight]
 def steps_for(
     source: Checkpoint, architecture: Architecture, matrices: Group, scheme: Scheme, method: str
 ) -> Sequence[Step]:
-    """The steps that write these matrices in a scheme."""
+    """The steps that write these matrices in a scheme. FP8 has no scales to search: it is solved or just rounded."""
     if not scheme.is_quantized:
         return [Plain(packed_specs(m, x.shape, scheme)[0], {f"{m}.weight": x}) for m, x in matrices.items()]
     if scheme.layout == DEEPSEEK_FP8:
@@ -34,9 +35,11 @@ def steps_for(
     fuses = architecture.family.fuses_experts and isinstance(scheme.format, Integer)
     fused = {name: groups.pop(name) for name in list(groups) if fuses and ".experts." in name}
     passed = {name: group for name, group in groups.items() if passes_through(group, scheme)}
-    if not scheme.packs_codes:
+    if not scheme.packs_codes and not (method in SOLVERS and scheme.group_size):
         return [Copy(only_packed(x), scheme) if name in passed else Encode(x, scheme) for name, x in groups.items()]
     rounded = {name: group for name, group in groups.items() if name not in passed}
+    if method == "modelopt" and (rounded or fused) and not scheme.format.in_modelopt:
+        raise InputError(f"--method modelopt does not write {scheme.format.title}. Choose another --method.")
     interleaved = [replace(step, fused=True) for step in _batches(source, fused, scheme, method)]
     return [*interleaved, *_batches(source, rounded, scheme, method), *_passthrough_batches(passed, scheme)]
 

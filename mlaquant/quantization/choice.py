@@ -14,8 +14,9 @@ from mlaquant.quantization.amount import amount, within_data
 from mlaquant.quantization.cost.needs import Machine, Needs, needs
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.cost.work import Work
+from mlaquant.quantization.passthrough import Copy, rounds
 from mlaquant.quantization.plan import make_plan
-from mlaquant.quantization.steps import Quantize
+from mlaquant.quantization.steps import Encode, Quantize
 from mlaquant.utils.errors import MlaquantError
 from mlaquant.utils.progress import duration
 
@@ -102,7 +103,7 @@ class Chooser:
             if recorded[0] == "search" and not self.earlier.calibration:
                 return Choice(_RECORDED.format(SELF))
         plain = self.work(Choice(""))
-        rounded = [step for step in plain.plan.quantized if type(step) is Quantize]
+        rounded = [step for step in plain.plan.quantized if rounds(step)]
         if not rounded:
             return self._search("No weight is rounded, so calibration has nothing to do.")
         if not (reason := self._reason_to_calibrate(rounded)):
@@ -112,7 +113,7 @@ class Chooser:
         obstacle = self._obstacle(choice)
         return Choice.fallback(obstacle) if obstacle else replace(choice, optional=True)
 
-    def _reason_to_calibrate(self, rounded: list[Quantize]) -> str | None:
+    def _reason_to_calibrate(self, rounded: list[Quantize | Copy | Encode]) -> str | None:
         role = self.sample.source.architecture.role
         for step in rounded:
             if step.scheme.format.attention_collapses and Role.ATTENTION in map(role, step.matrices):

@@ -18,7 +18,7 @@ from mlaquant.formats.packing import Quantized
 from mlaquant.formats.scheme import Scheme
 from mlaquant.formats.tensors import TensorRef, TensorSpec
 from mlaquant.models import Naming
-from mlaquant.quantization.steps import Quantize, on_disk
+from mlaquant.quantization.steps import Encode, Quantize, Step, on_disk
 
 
 def passes_through(group: Mapping[str, Weight], scheme: Scheme) -> bool:
@@ -26,6 +26,11 @@ def passes_through(group: Mapping[str, Weight], scheme: Scheme) -> bool:
     packed = only_packed(group).values()
     alike = len({(x.format, x.scales.dtype) for x in packed}) == 1 or not scheme.packs_codes
     return len(packed) == len(group) and alike and all(x.format.passes_through(x, scheme) for x in packed)
+
+
+def rounds(step: Step) -> bool:
+    """Whether a step quantizes its matrices, and does not pass them through."""
+    return type(step) in (Quantize, Encode)
 
 
 def only_packed(matrices: Mapping[str, Weight]) -> dict[str, Packed]:

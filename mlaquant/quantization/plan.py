@@ -26,7 +26,7 @@ from mlaquant.quantization.assignment import Matrices, assign_schemes, empty_mod
 from mlaquant.quantization.batching import steps_for
 from mlaquant.quantization.conversion import Conversion
 from mlaquant.quantization.ngram import table_steps
-from mlaquant.quantization.passthrough import Convert, Copy, only_packed
+from mlaquant.quantization.passthrough import Convert, Copy, only_packed, rounds
 from mlaquant.quantization.pruning import pruned_anyhow, pruning_warnings, removed_share
 from mlaquant.quantization.scales import scale_steps
 from mlaquant.quantization.stages import Stage, into_stages
@@ -117,9 +117,11 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
 
     steps: list[Step] = []
     for scheme, modules in assignment.groups.items():
-        steps += steps_for(source, architecture, {m: matrices[m] for m in modules}, scheme, recipe.chosen_method)
+        for is_rest, method in ((False, recipe.chosen_method), (True, "rtn")):
+            members = {m: matrices[m] for m in modules if (m in reasons) == is_rest}
+            steps += steps_for(source, architecture, members, scheme, method)
     quantized = [x for x in steps if isinstance(x, Quantize | Copy | Encode) and next(iter(x.matrices)) not in reasons]
-    rounded = [(matrix, x.scheme) for x in quantized if type(x) is Quantize for matrix in x.matrices.values()]
+    rounded = [(matrix, x.scheme) for x in quantized if rounds(x) for matrix in x.matrices.values()]
     if not rounded:
         measures = needs_load or bool(source.parent) or recipe.measures_ranges(architecture.family)
         recipe, idle = sources.without_idle_data(recipe, measures)
@@ -229,7 +231,8 @@ def _method_warnings(recipe: Recipe, deployment: Deployment) -> Iterator[str]:
 
 
 def _rest_warnings(assignment: Assignment, steps: Iterable[Step]) -> Iterator[str]:
-    if again := [module for step in steps if isinstance(step, Encode) for module in only_packed(step.group)]:
+    encoded = (x for step in steps if isinstance(step, Encode) for x in only_packed(step.group).items())
+    if again := [module for module, matrix in encoded if matrix.format.is_fp8]:
         yield f"Double rounding: {first_of(again)} gets other FP8 scales than the source's"
     architecture = assignment.architecture
     packed = any(".experts." in module and architecture.mtp_prefix(module) for module in assignment.schemes)

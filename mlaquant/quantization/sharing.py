@@ -10,7 +10,7 @@ from mlaquant.formats.tensors import TensorRef
 from mlaquant.models import Architecture, Role
 from mlaquant.quantization.passthrough import Copy
 from mlaquant.quantization.stages import Stage
-from mlaquant.quantization.steps import Quantize, Step
+from mlaquant.quantization.steps import Encode, Quantize, Step
 from mlaquant.utils.distributed import Ranks
 
 
@@ -65,6 +65,6 @@ def _runs(step: Quantize, is_own: list[bool]) -> Iterator[Part]:
 
 
 def _copied_experts(step: Step, architecture: Architecture) -> set[int | None]:
-    """An expert whose packed codes are copied counts for the rank that copies its down_proj."""
-    matrices = step.matrices.items() if isinstance(step, Copy) else ()
-    return {expert_number(name, architecture) for name, x in matrices if name.endswith(".down_proj") and x.packs_codes}
+    """An expert that is copied or merely encoded counts for the rank that has its down_proj."""
+    matrices = step.matrices if isinstance(step, Copy | Encode) else ()
+    return {expert_number(name, architecture) for name in matrices if name.endswith(".down_proj")}

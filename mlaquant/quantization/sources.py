@@ -13,7 +13,6 @@ from mlaquant.config.recipe import Recipe
 from mlaquant.formats.base import Format
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.quant_config import UnknownFormat, declare
-from mlaquant.formats.registry import format_options
 from mlaquant.formats.scheme import Scheme
 from mlaquant.models import text_config
 from mlaquant.utils.errors import InputError, first_of
@@ -36,10 +35,10 @@ def require_format(name: str, recipe: Recipe, stored: Format | None, group_size:
     flags = f"--format {' or '.join(lossless)}"
     if group_size in stored.group_sizes[1:]:
         flags += f" --group-size {group_size}"
-    others = " or ".join(option for option in format_options() if option not in lossless)
+    choice = f"{flags} {stored.passthrough_note}; another --format" if lossless else "any --format"
     raise InputError(
         f"{name} is quantized already, to {stored.title}, so rounding it again saves nothing by itself. "
-        f"Choose one: {flags} {stored.passthrough_note}; {others} rounds it again."
+        f"Choose one: {choice} rounds it again."
     )
 
 
@@ -52,7 +51,7 @@ def without_idle_data(recipe: Recipe, measures: bool) -> tuple[Recipe, list[str]
     if not recipe.calibration:
         return recipe, []
     plain = replace(recipe, method="search") if recipe.chosen_method in SOLVERS else recipe
-    note = "The source's 4-bit weights are carried over as they are, so calibration has nothing to do"
+    note = "The source's quantized weights are carried over as they are, so calibration has nothing to do"
     if measures:
         return plain, [f"{note} for them; the data only measures activations"]
     return plain.without_data(), [f"{note}, and is skipped"]

@@ -231,7 +231,7 @@ class Scales:
     def values(self, amax: Mapping[str, Tensor]) -> Tensor:
         found = {}
         for scale in set(self.scales.values()):
-            value = scale.format.global_scales(amax[scale.place]).cpu()
+            value = scale.format.input_scales(amax[scale.place]).cpu()
             found[scale] = 1 / value if scale.reciprocal else value
         return torch.stack([found[scale] for scale in self.scales.values()])
 

@@ -9,7 +9,7 @@ from mlaquant.algorithms import cholesky, products, solver
 from mlaquant.algorithms.hessian import Hessian
 from mlaquant.algorithms.solver import solve
 from mlaquant.formats.nvfp4 import NVFP4
-from mlaquant.formats.registry import weight_only_schemes
+from mlaquant.formats.registry import labelled_scheme, weight_only_schemes
 from mlaquant.kernels.quantize import (
     gptq_block_cpu,
     gptq_block_gpu,
@@ -172,6 +172,14 @@ def test_the_kernels_match_their_reference(kernel, scheme, two_sided):
     check_kernel(kernel, scheme, two_sided, *((1, 2) if interpreted else (3, 35)))
 
 
+@pytest.mark.parametrize("label", ["int2-g32", "int3-g128", "int8-g64", "fp8"])
+@pytest.mark.parametrize("kernel", [gptq_block_cpu, gptq_block_gpu], ids=["numba", "triton"])
+def test_the_kernels_match_their_reference_at_other_widths(kernel, label):
+    torch.manual_seed(1)
+    interpreted = kernel is gptq_block_gpu and DEVICE == "cpu"
+    check_kernel(kernel, labelled_scheme(label), True, *((1, 2) if interpreted else (3, 35)))
+
+
 def test_the_wavefront_passes_feedback_between_blocks_of_rows():
     torch.manual_seed(1)
     check_kernel(gptq_block_gpu, SCHEMES[0], True, *((1, 18, 64) if DEVICE == "cpu" else (3, 128)))
@@ -190,7 +198,7 @@ def check_kernel(kernel, scheme, two_sided, count, rows, width=128):
     # Each row is judged after the kernel's own rows above it, or one near tie would change all that follow.
     pending = targets + down.tril(-1) @ errors if two_sided else targets.clone()
     expected = gptq_block_reference.gptq_block(Tiles(pending, None, along, costs, global_scales), scheme)
-    values = torch.cat([E2M1, -E2M1]) if scheme.format is NVFP4 else torch.arange(-8, 8)
+    values = torch.tensor(scheme.format.values)
     assert (values[codes.int()] == values[expected[0].int()]).double().mean() > 0.98
     assert (scales == expected[1]).double().mean() > 0.98
     rounded = values[codes.int()] * scales.repeat_interleave(scheme.group_size, 2) * global_scales[:, None, None]

@@ -10,9 +10,9 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32,
 from mlaquant import dequantize, quantize, validate
 from mlaquant.algorithms.hessian import Hessian
 from mlaquant.algorithms.solver import solve
-from mlaquant.formats.packing import pack_codes, unpack_codes
+from mlaquant.formats.packing import Quantized, pack_codes, unpack_codes
 from mlaquant.formats.registry import labelled_scheme
-from mlaquant.kernels.quantize import pack_cpu, pack_reference
+from mlaquant.kernels.quantize import pack_cpu, pack_gpu, pack_reference
 from mlaquant.utils.errors import InputError
 from tests.helpers.hessians import loss, random_gram
 from tests.helpers.oracles import decode_nvfp4, relative_error
@@ -47,12 +47,16 @@ def test_zero_points_are_read_along_the_rows(label):
 
 @pytest.mark.parametrize("label", LABELS)
 @pytest.mark.parametrize("searches", [False, True])
-def test_numba_packs_as_the_reference_does(label, searches):
+@pytest.mark.parametrize("kernel", [pack_cpu, pack_gpu], ids=["numba", "triton"])
+def test_the_kernels_pack_as_the_reference_does(kernel, label, searches):
     torch.manual_seed(0)
     scheme, weight = labelled_scheme(label), torch.randn(2, 37, 256).bfloat16()
     weight[0, 0] = 0
     arguments = weight, scheme, torch.ones(2), torch.rand(256) + 0.1 if searches else None
-    fast, plain = pack_cpu.pack(*arguments), pack_reference.pack(*arguments)
+    plain = pack_reference.pack(*arguments)
+    device = "cuda" if kernel is pack_gpu and torch.cuda.is_available() else "cpu"
+    fast = kernel.pack(weight.to(device), scheme, torch.ones(2), arguments[3].to(device) if searches else None)
+    fast = Quantized(*(x.cpu() for x in fast))
     assert (fast.codes == plain.codes).double().mean() >= (0.99 if searches else 1)
     assert (fast.scales == plain.scales).double().mean() >= (0.99 if searches else 1)
     values = scheme.format.dequantize(fast, scheme)

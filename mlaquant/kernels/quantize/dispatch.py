@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.integer import Integer
 from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.packing import Quantized
@@ -25,7 +26,8 @@ def pack(
 ) -> Quantized:
     """As `pack_reference.pack`."""
     arguments = weight, scheme, global_scales, importance
-    return cast(Quantized, _run("pack", _variant(weight, scheme), arguments, weight, fallbacks, PACK_FALLBACK))
+    variant = _variant(weight, scheme) if scheme.packs_codes else "reference"  # FP8 is little more than a cast
+    return cast(Quantized, _run("pack", variant, arguments, weight, fallbacks, PACK_FALLBACK))
 
 
 def gptq_block(tiles: Tiles, scheme: Scheme, fallbacks: Counter[str]) -> tuple[Tensor, Tensor]:
@@ -44,9 +46,9 @@ def ldl_block(blocks: Tensor, fallbacks: Counter[str]) -> tuple[Tensor, Tensor, 
 
 def _variant(batch: Tensor, scheme: Scheme) -> str:
     """A format that the Numba and Triton kernels do not know runs on the reference kernels."""
-    if scheme.format is not NVFP4 and not isinstance(scheme.format, Integer):
+    if scheme.format not in (NVFP4, FP8) and not isinstance(scheme.format, Integer):
         return "reference"
-    return "cpu" if batch.is_cpu else "gpu" if scheme.format.bits == 4 else "reference"
+    return "cpu" if batch.is_cpu else "gpu"
 
 
 def _run(

@@ -11,24 +11,45 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 from torch import Tensor
 
-from mlaquant.formats import nvfp4
+from mlaquant.formats import fp8, nvfp4
 from mlaquant.formats.base import TINY
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
-from mlaquant.kernels.quantize.pack_cpu import Array, candidate, e2m1_code, kernel
+from mlaquant.kernels.quantize.pack_cpu import Array, bits_of, candidate, e2m1_code, from_bits, kernel
 from mlaquant.kernels.simd import LANES, larger, load, multiply_add, shared_bits, smaller, splat, store
+
+_INTEGER, _E2M1, _E4M3 = range(3)
 
 
 @kernel
-def _nearest(scaled: Any, fp4: bool, offset: Any) -> Any:
+def _nearest(scaled: Any, kind: int, offset: Any) -> Any:
     """Adding and subtracting 1.5 times a large power of two rounds to nearest even, for either sign."""
-    if fp4:
+    if kind == _E2M1:
         power = shared_bits(scaled, splat(np.inf))
         shift = smaller(larger(power, splat(1)), splat(4)) * splat(1.5 * 2**22)
         kept = smaller(larger(scaled, splat(-nvfp4.LARGEST)), splat(nvfp4.LARGEST))
+    elif kind == _E4M3:
+        kept = smaller(larger(scaled, splat(-fp8.LARGEST)), splat(fp8.LARGEST))
+        shift = larger(shared_bits(kept, splat(np.inf)), splat(fp8.SMALLEST_NORMAL)) * splat(1.5 * 2**20)
     else:
         shift, kept = splat(1.5 * 2**23), smaller(larger(scaled, splat(-offset)), splat(offset - 1))
     return (kept + shift) - shift
+
+
+@kernel
+def _scale(ideal: Any, kind: int, choice: Any) -> Any:
+    if kind == _E4M3:
+        return from_bits(i32(bits_of(max(ideal * choice, f32(TINY))) & 0x7F800000))
+    return candidate(ideal, kind == _E2M1, choice)
+
+
+@kernel
+def _code(value: Any, kind: int, offset: Any) -> Any:
+    if kind == _E4M3:
+        size = abs(value)
+        code = i32(size * f32(512)) if size < f32(fp8.SMALLEST_NORMAL) else i32((bits_of(size) >> 20) - (120 << 3))
+        return i32(code | (128 if value < 0 else 0))
+    return e2m1_code(abs(value), value < 0) if kind == _E2M1 else i32(value + offset)
 
 
 @kernel
@@ -57,7 +78,7 @@ def _try_scales(
     start: int,
     along: Array,
     costs: Array,
-    fp4: bool,
+    kind: int,
     offset: Any,
     unit: Any,
     steps: Array,
@@ -79,7 +100,7 @@ def _try_scales(
                 x = _spread(x, load(residuals, p * tries + lane), along, (start + p) * width + column)
             step, inverse, total = load(steps, lane), load(inverses, lane), load(totals, lane)
             for k in range(4):
-                value = _nearest(x[k] * inverse, fp4, offset)
+                value = _nearest(x[k] * inverse, kind, offset)
                 residual = multiply_add(value, splat(0) - step, x[k])
                 x = _spread(x, residual, along, (column + k) * width + column)
                 relative = residual * splat(unit)
@@ -106,8 +127,9 @@ def _gptq_block(
     along: Array,
     costs: Array,
     global_scales: Array,
-    fp4: bool,
+    kind: int,
     offset: Any,
+    largest: Any,
     choices: Array,
     codes: Array,
     scales: Array,
@@ -120,7 +142,7 @@ def _gptq_block(
     steps, inverses = np.empty(tries, f32), np.empty(tries, f32)
     for m in range(count):
         errors, feedback, prices, global_scale = targets[m], along[m], costs[m], global_scales[m]
-        divisor = (f32(nvfp4.LARGEST) if fp4 else offset - f32(0.5)) * global_scale
+        divisor = largest * global_scale
         for i in range(rows):
             for j in range(width):
                 row[j] = errors[i, j]
@@ -132,11 +154,13 @@ def _gptq_block(
                     amax = max(amax, abs(row[np.uintp(start + j)]))
                 ideal = amax / divisor if amax > 0 else f32(1)
                 for c in range(tries):
-                    trials[c] = candidate(ideal, fp4, choices[c])
+                    trials[c] = _scale(ideal, kind, choices[c])
                     steps[c] = trials[c] * global_scale
                     inverses[c] = f32(1) / steps[c]
                 unit = f32(1) / max(amax, f32(TINY))
-                _try_scales(row, start, feedback, prices, fp4, offset, unit, steps, inverses, residuals, values, totals)
+                _try_scales(
+                    row, start, feedback, prices, kind, offset, unit, steps, inverses, residuals, values, totals
+                )
                 best, lowest = 0, totals[0]
                 for c in range(tries):
                     best, lowest = c if totals[c] < lowest else best, min(totals[c], lowest)
@@ -144,7 +168,7 @@ def _gptq_block(
                 for j in range(size):
                     value, chosen[j] = values[j, np.uintp(best)], residuals[j, np.uintp(best)]
                     errors[i, np.uintp(start + j)] -= value * step
-                    codes[m, i, np.uintp(start + j)] = e2m1_code(abs(value), value < 0) if fp4 else i32(value + offset)
+                    codes[m, i, np.uintp(start + j)] = _code(value, kind, offset)
                 _add_rows(row, start + size, chosen, feedback, start, size)
 
 
@@ -161,7 +185,8 @@ def gptq_block(tiles: Tiles, scheme: Scheme) -> tuple[Tensor, Tensor]:
     down = torch.empty(count, 0, 0) if tiles.down is None else tiles.down
     inputs = [x.numpy() for x in (tiles.targets, down, tiles.along.flatten(1), tiles.costs, tiles.global_scales)]
     outputs, choices = [codes.numpy(), scales.numpy()], np.array(scheme.format.gptq_candidates, f32)
-    number = scheme.format is nvfp4.NVFP4, f32(1 << scheme.format.bits - 1)
+    kind = {nvfp4.NVFP4: _E2M1, fp8.FP8: _E4M3}.get(scheme.format, _INTEGER)
+    number = kind, f32(1 << scheme.format.bits - 1), f32(scheme.format.largest)
 
     def run(span: tuple[int, int]) -> None:
         part = slice(*span)

@@ -1,6 +1,6 @@
 """The solver's column loop for GPUs, in Triton. One warp takes a tile, with every candidate scale in its registers.
 
-This is for INT4's large groups, of which a tile's row has too few for `gptq_wavefront_gpu`.
+This is for large groups, of which a tile's row has too few for `gptq_wavefront_gpu`.
 """
 
 import torch
@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaquant.formats import int4
 from mlaquant.formats.base import TINY
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize import gptq_wavefront_gpu
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
-from mlaquant.kernels.quantize.pack_gpu import candidate, nearest_signed, on_device
+from mlaquant.kernels.quantize.pack_gpu import candidate, code_of, nearest_signed, number_of, on_device
 
-_HALF_RANGE, _TINY = tl.constexpr(int4.HALF_RANGE), tl.constexpr(TINY)
+_TINY = tl.constexpr(TINY)
 _BLOCK = tl.constexpr(16)
 """The columns in registers at once. Their feedback reaches the rest of a group in one step."""
 
@@ -33,6 +32,8 @@ def _gptq_block(
     scales: tl.tensor,
     rows: int,
     run: int,
+    kind: tl.constexpr,
+    largest: tl.constexpr,
     size: tl.constexpr,
     width: tl.constexpr,
     tries: tl.constexpr,
@@ -47,7 +48,7 @@ def _gptq_block(
     pending = scratch + (tile * tl.num_programs(1) + tl.program_id(1)) * (width + 2 * tries * size)
     residuals, values = pending + width, pending + width + tries * size
     global_scale, choice = tl.load(global_scales + tile), tl.load(choices + trial)
-    divisor = global_scale * _HALF_RANGE
+    divisor = global_scale * largest
 
     i = tl.program_id(1) * run
     last = tl.minimum(i + run, rows)
@@ -66,7 +67,7 @@ def _gptq_block(
             tl.store(pending + every, row)
             tl.debug_barrier()
             amax = tl.max(tl.abs(tl.load(pending + start + in_group)))
-            scale = candidate(tl.zeros_like(choice) + tl.where(amax > 0, amax / divisor, 1.0), choice, fp4=False)
+            scale = candidate(tl.zeros_like(choice) + tl.where(amax > 0, amax / divisor, 1.0), choice, kind)
             step = (scale * global_scale)[:, None]
             inverse, unit, total = 1.0 / step, 1.0 / tl.maximum(amax, _TINY), tl.zeros_like(choice)
             for part in range(0, size, _BLOCK):
@@ -78,10 +79,10 @@ def _gptq_block(
                         x += residual * tl.load(along + (start + before + p) * width + columns)
                 for j in tl.static_range(_BLOCK - 1):
                     column = tl.sum(tl.where(block[None, :] == j, x, 0), 1, keep_dims=True)
-                    residual = column - nearest_signed(column * inverse, fp4=False) * step
+                    residual = column - nearest_signed(column * inverse, kind, largest) * step
                     x += residual * tl.load(along + (start + part + j) * width + columns)
                 # No column changes after its own turn, so all can be rounded again at once.
-                value = nearest_signed(x * inverse, fp4=False)
+                value = nearest_signed(x * inverse, kind, largest)
                 x -= value * step
                 total += tl.sum((x * unit) * (x * unit) * tl.load(costs + columns), 1)
                 tl.store(residuals + trial[:, None] * size + part + block, x)
@@ -92,7 +93,7 @@ def _gptq_block(
             best_scale = tl.sum(tl.where(trial == best, scale, 0))
             chosen, place = tl.load(values + best * size + in_group), i * width + start + in_group
             tl.store(scales + i * (width // size) + start // size, best_scale)
-            code = chosen.to(tl.int32) + 8
+            code = code_of(chosen, kind, largest)
             tl.store(codes + place, code.to(tl.uint8))
             error = tl.load(targets + place) - chosen * (best_scale * global_scale)
             if size < width:
@@ -125,6 +126,7 @@ def gptq_block(tiles: Tiles, scheme: Scheme) -> tuple[Tensor, Tensor]:
             scales,
             rows,
             run,
+            *number_of(scheme),
             size,
             width,
             len(choices),

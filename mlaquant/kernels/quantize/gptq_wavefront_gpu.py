@@ -13,14 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaquant.formats import int4, nvfp4
 from mlaquant.formats.base import TINY
 from mlaquant.formats.scheme import Scheme
 from mlaquant.kernels.quantize.gptq_block_reference import Tiles
-from mlaquant.kernels.quantize.pack_gpu import candidate, e2m1_code, nearest_signed, on_device
+from mlaquant.kernels.quantize.pack_gpu import candidate, code_of, nearest_signed, number_of, on_device
 
 LARGEST_GROUP = 32
-_LARGEST, _HALF_RANGE = tl.constexpr(nvfp4.LARGEST), tl.constexpr(int4.HALF_RANGE)
 _TINY = tl.constexpr(TINY)
 _LANES, _TRIES, _BLOCK = tl.constexpr(4), tl.constexpr(8), tl.constexpr(16)
 _RUN = 128
@@ -40,7 +38,8 @@ def _gptq_wavefront(
     scales: tl.tensor,
     rows: int,
     run: int,
-    fp4: tl.constexpr,
+    kind: tl.constexpr,
+    largest: tl.constexpr,
     size: tl.constexpr,
     width: tl.constexpr,
     two_sided: tl.constexpr,
@@ -56,7 +55,7 @@ def _gptq_wavefront(
     trial = thread % _TRIES
     leader = thread - trial
     global_scale, choice = tl.load(global_scales + tile), tl.load(choices + trial)
-    divisor = global_scale * (_LARGEST if fp4 else _HALF_RANGE)
+    divisor = global_scale * largest
     owned: tl.constexpr = size // _TRIES  # the columns that a thread loads and stores
 
     blocks = tl.cdiv(height, _BLOCK)
@@ -90,7 +89,7 @@ def _gptq_wavefront(
             # Tied to the row, the shuffles stay in the loop. Those of a larger group would not fit the registers.
             source = leader if size == _BLOCK else leader + tl.minimum(i, 0)
             scale, values, left, best = _try_scales(
-                pending, shares, prices, choice, divisor, global_scale, source, fp4, size
+                pending, shares, prices, choice, divisor, global_scale, source, kind, largest, size
             )
 
             scale = tl.gather(scale, best, 0)
@@ -99,7 +98,7 @@ def _gptq_wavefront(
             for m in tl.static_range(owned):
                 value = _own_column(values, m, best, trial)
                 errors += (loaded[owned + m] - value * (scale * global_scale),)
-                code = e2m1_code(tl.abs(value), value < 0) if fp4 else value.to(tl.int32) + 8
+                code = code_of(value, kind, largest)
                 tl.store(codes + at + m * _TRIES, code.to(tl.uint8), mask=inside)
                 tl.store(targets + at + m * _TRIES, errors[m], mask=inside)
                 tl.store(residuals + at + m * _TRIES, _own_column(left, m, best, trial), mask=inside)
@@ -212,14 +211,15 @@ def _try_scales(
     divisor: tl.tensor,
     global_scale: tl.tensor,
     leader: tl.tensor,
-    fp4: tl.constexpr,
+    kind: tl.constexpr,
+    largest: tl.constexpr,
     size: tl.constexpr,
 ) -> tl.tuple:
     """Round a group under each thread's scale. Gives the scale, values, residuals, and the lane's best thread."""
     amax = tl.abs(pending[0])
     for j in tl.static_range(1, size):
         amax = tl.maximum(amax, tl.abs(pending[j]))
-    scale = candidate(tl.where(amax > 0, amax / divisor, 1.0), choice, fp4)
+    scale = candidate(tl.where(amax > 0, amax / divisor, 1.0), choice, kind)
     step = scale * global_scale
     inverse, unit, total = 1.0 / step, 1.0 / tl.maximum(amax, _TINY), tl.zeros_like(choice)
     values = ()
@@ -228,7 +228,7 @@ def _try_scales(
         x, owner = pending[j], leader + (j - j // _TRIES * _TRIES)
         for p in tl.static_range(j):
             x += left[p] * tl.gather(shares[j // _TRIES][p], owner, 0)
-        values += (nearest_signed(x * inverse, fp4),)
+        values += (nearest_signed(x * inverse, kind, largest),)
         left += (x - values[j] * step,)
         relative = left[j] * unit
         total += relative * relative * tl.gather(prices[j // _TRIES], owner, 0)
@@ -266,7 +266,7 @@ def gptq_block(tiles: Tiles, scheme: Scheme) -> tuple[Tensor, Tensor]:
             scales,
             rows,
             run,
-            scheme.format is nvfp4.NVFP4,
+            *number_of(scheme),
             size,
             width,
             two_sided,

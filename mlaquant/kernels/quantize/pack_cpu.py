@@ -28,12 +28,12 @@ kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"nnan", "ni
 
 
 @intrinsic
-def _bits(context: Any, value: Any = None) -> Any:
+def bits_of(context: Any, value: Any = None) -> Any:
     return types.int32(types.float32), lambda c, builder, _, a: builder.bitcast(a[0], c.get_value_type(types.int32))
 
 
 @intrinsic
-def _from_bits(context: Any, bits: Any = None) -> Any:
+def from_bits(context: Any, bits: Any = None) -> Any:
     """A float32 from its bits, or from a BF16 value's if they are 16."""
 
     def generate(c: Any, builder: Any, _: Any, arguments: Any) -> Any:
@@ -48,7 +48,7 @@ def _from_bits(context: Any, bits: Any = None) -> Any:
 @kernel
 def _round_bits(value: Any, dropped: int) -> Any:
     """The bits of a positive float32 without its last `dropped`, rounded to nearest even."""
-    bits = _bits(value)
+    bits = bits_of(value)
     return i32((bits + (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped)
 
 
@@ -56,7 +56,7 @@ def _round_bits(value: Any, dropped: int) -> Any:
 def _nearest_e2m1(size: Any) -> Any:
     """Adding 2^22 times the value's power of two pushes out all but its first mantissa bit."""
     size = min(size, f32(nvfp4.LARGEST))
-    shift = _from_bits(i32((_bits(max(size, f32(1))) & 0x7F800000) + (22 << 23)))
+    shift = from_bits(i32((bits_of(max(size, f32(1))) & 0x7F800000) + (22 << 23)))
     return (size + shift) - shift
 
 
@@ -67,7 +67,7 @@ def _nearest_integer(scaled: Any, offset: Any) -> Any:
 
 @kernel
 def e2m1_code(magnitude: Any, negative: Any) -> Any:
-    code = i32(magnitude + magnitude) if magnitude < 1 else i32((_bits(magnitude) >> 22) - 252)
+    code = i32(magnitude + magnitude) if magnitude < 1 else i32((bits_of(magnitude) >> 22) - 252)
     return i32(code | (8 if negative else 0))
 
 
@@ -76,8 +76,8 @@ def candidate(ideal: Any, fp4: bool, choice: Any) -> Any:
     if fp4:
         low, high = f32(nvfp4.MIN_SCALE), f32(nvfp4.MAX_SCALE)
         stepped = _round_bits(min(max(ideal, low), high), 20) + i32(choice)
-        return min(max(_from_bits(i32(stepped << 20)), low), high)
-    size = _from_bits(i32(_round_bits(max(ideal * abs(choice), f32(TINY)), 16) << 16))
+        return min(max(from_bits(i32(stepped << 20)), low), high)
+    size = from_bits(i32(_round_bits(max(ideal * abs(choice), f32(TINY)), 16) << 16))
     return size if choice > 0 else -size
 
 
@@ -116,7 +116,7 @@ def _pack(
         rows = source[first : first + here]
         for j in range(size):
             for b in range(here):
-                tile[j, b] = _from_bits(rows[b, j])
+                tile[j, b] = from_bits(rows[b, j])
         for b in range(TILE):
             amax[b] = 0
         for j in range(size):
@@ -165,7 +165,7 @@ def _pack(
                     scales[b] = trial[b] if better else scales[b]
 
         for b in range(here):
-            bits = _bits(scales[b])
+            bits = bits_of(scales[b])
             scale_bits[first + b] = (bits >> 20) - (120 << 3) if fp4 else bits >> 16
         for j in range(size):
             if fp4:

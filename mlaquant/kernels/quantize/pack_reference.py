@@ -18,7 +18,7 @@ def pack(weight: Tensor, scheme: Scheme, global_scales: Tensor, importance: Tens
     def scaled(scales: Tensor) -> Tensor:
         return groups / (scales.float() * global_scale)
 
-    if importance is not None:
+    if importance is not None and candidates:
         unit = amax.clamp_min(TINY)  # costs are relative to it, so that no square overflows
         squares = (groups / unit).square()
         emphasis = 1 + scheme.format.emphasis * squares / squares.mean(-1, keepdim=True).clamp_min(TINY)
