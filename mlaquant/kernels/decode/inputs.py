@@ -43,7 +43,7 @@ def _prepare(
         x *= tl.load(norm_weight + column, mask=inside, other=0.0).to(tl.float32)
     if rounding == "nvfp4":
         steps = widen(to_e4m3(tl.max(tl.abs(x), 1, keep_dims=True) / (_FP4_LARGEST * scale))) * scale
-        x = nearest(tl.abs(x) / tl.maximum(steps, 1e-30), True) * tl.where(x < 0, -steps, steps)
+        x = nearest(tl.abs(x) / tl.maximum(steps, 1e-30), "nvfp4", _FP4_LARGEST) * tl.where(x < 0, -steps, steps)
     elif rounding == "fp8":
         x = widen(to_e4m3(x / scale)) * scale
     elif rounding == "dynamic":
