@@ -64,6 +64,11 @@ def is_table_part(name: str) -> bool:
     return MODULE in name and bool(_PART.fullmatch(name))
 
 
+def is_looked_up(name: str) -> bool:
+    """Whether engines only look rows up in a tensor, which they can do on the host. DeepSeek V4.1 has such too."""
+    return is_table_part(name) or ".engram.embed." in name
+
+
 def tables_in(weights: Mapping[str, TensorRef | Packed]) -> list[Table]:
     """Raises if one is in another format than a float type, or FP8 with one scale."""
     found = defaultdict[str, dict[str, TensorRef]](dict)

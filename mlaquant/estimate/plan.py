@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint.location import Location
-from mlaquant.checkpoint.ngram import is_table_part
+from mlaquant.checkpoint.ngram import is_looked_up
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.budget import GPU_GIB
 from mlaquant.config.job import MachineConfig
@@ -189,7 +189,7 @@ def _parts(work: Work, output: dict[str, int]) -> tuple[list[Part], list[Part]]:
         stored, decoded = (weight.format.title, "BF16") if isinstance(weight, Packed) else (weight.dtype, weight.dtype)
         plain = spec.dtype if (spec := work.written.get(name)) else decoded
         why = work.plan.kept[name][1] if name in work.plan.kept else reasons.get(module)
-        what, why = ("n-gram tables", _TABLES) if is_table_part(name) else (str(roles[module]), why)
+        what, why = ("n-gram tables", _TABLES) if is_looked_up(name) else (str(roles[module]), why)
         kinds[what, why].append((name, stored, becomes[module] if matrix else plain))
     parts = []
     for (what, why), tensors in kinds.items():

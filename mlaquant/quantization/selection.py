@@ -82,9 +82,9 @@ def select(architecture: Architecture, roles: Mapping[str, Role], recipe: Recipe
     labels: dict[str, str] = {}
     for pattern, label in (recipe.layer_format or {}).items():
         labels |= dict.fromkeys(chosen_by("--layer-format", pattern, label != BF16.name), label)
-    kept = {}
+    kept, takes_tree = {}, architecture.family.mtp_names and architecture.family.speculates(architecture)
     for module, role in roles.items():
-        if role is Role.MTP and split_layer(module)[0] is None and not architecture.family.mtp_names:
+        if role is Role.MTP and split_layer(module)[0] is None and not takes_tree:
             kept[module] = "drafts stay exact"
         elif role in ALWAYS_KEPT:
             kept[module] = ALWAYS_KEPT[role]

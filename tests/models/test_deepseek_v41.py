@@ -8,7 +8,7 @@ import torch
 from mlaquant import check, dequantize, merge, plan, quantize, split
 from tests.helpers.deepseek_v41 import make_v41
 from tests.helpers.oracles import decode_nvfp4
-from tests.helpers.toys import editing, json_of, same_bits, tensors_of
+from tests.helpers.toys import editing, editing_json, json_of, same_bits, tensors_of
 
 JOB = {"format": "nvfp4a16", "device": "cpu"}
 TABLE = "layers.1.engram.embed"
@@ -75,6 +75,15 @@ def test_it_comes_out_as_planned(v41, file):
     stored = sum(x.nbytes for x in tensors_of(v41[1]).values())
     planned = plan(v41[0] / file, rest="fp8", **JOB)
     assert sum(x.output_bytes for x in planned.quantized + planned.not_quantized) == pytest.approx(stored, rel=0.02)
+
+
+def test_its_tables_take_no_room_on_a_gpu(v41, tmp_path):
+    small = plan(file := shutil.copy(v41[0] / "config.json", tmp_path / "x.json"), **JOB)
+    with editing_json(file) as config:
+        config["text_config"]["engram_num_embeddings"][0] += 10**9
+    large = plan(file, **JOB)
+    assert large.parameters - small.parameters == 64 * 10**9 and large.active_parameters == small.active_parameters
+    assert large.cards == small.cards != [] and "--engram-config" in large.engines["sglang"].command
 
 
 def test_it_says_why_it_cannot_be_run(v41, run, refused):

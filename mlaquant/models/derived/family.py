@@ -65,8 +65,9 @@ class Derived(Family):
         routed = (f"{layer_prefix(layer)}{self.experts}.{e}" for layer in sorted(self.moe_layers) for e in experts)
         matrices = {f"{start}.{x}.weight": model.expert_shape(x) for start in routed for x in self.expert_linears}
         tensors = self.tensors | matrices
-        # transformers has no MTP layer. It is taken to be like the last with attention and the last with experts.
-        last = max(model.cached_layers, default=0), max(self.moe_layers)
+        # transformers has no MTP layer. It is taken to be like the last with attention and experts, or with each.
+        both = self.moe_layers.intersection(model.cached_layers)
+        last = {max(both)} if both else {max(model.cached_layers, default=0), max(self.moe_layers)}
         draft = {split_layer(name)[1]: x for name, x in tensors.items() if split_layer(name)[0] in last}
         draft["eh_proj.weight"] = model.hidden, 2 * model.hidden
         for index in range(model.mtp_layers):

@@ -1,5 +1,6 @@
 """DeepSeek V4.1: V4 with n-gram tables (Engram), layers that share their compressed cache, and a DSpark draft."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from mlaquant.models.architecture import Architecture
@@ -7,7 +8,10 @@ from mlaquant.models.config import LenientConfig
 from mlaquant.models.families.deepseek import DEEPSEEK_TOKENIZER
 from mlaquant.models.families.deepseek_v4 import V4, Compressed
 from mlaquant.models.parsers import Parser
+from mlaquant.models.quirks import QuantizedModules
 from mlaquant.models.shapes import Shapes, prefixed
+from mlaquant.utils.engine_names import SGLANG
+from mlaquant.utils.faults import Fault, launch_with
 
 _TABLE_GROUP = 32
 
@@ -46,6 +50,11 @@ class DeepseekV41(Compressed):
             {"markov_head.embed": markov, "markov_head.head": markov} if index + 1 == model.mtp_layers else {}
         )
         return last if index else last | {"main_proj": (hidden, targets * hidden)}
+
+    def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
+        yield from super().quantization_faults(quantized)
+        advice = "launch with {}: by default it keeps the n-gram tables on the GPUs"
+        yield launch_with("family-class", "engram", advice, SGLANG, """--engram-config '{"placement": "cpu"}'""")
 
 
 def _listed(config: LenientConfig, key: str) -> list[object]:

@@ -56,7 +56,8 @@ class Sample:
         return round(sum(map(self.copies, names)))
 
     def numel(self, weights: Iterable[tuple[str, Weight]]) -> int:
-        return round(sum(self.copies(name) * weight.numel for name, weight in weights))
+        """Scales do not count, although those of DeepSeek V4.1's tables are weights by themselves."""
+        return round(sum(self.copies(name) * x.numel for name, x in weights if not name.endswith(".embed.exponents")))
 
     def nbytes(self, tensors: Iterable[tuple[str, Weight | TensorSpec]]) -> int:
         return round(sum(self.copies(name) * tensor.nbytes for name, tensor in tensors))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlaquant.checkpoint.ngram import is_table_part
+from mlaquant.checkpoint.ngram import is_looked_up
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.budget import MAX_CONTEXT
 from mlaquant.config.recipe import Recipe
@@ -72,7 +72,7 @@ class Serving:
     def of(cls, work: Work) -> "Serving":
         architecture, model, drafts = work.plan.deployment.architecture, _Weights(), _Weights()
         for name, size in work.weight_bytes.items():
-            if is_table_part(name):  # engines keep these in the host's memory
+            if is_looked_up(name):  # engines keep these in the host's memory
                 continue
             module = module_of(name)
             linear, weights = architecture.linear(module), drafts if architecture.mtp_prefix(module) else model

@@ -7,13 +7,13 @@ from functools import cached_property
 
 from mlaquant.calibrate.budget import Shape, Sizes
 from mlaquant.calibrate.tokens import FIRST_TOKEN_SHARE
-from mlaquant.checkpoint.ngram import is_table_part
+from mlaquant.checkpoint.ngram import is_looked_up
 from mlaquant.checkpoint.tensor_io import CHUNK_BYTES
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.quantization import SOLVERS
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.tensors import TensorSpec
-from mlaquant.models import HEAD, Role, split_layer
+from mlaquant.models import EMBEDDING, HEAD, Role, split_layer
 from mlaquant.quantization.batching import BATCH_WEIGHTS
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.passthrough import Convert, Copy
@@ -142,7 +142,7 @@ class Work:
         """How many weights of each role a token passes through."""
         active, role = defaultdict[Role, float](float), self.sample.source.architecture.role
         for name, weight in self.sample.source.weights.items():
-            if not self.sample.source.architecture.mtp_prefix(name) and not is_table_part(name):
+            if not self.sample.source.architecture.mtp_prefix(name) and not is_looked_up(name):
                 active[role(module_of(name))] += weight.numel * self._uses(name)
         return {kind: round(count) for kind, count in active.items() if kind is not Role.VISION}
 
@@ -193,7 +193,7 @@ class Work:
 
     @property
     def _head_products(self) -> int:
-        return self.sizes.vocabulary * self.sample.source.architecture.hidden
+        return self.sample.source.weights[f"{EMBEDDING}.weight"].numel
 
     def _batch_bytes(self, step: Quantize) -> list[int]:
         """What a worker holds for each of the batches that a step of the sample stands for."""
