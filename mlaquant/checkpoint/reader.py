@@ -39,6 +39,8 @@ class Checkpoint:
     """How `config` and the tensors' names differ from the files, which a training tool left unlike a release's."""
     saved_config: dict[str, Any] | None = None
     """As in the file, where `config` may differ."""
+    uncut: Mapping[str, TensorRef] | None = None
+    """The tensors on disk, if some hold experts transposed or interleaved, so that no run of bytes is one matrix."""
     parent: "Checkpoint | None" = None
     """Set if this is a view of that checkpoint without some of its experts."""
     kept_experts: Mapping[int, Sequence[int]] = field(default_factory=dict)
@@ -82,14 +84,11 @@ class Checkpoint:
         raise InputError(f"{subject} has the shape {list(weight.shape)}, but the config says {list(shape or ())}.")
 
     def tensors(self) -> dict[str, TensorRef]:
-        """Every tensor under its name on disk, with a stack of experts cut into its matrices."""
+        """Every tensor under its name on disk, with a stack of experts cut into its matrices where it can be."""
+        if self.uncut is not None:
+            return dict(self.uncut)
         tensors, naming = {x.name: x for x in self.activation_scales}, self.architecture.family.naming
         for name, weight in self.weights.items():
-            if isinstance(weight.parts[0], Strided):
-                raise InputError(
-                    f"{self.location.name}: {weight.parts[0].name} holds its experts transposed or interleaved, so "
-                    "they cannot be copied one by one. Quantize all of the routed experts first; for gpt-oss, to NVFP4."
-                )
             if isinstance(weight, TensorRef) and weight.name != name and naming.common(weight.name) != name:
                 tensors[naming.on_disk(name)] = weight
             else:
@@ -155,5 +154,6 @@ def assemble(
             weights, activation_scales = gather_weights(saved.tensors, architecture, widths)
     except InputError as error:
         raise InputError(f"{location.name}: {architecture.family.naming.in_text(str(error))}") from error
-    changes = tuple(saved.changes)
-    return Checkpoint(location, saved.config, architecture, shards, weights, activation_scales, None, changes, config)
+    made = Checkpoint(location, saved.config, architecture, shards, weights, activation_scales)
+    strided = any(isinstance(weight.parts[0], Strided) for weight in weights.values())
+    return replace(made, changes=tuple(saved.changes), saved_config=config, uncut=saved.tensors if strided else None)

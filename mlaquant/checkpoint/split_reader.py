@@ -1,6 +1,7 @@
 """Opening a split: as the whole model, or as one rank sees it."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +12,13 @@ from mlaquant.checkpoint.index import read_tensors
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, assemble, open_checkpoint, read_config
 from mlaquant.checkpoint.split_manifest import SplitManifest, is_split, rank_folder
+from mlaquant.checkpoint.stacks import FUSED
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.models import Architecture, Role, split_layer
 from mlaquant.utils.errors import InputError, explained
 
-CODES = ("weight", "weight_packed")
+CODES = ("weight", "weight_packed", *(f"{name}_weight_packed" for name in FUSED))
 """The parts of an expert that only its ranks hold. vLLM's weight filter skips the same."""
 Places = Mapping[str, tuple[int, int] | None]
 """The layer and the routed expert of each tensor, where it has one."""
@@ -29,6 +31,12 @@ def expert_of(name: str, architecture: Architecture) -> tuple[int, int] | None:
     if architecture.role(module) is not Role.EXPERT:
         return None
     return split_layer(module)[0] or 0, int(module.rsplit(".", 2)[1])
+
+
+def around_expert(name: str) -> tuple[str, str]:
+    """What stands before and after the number of the routed expert in a tensor's name."""
+    start, _, end = re.split(r"\.(\d+)\.(?!.*\.\d+\.)", name)
+    return start, end
 
 
 def expert_places(names: Iterable[str], architecture: Architecture) -> Places:
@@ -80,8 +88,8 @@ def open_rank(root: Path, rank: int) -> Checkpoint:
             own = manifest.by_rank(place[0])[rank]
             if place[1] != own[0]:  # its first expert is the pattern for those that it lacks
                 continue
-            experts, _, projection, part = name.rsplit(".", 3)
+            experts, part = around_expert(name)
             for expert in set(range(architecture.experts)).difference(own):
-                other = f"{experts}.{expert}.{projection}.{part}"
+                other = f"{experts}.{expert}.{part}"
                 tensors.setdefault(other, replace(tensor, name=other, path=location.folder / "on-another-rank"))
     return replace(assemble(location, shards, tensors), split=manifest)

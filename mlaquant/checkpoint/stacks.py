@@ -46,7 +46,8 @@ def _stack_of(common: str, last: str, architecture: Architecture) -> tuple[str, 
     family, match = architecture.family, _OF_STACK.fullmatch(last) if "_proj_" in last else None
     start = common.removesuffix(ending := match[2] if match else "")
     name = next((name for name in family.stacks if start.endswith(f".{name}")), None)
-    if name is None or (family.derived and split_layer(common)[0] not in range(architecture.layers)):
+    known = not family.derived or family.mtp_names or split_layer(common)[0] in range(architecture.layers)
+    if name is None or not known:
         return None
     return start.removesuffix(name) + family.experts, family.stacks[name], ending
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
-from mlaquant import InputError, check, dequantize, generate, plan, quantize, split, validate
+from mlaquant import InputError, check, dequantize, generate, merge, plan, quantize, split, validate
+from mlaquant.checkpoint.split_reader import open_model, open_rank
 from mlaquant.checkpoint.tensor_io import TensorIO
 from tests.helpers.named import make_named
 from tests.helpers.number_formats import RELEASED, as_released
@@ -72,8 +73,24 @@ def test_gpt_oss_keeps_its_values_in_nvfp4_and_is_fused_in_int4(named, tmp_path,
     assert torch.equal(values.T, tensors_of(tmp_path / "rounded")[name][2])
     assert relative_error(values.T, tensors_of(plain)[name][2]) < 0.25
     assert plan(plain, format="int4").bits_per_weight < 8
-    with pytest.raises(InputError, match="interleaved"):
-        split(out, tmp_path / "parts", ranks=2)
+    split(out, parts := tmp_path / "parts", ranks=2)
+    held = [tensors_of(parts / f"rank-0{rank}") for rank in range(2)]
+    assert [f"{EXPERT}2.w13_weight_packed" in x for x in held] == [False, True] and check(parts, sample=0).passed
+    assert open_rank(parts, 0).weights.keys() == open_model(out).weights.keys()
+    merge(parts, tmp_path / "merged")
+    assert_same_tensors(tmp_path / "merged", out)
+
+
+def test_transposed_stacks_stay_whole_in_a_split(named, tmp_path, out, caplog):
+    quantize(named("llama4"), out, method="rtn", exclude=["model.layers.1.*"])
+    split(out, parts := tmp_path / "parts", ranks=2)
+    whole, held = tensors_of(out), tensors_of(parts / "rank-01")
+    stack = "language_model.model.layers.1.feed_forward.experts.gate_up_proj"
+    assert same_bits(held[stack], whole[stack]) and held.keys() < whole.keys() and "every rank gets" in caplog.text
+    assert check(parts, sample=0).passed
+    merge(parts, tmp_path / "merged")
+    merged = tensors_of(tmp_path / "merged")
+    assert merged.keys() == whole.keys() and all(same_bits(merged[name], whole[name]) for name in whole)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.manifest import checksums_of
 from mlaquant.checkpoint.reader import read_config
 from mlaquant.checkpoint.split_manifest import SplitManifest
-from mlaquant.checkpoint.split_reader import CODES, expert_of
+from mlaquant.checkpoint.split_reader import CODES, around_expert, expert_of
 from mlaquant.utils.errors import InputError, first_of
 from mlaquant.utils.faults import Fault
 
@@ -64,8 +64,7 @@ def _folder_faults(folder: Path, manifest: SplitManifest) -> Iterator[Fault]:
     held = defaultdict[tuple[int, str, str], set[int]](set)
     for name in tensors:
         if place := expert_of(name, architecture):
-            experts, _, *rest = name.rsplit(".", 3)
-            held[place[0], experts, ".".join(rest)].add(place[1])
+            held[place[0], *around_expert(name)].add(place[1])
     for (layer, experts, part), present in held.items():
         own = part.rpartition(".")[2] in CODES and not manifest.all_experts
         wanted = {x for rank in ranks for x in manifest.by_rank(layer)[rank]} if own else set(range(manifest.experts))

@@ -32,8 +32,8 @@ from mlaquant.transforms.copy_job import CopyStep, identity_of, provenance_of
 from mlaquant.transforms.sharding import sort_tensors
 from mlaquant.transforms.split.folders import SplitJob, split_files
 from mlaquant.transforms.split.loads import read_loads
-from mlaquant.utils.errors import InputError
-from mlaquant.utils.progress import Progress
+from mlaquant.utils.errors import InputError, first_of
+from mlaquant.utils.progress import Progress, log
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +71,8 @@ def split(checkpoint: File, output: File, *, progress: Progress | None = None, *
         places = expert_places(tensors := source.tensors(), architecture)
         launches = split_verdicts(source, tensors, places, replace(deployment, has_loads=loads is not None))
         deployment.require_target(launches)
+        if source.uncut and (whole := [x for x in tensors if x.endswith(tuple(architecture.family.stacks))]):
+            log.warning("%s is transposed or interleaved, so every rank gets all of its experts", first_of(whole))
 
         first = f"{architecture.family.experts}.0.down_proj.weight"
         sparse = {layer for layer in range(architecture.layers) if layer_prefix(layer) + first in source.weights}
