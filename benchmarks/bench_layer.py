@@ -3,7 +3,8 @@
 The weights and tokens are random, and the vocabulary has 4096 entries, so that the layer is all that counts. Each job
 runs in a process of its own, after the same job on a toy, which does the imports and compiles the kernels. They
 start up together, and are timed in turn.
-A job is `gptq` or `guided`, or one of them with a limit for --max-memory, such as `guided@24GiB`.
+A job is `gptq` or `guided`, or one of them with a limit for --max-memory, such as `guided@24GiB`. A job that needs more
+fails, and the exit code is then 1.
 """
 
 import argparse
@@ -164,7 +165,7 @@ def one_job(work: Path, job: str, options: argparse.Namespace, device: torch.dev
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["gptq", "guided", "gptq@24GiB", "guided@24GiB"])
-    parser.add_argument("--model", choices=LAYERS, default=DEFAULT)
+    parser.add_argument("--model", choices=LAYERS, action="append", help=f"repeatable; {DEFAULT} by default")
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--seq-len", type=int, default=2048)
     parser.add_argument("--format", default="nvfp4a16")
@@ -178,21 +179,25 @@ def main() -> None:
     device = resolve_device(options.device)
     if options.inside:
         return one_job(options.inside, os.environ["BENCH_JOB"], options, device)
+    passed = [one_layer(model, options, device) for model in options.model or [DEFAULT]]
+    sys.exit(not all(passed))
 
+
+def one_layer(model: str, options: argparse.Namespace, device: torch.device) -> bool:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         work, began = Path(name), time.perf_counter()
-        make_layer(work / "toy", device, not options.bf16, options.model, toy=True)
+        make_layer(work / "toy", device, not options.bf16, model, toy=True)
         write_random_text(work / "text.txt", options.samples * options.seq_len)
         command = [sys.executable, __file__, *sys.argv[1:], "--inside", name]
         jobs = {
             x: subprocess.Popen(command, env=os.environ | {"BENCH_JOB": x}, stdin=subprocess.PIPE)
             for x in dict.fromkeys(options.jobs)
         }
-        make_layer(work / "source", device, not options.bf16, options.model, options.toy)
+        make_layer(work / "source", device, not options.bf16, model, options.toy)
         torch.cuda.empty_cache()
         size = sum(path.stat().st_size for path in (work / "source").iterdir()) / 1e9
-        print(f"{card}, {os.cpu_count()} cores; {options.samples} x {options.seq_len} tokens")
+        print(f"{model} on {card}, {os.cpu_count()} cores; {options.samples} x {options.seq_len} tokens")
         print(f"Made {size:.2f} GB in {time.perf_counter() - began:.0f} s\n", flush=True)
         while any(job.poll() is None and not (work / f"ready-{x}").exists() for x, job in jobs.items()):
             time.sleep(0.1)
@@ -200,7 +205,7 @@ def main() -> None:
             job.communicate(b"go\n")
             for path in work.glob("output*"):
                 rmtree(path)
-        sys.exit(any(job.returncode for job in jobs.values()))
+        return not any(job.returncode for job in jobs.values())
 
 
 if __name__ == "__main__":

@@ -132,8 +132,10 @@ class Footprint:
         architecture, on_gpu = sizes.architecture, device == "cuda"
         hidden, width, itemsize = architecture.hidden, architecture.expert_width, 2 if on_gpu else 4
         batch = min(2**25 // hidden, 2**14) if on_gpu else min(2**21 // hidden, 2**11)
-        if on_gpu and architecture.recurrent_layers:  # which take some 800 bytes for each number of the hidden state
-            batch = min(batch, 2**24 // hidden)
+        # Linear attention takes some 800 bytes for each number of the hidden state, and Kimi's 640 for each channel.
+        recurrent = max(hidden, architecture.kda_channels * 5 // 6)
+        if on_gpu and architecture.recurrent_layers:
+            batch = min(batch, 2**24 // recurrent)
         batch = min(max(batch, length), tokens)
         token_chunk = min(2 ** (27 if on_gpu else 23) // hidden, tokens)
         per_expert = min(token_chunk, 2**15 if on_gpu else 2**11)
@@ -145,7 +147,7 @@ class Footprint:
         unfused = architecture.family.sinks or (architecture.family.is_mla and not on_gpu)
         scores = 3 * architecture.heads * length if unfused else 0
         if architecture.recurrent_layers:  # the delta rule's products within its chunks, in float32
-            scores = max(scores, 12 * 16 * hidden * 4 // itemsize)
+            scores = max(scores, 12 * 16 * recurrent * 4 // itemsize)
         running = itemsize * batch * (scores + (3 if guided else 2) * sizes.outputs + 8 * (sizes.width or hidden))
         hessians = max((sum(_hessian_bytes(shape, guided) for shape in layer) for layer in sizes.solved), default=0)
         solving = max((_solver_bytes(shape, guided, itemsize) for layer in sizes.solved for shape in layer), default=0)

@@ -138,6 +138,13 @@ class Architecture:
         return count
 
     @property
+    def kda_channels(self) -> int:
+        """The width of Kimi's kind of linear attention, in which each channel decays at its own rate. 0 for others."""
+        own, config = self.config.section("linear_attn_config"), self.config
+        width = own.number("num_heads") * own.number("head_dim")
+        return width or (config.number("linear_num_heads") or self.heads) * config.number("linear_head_dim")
+
+    @property
     def router_groups(self) -> int:
         """The groups of experts that the router chooses among first."""
         groups = self.config.number("n_group" if "n_group" in self.config else "num_expert_group")
