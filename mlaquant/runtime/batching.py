@@ -107,7 +107,7 @@ class Session:
         for prompt, limit in zip(prompts, limits, strict=True):
             check_prompt(prompt, max(limit, len(prompt) + 1), self.context, self.runner.limits.vocab_size)
         rows, length = max(1, min(self._batch_size, len(prompts))), max(limits, default=1)
-        self.runner.reserve(rows, length)
+        self.runner.reserve(rows, length, self._draft_tokens if proposer else 0)
         if proposer:
             proposer.reserve(rows, length + self._draft_tokens)
         return list(range(rows))[::-1]

@@ -10,9 +10,9 @@ from torch import Tensor
 from mlaquant.utils.distributed import Ranks
 
 BLOCK_SIZE = 64
-INPUTS = "ids", "positions", "slots", "rows", "seq_lens"
+INPUTS = "ids", "rows", "positions", "starts", "ends", "settled", "slots", "seq_lens"
 """What a step is told of each token, as the rows of one int32 tensor."""
-_PADDING = np.array([[0], [-1], [-1], [0], [0]], np.int32)
+_PADDING = np.array([[0], [0], [-1], [0], [0], [0], [-1], [0]], np.int32)
 _Count = TypeVar("_Count", int, np.ndarray, Tensor)
 
 
@@ -25,32 +25,52 @@ class SequenceChunk(NamedTuple):
     tokens: Sequence[int]
 
 
+class CacheSize(NamedTuple):
+    """What a layer's caches must hold."""
+
+    slots: int
+    """This rank's, in the paged KV cache."""
+    rows: int
+    length: int
+    rollback: int
+    """How many of a sequence's last tokens may be taken back."""
+
+    def ring(self, lookback: int, width: int, like: Tensor) -> Tensor:
+        """Allocate a `History.ring` for tokens that read so many before them."""
+        return like.new_empty(self.rows, max(1, lookback + self.rollback), width)
+
+
 class BlockManager:
     """Hands out blocks as sequences grow. Token p lives on rank p mod N, as that rank's entry p // N."""
 
-    def __init__(self, rows: int, length: int, ranks: Ranks, device: torch.device) -> None:
-        self.rows, self.length, self._ranks = rows, length, ranks
+    def __init__(self, rows: int, length: int, rollback: int, ranks: Ranks, device: torch.device) -> None:
+        self._ranks = ranks
         self._host_table = np.zeros((rows, self._blocks_for(length)), np.int32)
         self.block_table = torch.zeros(self._host_table.shape, dtype=torch.int32, device=device)
-        self.slots = self._host_table.size * BLOCK_SIZE
+        self.size = CacheSize(self._host_table.size * BLOCK_SIZE, rows, length, rollback)
         self._free = list(range(self._host_table.size))[::-1]
         self._allocated = [0] * rows
+        self.settled = [0] * rows
+        """How many of each row's tokens can no longer be taken back."""
 
     def prepare_inputs(self, chunks: Sequence[SequenceChunk], offsets: Sequence[int], inputs: Tensor) -> None:
-        """Allocate blocks, and fill `inputs` [5, tokens] with each chunk at its offset and padding elsewhere."""
-        grew, by_token = False, list[tuple[int, int, int, int]]()
+        """Allocate blocks, and fill `inputs` [INPUTS, tokens] with each chunk at its offset and padding elsewhere."""
+        grew, by_token = False, list[tuple[int, ...]]()
         for (row, start, tokens), offset in zip(chunks, offsets, strict=True):
             while self._allocated[row] * BLOCK_SIZE < local_length(start + len(tokens), self._ranks):
                 self._host_table[row, self._allocated[row]] = self._free.pop()
                 self._allocated[row] += 1
                 grew = True
-            by_token += [(offset + i, token, start + i, row) for i, token in enumerate(tokens)]
-        columns, ids, positions, rows = np.array(by_token, np.int32).reshape(-1, 4).T
+            end, rollback = start + len(tokens), self.size.rollback
+            settled = min(start, max(self.settled[row], start - rollback))
+            self.settled[row] = max(settled, end - rollback)
+            by_token += [(offset + i, token, row, start + i, start, end, settled) for i, token in enumerate(tokens)]
+        columns, ids, rows, positions, *extents = np.array(by_token, np.int32).reshape(-1, 7).T
         entries, owners = np.divmod(positions, self._ranks.size)
         slots = self._host_table[rows, entries // BLOCK_SIZE] * BLOCK_SIZE + entries % BLOCK_SIZE
         slots = np.where(owners == self._ranks.rank, slots, -1)
         values = _PADDING.repeat(inputs.shape[1], 1)
-        values[:, columns] = ids, positions, slots, rows, local_length(positions + 1, self._ranks)
+        values[:, columns] = ids, rows, positions, *extents, slots, local_length(positions + 1, self._ranks)
         upload(inputs, values)
         if grew:
             upload(self.block_table, self._host_table)

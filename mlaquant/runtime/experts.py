@@ -12,7 +12,7 @@ from mlaquant.checkpoint.files import EXPERT_LOAD, read_json
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.kernels.decode.cpu import CpuKernels
-from mlaquant.kernels.decode.operands import Matrix, Norm, Routes
+from mlaquant.kernels.decode.operands import Activation, Matrix, Norm, Routes
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.runtime.graphs import Piecewise
 from mlaquant.runtime.weights import Weights
@@ -69,10 +69,10 @@ class Experts:
         layer: str,
         placement: ExpertPlacement,
         shared: str | None = None,
-        limit: float | None = None,
+        activation: Activation | None = None,
         module: "ExpertsModule | None" = None,
     ) -> None:
-        """`shared` is the prefix of a shared expert of the same width, and `limit` that of the activation.
+        """`shared` is the prefix of a shared expert of the same width, and the default activation is SwiGLU.
 
         Experts that are not the kernels' SwiGLU are run one by one, through their `module`.
         """
@@ -92,7 +92,7 @@ class Experts:
             self._on_host = MlpWeights.stacked(on_host, [names[expert] for expert in host_experts], *sizes)
         self._device_map = _expert_map(device_experts, count).to(weights.device)
         self._host_map = _expert_map(host_experts, count)
-        self._ranks, self._limit, self._module = weights.ranks, limit, module
+        self._ranks, self._activation, self._module = weights.ranks, activation, module
         self._held = device_experts, host_experts
         by_rank = placement.by_rank
         self._replicas = _Replicas(by_rank, weights.ranks.rank, count, weights.device) if by_rank else None
@@ -109,7 +109,7 @@ class Experts:
     ) -> Piecewise[None]:
         """Add the experts' outputs to `hidden`, which may be `inputs` too."""
         if self._on_device and not self._on_host and not self._replicas and not self._module:
-            kernels.add_experts(hidden, inputs, norm, *self._on_device, routes, factor, self._limit)
+            kernels.add_experts(hidden, inputs, norm, *self._on_device, routes, factor, self._activation)
             return
 
         experts = self._replicas.local_routes(routes.experts, positions) if self._replicas else routes.experts
@@ -118,12 +118,12 @@ class Experts:
             self._add_one_by_one(self._module, sums, inputs, Routes(experts, routes.weights), kernels)
         elif self._on_device:
             chosen = Routes(self._device_map[experts], routes.weights)
-            kernels.add_experts(sums, inputs, None, *self._on_device, chosen, factor, self._limit)
+            kernels.add_experts(sums, inputs, None, *self._on_device, chosen, factor, self._activation)
 
         def on_host() -> None:
             if self._on_host and not self._module:
                 chosen, held = Routes(self._host_map[experts.cpu()], routes.weights.cpu()), sums.cpu()
-                CpuKernels().add_experts(held, inputs.cpu(), None, *self._on_host, chosen, factor, self._limit)
+                CpuKernels().add_experts(held, inputs.cpu(), None, *self._on_host, chosen, factor, self._activation)
                 sums.copy_(held)
             if self._replicas:
                 self._ranks.all_reduce(sums)
@@ -144,6 +144,13 @@ class Experts:
                     products = (partial(_product, own, matrix, index) for matrix in stacks)
                     outputs = module.run(expert, inputs[tokens].float(), routes.weights[tokens, slots, None], *products)
                     sums.index_add_(0, tokens, outputs)
+
+
+def without_repeats(experts: Tensor, weights: Tensor) -> Routes:
+    """A table, or a zero expert, may name an expert twice for a token, which the kernels do not take."""
+    same = experts[:, :, None] == experts[:, None]
+    experts, weights = experts.masked_fill(same.tril(-1).any(2), -1), (same * weights[:, None]).sum(2)
+    return Routes(experts.int().contiguous(), weights.float().contiguous())
 
 
 def _product(kernels: ReferenceKernels, stack: Matrix, index: int, inputs: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mlaquant.kernels.decode.operands import AttentionMetadata
+from mlaquant.kernels.decode.operands import AttentionMetadata, Chunks
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.runtime.block_manager import local_length
 from mlaquant.runtime.graphs import Piecewise
@@ -23,7 +23,7 @@ class ForwardContext(NamedTuple):
     """Each tensor has an int32 for every token. Padding has a negative position and slot, and a length of 0."""
 
     ids: Tensor
-    positions: Tensor
+    chunks: Chunks
     slots: Tensor
     """Where the token goes in the KV cache; negative too if another rank keeps it."""
     metadata: AttentionMetadata
@@ -36,6 +36,10 @@ class ForwardContext(NamedTuple):
     """Given if MLA should expand its cache to keys and values, which pays for long chunks."""
     topk_metadata: AttentionMetadata | None = None
     """What the last indexer chose, for the layers that have none."""
+
+    @property
+    def positions(self) -> Tensor:
+        return self.chunks.positions
 
     def with_sliding_window(self, size: int) -> "ForwardContext":
         """The context of the layers that attend to the last `size` tokens, a token's own included."""

@@ -1,23 +1,21 @@
 """The runner for attention that our kernels lack: transformers' layers and caches around our packed matrices.
 
-A step's tokens pass through a layer as one row, so the experts are read once. Only attention takes them apart.
+Any part of a model may keep a state there, so each sequence of a step passes through the decoder by itself.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from mlaquant.kernels.decode.operands import Matrix
 from mlaquant.layerwise.attention import watching_cache
 from mlaquant.layerwise.config import build_config
 from mlaquant.layerwise.loader import Loader
-from mlaquant.layerwise.patches import ATTENTION_MODULES
 from mlaquant.layerwise.text_model import TextModel
 from mlaquant.models import EMBEDDING, HEAD, layer_prefix
 from mlaquant.runtime import hf_modules
@@ -27,18 +25,8 @@ from mlaquant.runtime.model_config import Limits
 from mlaquant.runtime.model_runner import ModelRunner, RunnerOutput
 from mlaquant.runtime.weights import Weights
 from mlaquant.utils.distributed import ALONE, Ranks
-from mlaquant.utils.errors import InputError, explained
+from mlaquant.utils.errors import explained
 from mlaquant.utils.progress import Progress
-
-_Arguments = dict[str, Any]
-
-
-class _PerChunk(list[Any]):
-    """An argument of a layer, for each chunk. Layers hand it on to their attention unread."""
-
-
-class _Captured(Exception):
-    """Ends a pass once the last layer's arguments are known."""
 
 
 class HFRunner(ModelRunner):
@@ -49,13 +37,11 @@ class HFRunner(ModelRunner):
     ) -> None:
         checkpoint = weights.checkpoint
         super().__init__(Limits.of(checkpoint), weights.device, ranks)
-        self._config = build_config(checkpoint)
-        self._model = TextModel.of(checkpoint, self._config, torch.float32)
+        self._model = TextModel.of(checkpoint, build_config(checkpoint), torch.float32)
         self._layers, self._family = self._model.layers, checkpoint.architecture.family
         self._cache_key = "cache" if "cache" in signature(self._model.decoder.forward).parameters else "past_key_values"
-        self._caches: dict[int, tuple[DynamicCache, int]] = {}
+        self._caches: dict[int, tuple[Any, int]] = {}
         """Each row's KV cache, with its length."""
-        self._sizes: list[int] = []
         self._watches = ExitStack()
 
         loader = Loader(checkpoint, weights.device, torch.float32, checked=False)
@@ -64,7 +50,7 @@ class HFRunner(ModelRunner):
         load = partial(self._load_layer, weights, loader)
         load_layers(weights, range(len(self._layers)), gpu_experts, load, progress)
 
-    def reserve(self, rows: int, length: int) -> None:
+    def reserve(self, rows: int, length: int, rollback: int = 0) -> None:
         self._broadcast_call("reserve", rows, length)
         self._caches.clear()
 
@@ -85,7 +71,7 @@ class HFRunner(ModelRunner):
         tokens = torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=self._device)
         with explained("decoding; --batch-size sets how many caches there are"):
             logits = self._run_or_fall_back(chunks, tokens, last_only)[0]
-        return RunnerOutput(logits.new_empty(sum(self._sizes), 0), logits)
+        return RunnerOutput(logits.new_empty(tokens.shape[1], 0), logits)
 
     @torch.no_grad()
     def step_rows(self, ids: Tensor, position: int) -> Tensor:
@@ -93,7 +79,6 @@ class HFRunner(ModelRunner):
         return self._run_or_fall_back([SequenceChunk(0, position, [0])], ids[:, None], False)[:, 0]
 
     def _run_or_fall_back(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
-        self._sizes = [len(chunk.tokens) for chunk in chunks]
         if not chunks:
             return torch.empty(1, 0, self.limits.vocab_size, device=self._device)
         try:
@@ -104,41 +89,14 @@ class HFRunner(ModelRunner):
             return self._run(chunks, ids, last_only)
 
     def _run(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
-        inputs, arguments = zip(*map(self._layer_arguments, chunks, ids.split(self._sizes, 1)), strict=True)
-        hidden = torch.cat(inputs, 1)
-        for layer, *calls in zip(self._layers, *arguments, strict=True):
-            given = {key: ids if key == "input_ids" else _PerChunk(call[key] for call in calls) for key in calls[0]}
-            hidden = layer(hidden, **given)
-        if last_only:
-            lasts = torch.tensor(self._sizes, device=self._device).cumsum(0) - 1
-            hidden, ids = hidden[:, lasts], ids[:, lasts]
-        states = self._model.run([lambda *_, **__: hidden], input_ids=ids).last_hidden_state
-        return self._model.logits(states, self._head)
-
-    def _layer_arguments(self, chunk: SequenceChunk, ids: Tensor) -> tuple[Tensor, list[_Arguments]]:
-        """Return layer 0's input, and the masks, positions and cache that transformers would hand each layer."""
-        cache, length = self._caches[chunk.row] if chunk.start else (DynamicCache(config=self._config), 0)
-        assert chunk.start == length
-        self._caches[chunk.row] = cache, length + len(chunk.tokens)
-        inputs, calls = list[Tensor](), list[_Arguments]()
-
-        def capture(hidden: Tensor, **arguments: Any) -> Tensor:
-            inputs.append(hidden)
-            calls.append(arguments)
-            if len(calls) == len(self._layers):
-                raise _Captured
-            return hidden
-
-        with suppress(_Captured):
-            self._model.run([capture] * len(self._layers), input_ids=ids, use_cache=True, **{self._cache_key: cache})
-        return inputs[0], calls
-
-    def _attend(self, forward: Callable[..., Any], hidden_states: Tensor, **arguments: Any) -> Any:
-        results = [
-            forward(hidden_states=own, **{key: x[i] if isinstance(x, _PerChunk) else x for key, x in arguments.items()})
-            for i, own in enumerate(hidden_states.split(self._sizes, 1))
-        ]
-        return torch.cat(results, 1) if torch.is_tensor(results[0]) else (torch.cat([x for x, _ in results], 1), None)
+        states = []
+        for chunk, own in zip(chunks, ids.split([len(chunk.tokens) for chunk in chunks], 1), strict=True):
+            cache, length = self._caches[chunk.row] if chunk.start else (None, 0)
+            assert chunk.start == length
+            output = self._model.run(self._layers, input_ids=own, use_cache=True, **{self._cache_key: cache})
+            self._caches[chunk.row] = getattr(output, self._cache_key), length + len(chunk.tokens)
+            states.append(output.last_hidden_state[:, -1:] if last_only else output.last_hidden_state)
+        return self._model.logits(torch.cat(states, 1), self._head)
 
     def _load_ends(self, weights: Weights, loader: Loader) -> None:
         architecture = weights.checkpoint.architecture
@@ -158,17 +116,12 @@ class HFRunner(ModelRunner):
         layer, prefix, architecture = self._layers[index], layer_prefix(index), weights.checkpoint.architecture
         modules, kernels = dict[str, Any](layer.named_modules()), lambda: self.kernels
         for name, module in modules.items():
-            if name in ATTENTION_MODULES and not self._family.derived:
-                module.forward = partial(self._attend, module.forward)
-            elif name == self._family.experts:
+            if name == self._family.experts:
                 layer.set_submodule(name, hf_modules.PackedExperts(weights, prefix, module, placement, kernels))
             elif isinstance(module, nn.Linear) and self._is_multiplied(weights, prefix + name):
                 layer.set_submodule(name, hf_modules.linear(weights, prefix + name, module, kernels))
         loader.require_all(layer, prefix)
         self._model.fill(loader, layer, prefix)
-        for name, table in layer.named_buffers():
-            if name.endswith("tid2eid") and not 0 <= table.min() <= table.max() < architecture.experts:
-                raise InputError(f"{prefix}{name} names experts beyond the config's {architecture.experts}.")
         if "kv_cache" in weights.activation_quantizer.simulated:
             attentions = {name: modules[name.removeprefix(prefix)] for name in architecture.attentions(index)}
             self._watches.enter_context(watching_cache(attentions, weights.activation_quantizer))
@@ -177,17 +130,3 @@ class HFRunner(ModelRunner):
         """Whether the kernels take a linear. A derived family's code may read any other one's weight itself."""
         architecture = weights.checkpoint.architecture
         return weights.has(f"{name}.weight") and (not self._family.derived or bool(architecture.linear(name)))
-
-
-class DerivedRunner(HFRunner):
-    """For a derived family, any part of which may keep a state. So each chunk passes through the decoder by itself."""
-
-    def _run(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
-        states = []
-        for chunk, own in zip(chunks, ids.split(self._sizes, 1), strict=True):
-            cache, length = self._caches[chunk.row] if chunk.start else (None, 0)
-            assert chunk.start == length
-            output = self._model.run(self._layers, input_ids=own, use_cache=True, **{self._cache_key: cache})
-            self._caches[chunk.row] = getattr(output, self._cache_key), length + len(chunk.tokens)
-            states.append(output.last_hidden_state[:, -1:] if last_only else output.last_hidden_state)
-        return self._model.logits(torch.cat(states, 1), self._head)

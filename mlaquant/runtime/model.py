@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlaquant.kernels.decode.operands import KVCache, Matrix, Norm
+from mlaquant.kernels.decode.operands import Matrix, Norm
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.models import EMBEDDING, HEAD, layer_prefix
-from mlaquant.runtime.attention import Attention, GroupedQueryAttention, MlaAttention
-from mlaquant.runtime.experts import ExpertPlacement, load_layers
+from mlaquant.runtime.block_manager import CacheSize
+from mlaquant.runtime.experts import load_layers
 from mlaquant.runtime.forward_context import ForwardContext
 from mlaquant.runtime.graphs import Piecewise
-from mlaquant.runtime.mlp import Mlp
+from mlaquant.runtime.layer import Layer
 from mlaquant.runtime.model_config import ModelConfig
+from mlaquant.runtime.residuals import Residual
 from mlaquant.runtime.weights import Weights
 from mlaquant.utils.progress import Progress
 
@@ -32,7 +34,7 @@ class Tap(NamedTuple):
     """What a draft reads of the hidden states between the layers."""
 
     layers: Sequence[int]
-    """It gets each one's input, in float32. The number of layers stands for the last one's output."""
+    """It gets `Residual.between` of each one's input. The number of layers stands for the last one's output."""
     combine: Callable[[list[Tensor], ReferenceKernels], Tensor]
     """Makes [tokens, width] of them, within the model's step."""
 
@@ -46,7 +48,8 @@ class Model:
         self.head = Matrix("plain", self.embedding[None])
         if not config.tie_word_embeddings:
             self.head = weights.linear("", {HEAD: config.vocab_size}, config.hidden_size)
-        self._norm = self._read_norm("model.norm")
+        self._norm = self._read_norm("model.norm") if config.norms_inputs else None
+        self._residual = Residual.of(weights, config)
         self._mtp: _MtpInput | None = None
         self.tap: Tap | None = None
         """To be set before the first step, since graphs capture it."""
@@ -59,6 +62,7 @@ class Model:
         enorm, hnorm = self._read_norm(f"{prefix}enorm"), self._read_norm(f"{prefix}hnorm")
         draft._mtp = _MtpInput(enorm, hnorm, self._weights.linear(prefix, {"eh_proj": hidden_size}, 2 * hidden_size))
         draft._norm = self._read_norm(f"{prefix}shared_head.norm")
+        draft._residual = Residual(self._weights, self.config)
         draft._layers = self._read_layers([index], None)
         return draft
 
@@ -66,10 +70,10 @@ class Model:
     def reads_states(self) -> bool:
         return self._mtp is not None
 
-    def allocate_caches(self, slots: int) -> list[list[KVCache]]:
-        return [attention.allocate_caches(slots) for attention, _ in self._layers]
+    def allocate_caches(self, size: CacheSize) -> list[list[Any]]:
+        return [layer.allocate_caches(size) for layer in self._layers]
 
-    def forward(self, ctx: ForwardContext, caches: Sequence[list[KVCache]], states: Tensor | None) -> Piecewise[Tensor]:
+    def forward(self, ctx: ForwardContext, caches: Sequence[list[Any]], states: Tensor | None) -> Piecewise[Tensor]:
         """Return the final hidden states, after the last norm, and behind them the `tap`'s. Padding has zeros."""
         kernels, config, padding = ctx.kernels, self.config, ctx.positions[:, None] < 0
         hidden = self.embedding.index_select(0, ctx.ids).float()
@@ -78,17 +82,20 @@ class Model:
             hidden = kernels.linear(torch.cat(halves, 1), self._mtp.eh_proj, fp32=True)
         hidden.mul_(config.embedding_multiplier).masked_fill_(padding, 0)
         sliding_ctx = ctx.with_sliding_window(config.sliding_window.size) if config.sliding_window else ctx
-        tapped_layers, tapped = self.tap.layers if self.tap else (), list[Tensor]()
-        for index, ((attention, mlp), layer_caches) in enumerate(zip(self._layers, caches, strict=True)):
+        tapped_layers, tapped, streams = (
+            self.tap.layers if self.tap else (),
+            list[Tensor](),
+            self._residual.begin(hidden),
+        )
+        for index, (layer, layer_caches) in enumerate(zip(self._layers, caches, strict=True)):
             if index in tapped_layers:
-                tapped.append(hidden.clone())
-            metadata = yield from attention(hidden, sliding_ctx if attention.is_sliding else ctx, layer_caches)
-            if config.indexer:
-                ctx = ctx._replace(topk_metadata=metadata)
-            yield from mlp(hidden, ctx)
+                tapped.append(self._residual.between(streams))
+            chosen = yield from layer(streams, sliding_ctx if layer.attention.is_sliding else ctx, layer_caches)
+            if config.indexer and chosen:
+                ctx = ctx._replace(topk_metadata=chosen)
         if len(self._layers) in tapped_layers:
-            tapped.append(hidden)
-        final = kernels.normalize(hidden, self._norm)
+            tapped.append(self._residual.between(streams))
+        final = kernels.normalize(self._residual.end(streams, kernels), self._norm)
         if self.tap:
             final = torch.cat([final, self.tap.combine(tapped, kernels).to(final.dtype)], 1)
         return final.masked_fill_(padding, 0)
@@ -99,13 +106,8 @@ class Model:
         return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)
 
     def _read_norm(self, module: str) -> Norm:
-        return Norm(self._weights.values(f"{module}.weight", self.config.hidden_size), self.config.rms_norm_eps)
+        return self._weights.norm(module, self.config.hidden_size, self.config.rms_norm_eps)
 
-    def _read_layers(self, indices: Iterable[int], progress: Progress | None) -> list[tuple[Attention, Mlp]]:
-        weights, config = self._weights, self.config
-
-        def read(index: int, placement: ExpertPlacement) -> tuple[Attention, Mlp]:
-            attention = (MlaAttention if config.mla else GroupedQueryAttention)(weights, config, index)
-            return attention, Mlp(weights, config, layer_prefix(index), placement)
-
-        return load_layers(weights, indices, self.gpu_experts, read, progress)
+    def _read_layers(self, indices: Iterable[int], progress: Progress | None) -> list[Layer]:
+        read = partial(Layer, self._weights, self.config, self._residual)
+        return load_layers(self._weights, indices, self.gpu_experts, read, progress)

@@ -46,8 +46,11 @@ class ModelRunner(ABC):
                 self.kernels = TritonKernels(self.kernels.dtype)
 
     @abstractmethod
-    def reserve(self, rows: int, length: int) -> None:
-        """Make room for so many sequences of that length. None may be in progress."""
+    def reserve(self, rows: int, length: int, rollback: int = 0) -> None:
+        """Make room for so many sequences of that length. None may be in progress.
+
+        A chunk may start up to `rollback` tokens before the furthest that its sequence has come.
+        """
 
     @abstractmethod
     def release(self, row: int, length: int) -> list[int]:

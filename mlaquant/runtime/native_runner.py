@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlaquant.kernels.decode.operands import AttentionMetadata, KVCache
+from mlaquant.kernels.decode.operands import AttentionMetadata, Chunks
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.runtime import graphs
 from mlaquant.runtime.block_manager import BLOCK_SIZE, INPUTS, BlockManager, SequenceChunk, upload
@@ -50,22 +50,23 @@ class NativeRunner(ModelRunner):
         self.prefill_factor = 2 if model.device.type == "cuda" and not model.config.indexer else 1
         self.buffers: dict[int, _Buffers] = {}
         self.cuda_graphs: dict[tuple[int, int], graphs.PiecewiseGraph[RunnerOutput]] = {}
-        self.kv_caches: list[list[KVCache]] = []
+        self.kv_caches: list[list[Any]] = []
         self._block_manager: BlockManager | None = None
 
-    def reserve(self, rows: int, length: int) -> None:
-        self._broadcast_call("reserve", rows, length)
-        if self._block_manager and rows <= self._block_manager.rows and length <= self._block_manager.length:
-            for row in range(self._block_manager.rows):
-                self._block_manager.release(row, 0)
+    def reserve(self, rows: int, length: int, rollback: int = 0) -> None:
+        self._broadcast_call("reserve", rows, length, rollback)
+        held, rollback = self._block_manager, rollback if self.model.config.keeps_states else 0
+        if held and rows <= held.size.rows and length <= held.size.length and rollback == held.size.rollback:
+            for row in range(held.size.rows):
+                held.release(row, 0)
             return
         self.kv_caches, self.cuda_graphs, self._block_manager, device = [], {}, None, self.model.device
-        manager = BlockManager(rows, -(-length // BLOCK_SIZE) * BLOCK_SIZE, self._kv_ranks, device)
+        manager = BlockManager(rows, -(-length // BLOCK_SIZE) * BLOCK_SIZE, rollback, self._kv_ranks, device)
         with explained(f"making a cache for {rows} x {length} tokens; --batch-size sets the first"):
-            self.kv_caches = self.model.allocate_caches(manager.slots)
-            self._cos_sin = self.model.config.rope.cos_sin(manager.length, device)
+            self.kv_caches = self.model.allocate_caches(manager.size)
+            self._cos_sin = self.model.config.rope.cos_sin(manager.size.length, device)
             window = self.model.config.sliding_window
-            self._window_cos_sin = window.rope.cos_sin(manager.length, device) if window else None
+            self._window_cos_sin = window.rope.cos_sin(manager.size.length, device) if window else None
         self._block_manager = manager
         self._graph_pool = graphs.GraphPool(device) if device.type == "cuda" else None
 
@@ -97,6 +98,8 @@ class NativeRunner(ModelRunner):
                 [i for offset, size in zip(offsets, sizes, strict=True) for i in range(offset, offset + size)]
             )
         assert self._block_manager
+        if self.model.config.keeps_states and any(0 < x.start < self._block_manager.settled[x.row] for x in chunks):
+            raise ValueError("A chunk takes back more tokens than the 'rollback' that was reserved.")
         self._block_manager.prepare_inputs(chunks, offsets, buffers.inputs)
         if ids is not None:
             buffers.inputs[INPUTS.index("ids"), real] = ids
@@ -109,7 +112,7 @@ class NativeRunner(ModelRunner):
         ]
 
         with explained("decoding"):
-            output = self._run(buffers, q_tile, spans, padded)
+            output = self._run(buffers, q_tile, spans, padded, any(chunk.start for chunk in chunks))
             kept = real
             if last_only and sum(sizes) > len(sizes):
                 kept = self._indices([offset + size - 1 for offset, size in zip(offsets, sizes, strict=True)])
@@ -123,10 +126,9 @@ class NativeRunner(ModelRunner):
         if position % BLOCK_SIZE == 0:
             self._block_manager.prepare_inputs([SequenceChunk(x, position, [0]) for x in rows], rows, buffers.inputs)
         else:  # within a block, the slots follow one another
-            for name in ("positions", "slots", "seq_lens"):
-                buffers.inputs[INPUTS.index(name), : len(ids)].add_(1)
+            buffers.inputs[INPUTS.index("positions") :, : len(ids)].add_(1)
         buffers.inputs[INPUTS.index("ids"), : len(ids)] = ids
-        return self._run(buffers, 1, [], True).logits[: len(ids)]
+        return self._run(buffers, 1, [], True, position > 0).logits[: len(ids)]
 
     def _should_expand(self, chunks: Sequence[SequenceChunk]) -> bool:
         """Whether MLA's cache is worth expanding. The few keys of an indexer or a window never are."""
@@ -136,7 +138,9 @@ class NativeRunner(ModelRunner):
         pairs = sum((len(x.tokens) - EXPANDING_TOKENS) * (x.start + len(x.tokens) // 2) for x in chunks)
         return pairs > EXPANDING_PAIRS * len(chunks)
 
-    def _run(self, buffers: _Buffers, q_tile: int, spans: Sequence[SequenceSpan], padded: bool) -> RunnerOutput:
+    def _run(
+        self, buffers: _Buffers, q_tile: int, spans: Sequence[SequenceSpan], padded: bool, goes_on: bool
+    ) -> RunnerOutput:
         shape = buffers.tokens, q_tile
         replayable = self.use_graphs and padded and type(self.kernels) is not ReferenceKernels
         if replayable and shape in self.cuda_graphs:
@@ -144,9 +148,9 @@ class NativeRunner(ModelRunner):
         try:
             output = graphs.run_eagerly(self._forward(buffers, q_tile, spans))
         except Exception as error:
-            if not self._fall_back(error):
+            if (goes_on and self.model.config.keeps_states) or not self._fall_back(error):  # a state is half changed
                 raise
-            return self._run(buffers, q_tile, spans, padded)
+            return self._run(buffers, q_tile, spans, padded, goes_on)
         if replayable and self._graph_pool:
             self.cuda_graphs[shape] = graphs.PiecewiseGraph(
                 lambda: self._forward(buffers, q_tile, spans), self._graph_pool
@@ -155,10 +159,11 @@ class NativeRunner(ModelRunner):
 
     def _forward(self, buffers: _Buffers, q_tile: int, spans: Sequence[SequenceSpan]) -> Piecewise[RunnerOutput]:
         assert self._block_manager
-        ids, positions, slots, rows, seq_lens = buffers.inputs[:, : buffers.tokens]
+        ids, rows, positions, starts, ends, settled, slots, seq_lens = buffers.inputs[:, : buffers.tokens]
+        chunks = Chunks(rows, positions, starts, ends, settled, self._block_manager.size.rollback, q_tile > 1)
         metadata = AttentionMetadata(self._block_manager.block_table, rows, seq_lens, BLOCK_SIZE, q_tile)
         ctx = ForwardContext(
-            ids, positions, slots, metadata, self._cos_sin, self.kernels, self._kv_ranks, self._window_cos_sin, spans
+            ids, chunks, slots, metadata, self._cos_sin, self.kernels, self._kv_ranks, self._window_cos_sin, spans
         )
         states = yield from self.model.forward(ctx, self.kv_caches, buffers.states)
         return RunnerOutput(states, self.model.logits(states if q_tile == 1 else states[:0], self.kernels))

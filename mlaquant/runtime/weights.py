@@ -12,7 +12,7 @@ from mlaquant.checkpoint.weights import Weight
 from mlaquant.formats.base import Stack
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.tensors import FLOATS, TensorRef
-from mlaquant.kernels.decode.operands import Matrix
+from mlaquant.kernels.decode.operands import Matrix, Norm
 from mlaquant.layerwise.activation_quantizer import ActivationQuantizer
 from mlaquant.models import Role
 from mlaquant.utils.devices import working_dtype
@@ -32,7 +32,7 @@ class Weights:
     ):
         """`ranks` share the experts, if the checkpoint is one rank's view of a split."""
         self.ranks = ranks if checkpoint.split else ALONE
-        self.checkpoint, self.device, self._io = checkpoint, io.device, io
+        self.checkpoint, self.device, self.io = checkpoint, io.device, io
         self.dtype = working_dtype(self.device)
         """The type of activations."""
         self.activation_quantizer = activation_quantizer or ActivationQuantizer(checkpoint)
@@ -42,7 +42,20 @@ class Weights:
 
     def values(self, name: str, *shape: int) -> Tensor:
         """Load a tensor in its type on disk, or in float32 if it is packed."""
-        return self._io.values(self._find(name, shape))
+        return self.io.values(self._find(name, shape))
+
+    def leading(self, name: str, count: int) -> Tensor:
+        """Load a vector that may have more dimensions on disk or, if the family pads it, more values."""
+        weight, family = self._find(name), self.checkpoint.architecture.family
+        fits = weight.numel == count or (weight.numel > count and name.endswith(family.padded))
+        return self.values(name, *weight.shape if fits else (count,)).flatten()[:count]
+
+    def integers(self, name: str, *shape: int) -> Tensor:
+        return self.io.values(self.checkpoint.require_weight(name, shape)).long()
+
+    def norm(self, module: str, size: int, eps: float) -> Norm:
+        weight, offset = self.values(f"{module}.weight", size), self.checkpoint.architecture.family.norm_offset
+        return Norm(weight.float() + offset if offset else weight, eps)
 
     def kind(self, module: str) -> tuple[object, ...]:
         """Describe how a matrix is stored. Only those of one kind can be fused or stacked."""
@@ -67,7 +80,7 @@ class Weights:
             raise InputError(f"{first} and {odd} are stored in different formats, but engines hold them as one.")
         packed = [weight for weight in weights if isinstance(weight, Packed)]
         if not packed:
-            return Matrix("plain", self._io.load_flat([x for x in weights if isinstance(x, TensorRef)]).view(shape))
+            return Matrix("plain", self.io.load_flat([x for x in weights if isinstance(x, TensorRef)]).view(shape))
         if packed[0].has_zero_points or columns % 8:
             raise InputError(
                 f"{first} has zero points or an odd width, which the runtime does not run. "
@@ -76,11 +89,11 @@ class Weights:
 
         linear = self.checkpoint.architecture.linear(first)
         routed = linear is not None and linear.role is Role.EXPERT
-        if operands := packed[0].format.operands(Stack(packed, len(prefixes), self._io), routed):
+        if operands := packed[0].format.operands(Stack(packed, len(prefixes), self.io), routed):
             if operands.group % 8:
                 raise InputError(f"{first} has groups of {operands.group}, and the runtime needs a multiple of 8.")
             return Matrix(*operands, inputs=self.activation_quantizer.rule(first))
-        decoded = torch.cat([self._io.values(weight).to(self.dtype) for weight in packed])  # no kernel has this format
+        decoded = torch.cat([self.io.values(weight).to(self.dtype) for weight in packed])  # no kernel has this format
         return Matrix("plain", decoded.view(shape), inputs=self.activation_quantizer.rule(first))
 
     def _find(self, name: str, shape: Sequence[int] | None = None) -> Weight:

@@ -116,11 +116,9 @@ def runner_for(
 ) -> ModelRunner:
     if runs_natively(weights.checkpoint.config, weights.checkpoint.architecture):
         return NativeRunner(Model(weights, gpu_experts, progress), ranks, sharded=sharded)
-    from mlaquant.runtime.hf_runner import DerivedRunner, HFRunner  # transformers' layers take seconds to import
+    from mlaquant.runtime.hf_runner import HFRunner  # transformers' layers take seconds to import
 
-    return (DerivedRunner if weights.checkpoint.architecture.family.derived else HFRunner)(
-        weights, gpu_experts, ranks, progress
-    )
+    return HFRunner(weights, gpu_experts, ranks, progress)
 
 
 def _open(ranks: Ranks, device: torch.device, location: Location, split: bool, *settings: Any) -> ModelRunner:

@@ -18,8 +18,6 @@ from tests.helpers.toys import FAMILIES, MLA, add_mtp_layer
 
 CPU = torch.device("cpu")
 NEW_TOKENS = 12
-HF_RUNNER_FAMILIES = ["deepseek_v4", "kimi_linear", "qwen3_5_moe"]
-"""The releases that attend in transformers' layers."""
 FORMATS = [{}, {"format": "int4"}, {"layout": "compressed-tensors"}]
 
 

@@ -1,5 +1,7 @@
 """Each Triton decode kernel against its reference, and the references' products against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -17,7 +19,7 @@ from mlaquant.kernels.decode.operands import (
     RouterConfig,
     Routes,
 )
-from mlaquant.kernels.decode.reference import ReferenceKernels
+from mlaquant.kernels.decode.reference import ReferenceKernels, swiglu
 from tests.helpers.matrices import FORMATS, in_float64, random_matrix
 from tests.helpers.oracles import relative_error
 
@@ -143,7 +145,7 @@ def test_experts_agree(number_format, tokens, limit):
     start, norm = torch.randn(tokens, 64), random_norm(64)
     got, expected = start.clone(), start.clone()
     for kernels, hidden in ((FAST, got), (REFERENCE, expected)):
-        kernels.add_experts(hidden, hidden, norm, gate_up, down, routes, 0.7, limit)
+        kernels.add_experts(hidden, hidden, norm, gate_up, down, routes, 0.7, limit and partial(swiglu, limit=limit))
     assert torch.equal(got[2:3], start[2:3])
     if tokens:
         close(got - start, expected - start)

@@ -24,7 +24,6 @@ from tests.helpers.oracles import relative_error
 from tests.helpers.releases import RELEASES, RUNNABLE, judge, make_release
 from tests.helpers.runtime_toys import (
     CPU,
-    HF_RUNNER_FAMILIES,
     PROMPTS,
     expected_logits,
     followed,
@@ -33,10 +32,17 @@ from tests.helpers.runtime_toys import (
     released,
     session_of,
 )
+from tests.helpers.shrunk import make_shrunk
 from tests.helpers.toys import COMMON, editing, editing_json
 
 SHORT = random_prompts(3, 29)
 """One passes every toy's window and `index_topk`."""
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """A derived family that attends in transformers' layers."""
+    return make_shrunk(tmp_path_factory.mktemp("mixtral"), "mixtral")
 
 
 def assert_greedy(session, model, prompts=SHORT, count=4):
@@ -66,10 +72,10 @@ def test_drafts_change_no_answer(release, name):
 @pytest.mark.usefixtures("preloaded")
 def test_ranks_share_the_cache_or_the_experts(release, tmp_path):
     with started(2, CPU, "mlaquant.runtime.worker") as ranks:
-        for name in ["glm_52", "mimo_v2_flash", "kimi_k25", *HF_RUNNER_FAMILIES]:
+        for name in ["glm_52", "mimo_v2_flash", "kimi_k25", "deepseek_v4", "kimi_linear", "qwen3_5_moe"]:
             _, made = released(release(name), name)
             split(made.folder, tmp_path / name, ranks=2, redundant=2 * (name == "qwen3_5_moe"))
-            options = RuntimeConfig(context_parallel=1 if name in HF_RUNNER_FAMILIES else 2)
+            options = RuntimeConfig(context_parallel=1 if name == "deepseek_v4" else 2)
             session = load_session(open_model(tmp_path / name), CPU, options, ranks, as_reference=True)
             assert_greedy(session, made.model)
             assert session.cached_tokens_per_rank == [32 // options.context_parallel] * 2, name
@@ -148,7 +154,7 @@ def test_a_table_of_routes_may_repeat_an_expert_but_not_invent_one(release, tmp_
 
     class Strict(ReferenceKernels):
         def add_experts(self, *arguments):
-            assert (arguments[5].experts.diff() != 0).all()
+            assert ((arguments[5].experts.diff() != 0) | (arguments[5].experts[:, 1:] < 0)).all()
             original(self, *arguments)
 
     session.runner.kernels, session.runner._fall_back = Strict(torch.float32), lambda _: False
@@ -168,15 +174,14 @@ def test_mxfp4_that_nvfp4_cannot_hold_is_reported(release, tmp_path, caplog):
     assert "3 blocks of layers.1.ffn.experts.0.w2" in caplog.text
 
 
-def test_the_reference_kernels_take_over_between_transformers_layers(release, caplog):
+def test_the_reference_kernels_take_over_between_transformers_layers(mixtral, caplog):
     class Broken(ReferenceKernels):
         def add_experts(self, *_):
             raise RuntimeError("no compiler")
 
-    _, made = released(release("qwen3_5_moe"), "qwen3_5_moe")
-    session = session_of(made.folder)
+    session = session_of(mixtral)
     session.runner.kernels = Broken(torch.float32)
-    assert_greedy(session, made.model)
+    assert_greedy(session, MixtralForCausalLM.from_pretrained(mixtral, dtype=torch.float32).requires_grad_(False))
     assert "PyTorch takes over" in caplog.text
 
 
@@ -194,25 +199,22 @@ def test_a_described_family_runs_in_transformers_layers(tmp_path):
     assert_greedy(session_of(tmp_path), model.eval().requires_grad_(False))
     with editing_json(tmp_path / "config.json") as config:
         config["hidden_act"] = "gelu"
-    with pytest.raises(InputError, match="no activation but SwiGLU"):
-        session_of(tmp_path)
+    assert_greedy(session_of(tmp_path), MixtralForCausalLM.from_pretrained(tmp_path).requires_grad_(False))
 
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("glm_reap", {"draft": "kimi_k3"}, "cannot be a draft: Kimi K3"),
-        ("deepseek_v4", {"draft": "mtp"}, "DeepSeek V4 attends in transformers' layers.* Drop --draft"),
-        ("kimi_linear", {"draft": "glm_reap"}, "cannot take back a token. Drop --draft"),
-        ("qwen3_5_moe", {"context_parallel": 2}, "cannot be sharded. Drop --context-parallel"),
-        ("glm_reap", {"draft": "qwen3_5_moe"}, "cannot be a draft: Qwen3.5"),
+        ("mixtral", {"draft": "glm_reap"}, "Mixtral attends in transformers' layers.* take back a token. Drop --draft"),
+        ("mixtral", {"context_parallel": 2}, "cannot be sharded. Drop --context-parallel"),
+        ("glm_reap", {"draft": "mixtral"}, "cannot be a draft: Mixtral"),
         ("mimo_v2_flash", {"draft": "mtp"}, r"under model.mtp.\*, in a form that the runtime does not run"),
         ("kimi_k25", {"draft": "mtp"}, "no MTP layer: language_model.model.layers.2.eh_proj.weight is missing"),
     ],
 )
-def test_what_a_family_cannot_do_is_refused_before_loading(release, monkeypatch, name, options, message):
-    folder = release(name)
-    options = {key: release(x) if x in RELEASES else x for key, x in options.items()}
+def test_what_a_family_cannot_do_is_refused_before_loading(release, mixtral, monkeypatch, name, options, message):
+    folder = mixtral if name == "mixtral" else release(name)
+    options = {key: mixtral if x == "mixtral" else release(x) if x in RELEASES else x for key, x in options.items()}
     monkeypatch.setattr(TensorIO, "chunks", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(InputError, match=message):
         generate(folder, "abc", device="cpu", trust_remote_code=True, **options)

@@ -3,12 +3,26 @@
 import torch
 from torch import Tensor
 
-from mlaquant.kernels.decode import attention, kv_cache, routing
+from mlaquant.kernels.decode import attention, delta, kv_cache, routing
 from mlaquant.kernels.decode.gemm import gemm
 from mlaquant.kernels.decode.gemv import gemv, gemv_supports
 from mlaquant.kernels.decode.inputs import prepare
-from mlaquant.kernels.decode.operands import PER_WORD, AttentionOutput, Heads, KVCache, Matrix, Norm, RoPE, Routes
-from mlaquant.kernels.decode.reference import ReferenceKernels, swiglu
+from mlaquant.kernels.decode.operands import (
+    PER_WORD,
+    Activation,
+    AttentionOutput,
+    Chunks,
+    DeltaRule,
+    Heads,
+    History,
+    KVCache,
+    Matrix,
+    Norm,
+    RoPE,
+    Routes,
+)
+from mlaquant.kernels.decode.reference import ReferenceKernels
+from mlaquant.kernels.decode.sinkhorn import sinkhorn
 
 GEMV_TOKENS = 4
 """Up to this many tokens, each reads the weights for itself, in `gemv`."""
@@ -27,6 +41,8 @@ class TritonKernels(ReferenceKernels):
     route = staticmethod(routing.route)
     attend = staticmethod(attention.attend)
     index_scores = staticmethod(attention.index_scores)
+    remember = staticmethod(delta.remember)
+    sinkhorn = staticmethod(sinkhorn)
 
     def normalize(self, inputs: Tensor, norm: Norm | None) -> Tensor:
         return prepare(inputs, norm, None, self.dtype)
@@ -56,17 +72,17 @@ class TritonKernels(ReferenceKernels):
         down: Matrix,
         routes: Routes,
         factor: float,
-        limit: float | None = None,
+        activation: Activation | None = None,
     ) -> None:
         (tokens, slots), (count, height, width) = routes.experts.shape, down.shape
         use_gemv = _uses_gemv(inputs, gate_up) and _uses_gemv(inputs, down)
         inputs, norm = self._prepare_inputs(inputs, gate_up, norm, use_gemv)
-        inputs, gated = inputs[:, None].expand(-1, slots, -1), limit is None  # the products know no limit
+        inputs, gated = inputs[:, None].expand(-1, slots, -1), activation is None  # the products know only SwiGLU
         inner = inputs.new_empty(tokens, slots, width if gated else 2 * width, dtype=self.dtype)
 
         def activated() -> Tensor:
             return prepare(
-                inner if gated else swiglu(inner.float(), limit), None, down.inputs, self.dtype, _unit(down, use_gemv)
+                activation(inner.float()) if activation else inner, None, down.inputs, self.dtype, _unit(down, use_gemv)
             )
 
         if use_gemv:
@@ -106,6 +122,9 @@ class TritonKernels(ReferenceKernels):
 
     def merge_attn_states(self, parts: AttentionOutput) -> AttentionOutput:
         return attention.merge_attn_states(parts, self.dtype)
+
+    def gated_delta(self, inputs: History, gates: Tensor, rule: DeltaRule, states: Tensor, chunks: Chunks) -> Tensor:
+        return delta.gated_delta(inputs, gates, rule, states, chunks, self.dtype)
 
     def _multiply(
         self, results: Tensor, inputs: Tensor, matrix: Matrix, norm: Norm | None, gated: bool, factor: float | None

@@ -1,5 +1,6 @@
 """The arguments and results of the decode kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,8 @@ from mlaquant.formats.activations import Rule
 
 PER_WORD = {"nvfp4": 8, "int4": 8, "fp8": 4, "plain": 1}
 """The weights in one entry of `Matrix.data`."""
+Activation = Callable[[Tensor], Tensor]
+"""From the float32 outputs of gate and up, side by side, to the inputs of down."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,13 @@ class AttentionMetadata(NamedTuple):
     window_starts: Tensor | None = None
     """For a sliding window: how many of its first slots each token skips. They must hold entries too."""
 
+    def narrowed(self, places: Tensor, counts: Tensor) -> "AttentionMetadata":
+        """Attend only to the first `counts` of each token's `places` in its sequence, by blocks of one slot."""
+        blocks = self.block_table[self.rows].gather(1, places // self.block_size)
+        slots = blocks * self.block_size + (places % self.block_size).int()
+        rows = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
+        return AttentionMetadata(slots, rows, counts.clamp_max(places.shape[1]), block_size=1)
+
 
 class AttentionOutput(NamedTuple):
     """A token that attends to nothing has zeros, and an `lse` of minus infinity or its sink."""
@@ -122,3 +132,55 @@ class AttentionOutput(NamedTuple):
     """[tokens, heads, v_dim]"""
     lse: Tensor
     """float32 [tokens, heads]: the natural log of the softmax's denominator."""
+
+
+class Chunks(NamedTuple):
+    """Where each token lies in its sequence, as int32. A sequence's tokens of one step follow one another."""
+
+    rows: Tensor
+    positions: Tensor
+    """Negative for padding."""
+    starts: Tensor
+    ends: Tensor
+    """The positions of the sequence's first token in this step, and after its last."""
+    settled: Tensor
+    """How many tokens its recurrent state holds. The step brings that up to `ends - rollback`, if that is more."""
+    rollback: int
+    are_long: bool
+
+
+class History(NamedTuple):
+    """A vector for each token of a step, and a ring with those of each sequence's last tokens before it."""
+
+    values: Tensor
+    """Contiguous [tokens, width]"""
+    ring: Tensor
+    """[rows, size, width], with position p at p mod size"""
+
+    def around(self, tokens: Tensor, offsets: Tensor, chunks: Chunks) -> Tensor:
+        """[tokens, offsets, width]: the vectors so far from some of the step's tokens. Before the first are zeros."""
+        tokens = tokens[:, None]
+        places = chunks.positions[tokens] + offsets
+        own, earlier = self.values[(tokens + offsets).clamp_min(0)], self.ring[chunks.rows[tokens], places % self.size]
+        return own.where((places >= chunks.starts[tokens])[..., None], earlier).masked_fill_(places[..., None] < 0, 0)
+
+    @property
+    def size(self) -> int:
+        return self.ring.shape[1]
+
+
+class DeltaRule(NamedTuple):
+    """A layer of gated delta attention, in float32. A token's inputs are q, k, v, the decay and β, end to end."""
+
+    conv: Tensor
+    """[taps, channels] of the causal convolution over q, k and v. The last tap is the token's own."""
+    rates: Tensor
+    """[heads]: exp(A_log)"""
+    dt_bias: Tensor
+    """[heads, 1], or [heads, k_dim] for a decay for each channel"""
+    norm: Norm
+    k_heads: int
+    lower_bound: float | None
+    """The log decay is this times sigmoid(rate · x), or without it -rate · softplus(x)."""
+    silu_gate: bool
+    """Or else the output's gate is a sigmoid."""

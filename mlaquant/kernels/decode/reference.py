@@ -7,10 +7,15 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from mlaquant.formats import fp8
+from mlaquant.kernels.decode.delta_reference import gated_delta
 from mlaquant.kernels.decode.operands import (
+    Activation,
     AttentionMetadata,
     AttentionOutput,
+    Chunks,
+    DeltaRule,
     Heads,
+    History,
     KVCache,
     Matrix,
     Norm,
@@ -31,13 +36,13 @@ class ReferenceKernels:
         self.dtype = dtype
 
     def normalize(self, inputs: Tensor, norm: Norm | None) -> Tensor:
-        return _normalized(inputs, norm).to(self.dtype)
+        return normalized(inputs, norm).to(self.dtype)
 
     def linear(
         self, inputs: Tensor, matrix: Matrix, norm: Norm | None = None, *, gated: bool = False, fp32: bool = False
     ) -> Tensor:
         """[tokens, N], or with `gated` the SiLU of its first half times its second. `fp32` gives float32."""
-        result = self._product(_normalized(inputs, norm), matrix, 0, gated)
+        result = self._product(normalized(inputs, norm), matrix, 0, gated)
         return result if fp32 else result.to(self.dtype)
 
     def add_linear(self, hidden: Tensor, inputs: Tensor, matrix: Matrix, factor: float) -> None:
@@ -74,12 +79,12 @@ class ReferenceKernels:
         down: Matrix,
         routes: Routes,
         factor: float,
-        limit: float | None = None,
+        activation: Activation | None = None,
     ) -> None:
-        """Add the routed experts' outputs to `hidden`, which may be `inputs` too. `limit` is that of `swiglu`."""
-        inputs, total = _normalized(inputs, norm), torch.zeros_like(hidden)
+        """Add the routed experts' outputs to `hidden`, which may be `inputs` too. The default activation is SwiGLU."""
+        inputs, total = normalized(inputs, norm), torch.zeros_like(hidden)
         for expert, (tokens, slots) in _by_value(routes.experts):
-            inner = swiglu(self._product(inputs[tokens], gate_up, expert), limit)
+            inner = (activation or swiglu)(self._product(inputs[tokens], gate_up, expert))
             outputs = self._product(inner, down, expert)
             total.index_add_(0, tokens, outputs * routes.weights[tokens, slots, None])
         hidden.add_(total, alpha=factor)
@@ -88,8 +93,8 @@ class ReferenceKernels:
         self, queries: Heads, keys: Heads, values: Heads, rope: RoPE, positions: Tensor, slots: Tensor, cache: KVCache
     ) -> Tensor:
         """Apply RoPE to queries and keys, and cache each token whose slot is not negative. It returns the queries."""
-        q_rope, k_rope = (_apply_rope(_normalized(*x), rope, positions) for x in (queries, keys))
-        entries = torch.cat([_normalized(*values) / cache.v_scale, k_rope / cache.k_scale], -1)[slots >= 0]
+        q_rope, k_rope = (apply_rope(normalized(*x), rope, positions) for x in (queries, keys))
+        entries = torch.cat([normalized(*values) / cache.v_scale, k_rope / cache.k_scale], -1)[slots >= 0]
         in_fp8 = cache.entries.dtype == torch.uint8
         cache.entries[slots[slots >= 0]] = fp8.encode(entries).view(torch.uint8) if in_fp8 else entries.to(self.dtype)
         return q_rope.to(self.dtype)
@@ -152,6 +157,25 @@ class ReferenceKernels:
             scores[tokens, : len(entries)] = summed.masked_fill_(hidden, -torch.inf)
         return scores
 
+    def gated_delta(self, inputs: History, gates: Tensor, rule: DeltaRule, states: Tensor, chunks: Chunks) -> Tensor:
+        """Gated delta attention, normed and under `gates` [tokens, heads, v_dim]. Padding gets zeros.
+
+        It updates `states`, float32 [rows, heads, k_dim, v_dim]. One that holds no token may hold anything.
+        """
+        return gated_delta(inputs, gates, rule, states, chunks).to(self.dtype)
+
+    def remember(self, history: History, chunks: Chunks) -> None:
+        """Put each sequence's last vectors of this step into its ring."""
+        kept = chunks.positions >= (chunks.ends - history.size).clamp_min(0)
+        history.ring[chunks.rows[kept], chunks.positions[kept] % history.size] = history.values[kept]
+
+    def sinkhorn(self, logits: Tensor, rounds: int, eps: float) -> Tensor:
+        """Make float32 matrices [tokens, n, n] doubly stochastic: by a softmax, then by columns and rows in turn."""
+        shares = logits.softmax(2) + eps
+        for axis in [1, *[2, 1] * (rounds - 1)]:
+            shares = shares / (shares.sum(axis, keepdim=True) + eps)
+        return shares
+
     def multiply(self, inputs: Tensor, matrix: Matrix, index: int) -> Tensor:
         """float32 [tokens, N] from float32 inputs and one matrix of the stack, without its bias or input rounding."""
         _, rows, columns = matrix.shape
@@ -171,11 +195,11 @@ def swiglu(both: Tensor, limit: float | None = None) -> Tensor:
     return silu(gate) * up if limit is None else silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)
 
 
-def _normalized(values: Tensor, norm: Norm | None) -> Tensor:
+def normalized(values: Tensor, norm: Norm | None) -> Tensor:
     return rms_norm(values.float(), values.shape[-1:], norm.weight.float(), norm.eps) if norm else values.float()
 
 
-def _apply_rope(heads: Tensor, rope: RoPE, positions: Tensor) -> Tensor:
+def apply_rope(heads: Tensor, rope: RoPE, positions: Tensor) -> Tensor:
     cos, sin = rope.cos_sin[positions.clamp_min(0), :, None].unbind(1)
     half, result = cos.shape[-1], heads.clone()
     first, second = slice(0, half), slice(half, 2 * half)

@@ -41,17 +41,27 @@ def _minimax_m3(family: Derived) -> Derived:
     return replace(family, linears={name: x for name, x in family.linears.items() if x.role is not Role.ATTENTION})
 
 
+def _glm_flash(family: Derived) -> Derived:
+    return replace(family, native_attention=True, routing={"scoring_func": "sigmoid"})
+
+
+def _qwen(family: Derived) -> Derived:
+    return replace(family, native_attention=True, norm_offset=1.0, routing={"scoring_func": "softmax"})
+
+
 def _qwen3_next(family: Derived) -> Derived:
-    return replace(family, has_draft_class=True, mtp_names={"": "mtp.layers.{}", "eh_proj": "mtp.fc"})
+    return replace(_qwen(family), has_draft_class=True, mtp_names={"": "mtp.layers.{}", "eh_proj": "mtp.fc"})
 
 
 RELEASES: dict[str, Callable[[Derived], Derived]] = {
     "bailing_hybrid": _ling,
+    "glm5_next": _glm_flash,
     "gpt_oss": lambda family: replace(family, fuses_experts=True),
     "hy_v4": _hunyuan,
     "longcat_flash": _longcat,
     "minimax_m3_vl": _minimax_m3,
     "qwen3_next": _qwen3_next,
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), _qwen),
     "mixtral": lambda family: _in_sglang(family, "layers"),
     "qwen3_vl_moe": lambda family: _in_sglang(family, "language_model.model.language_model.layers"),
 }

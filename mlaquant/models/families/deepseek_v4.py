@@ -184,7 +184,6 @@ V4 = DeepseekV4(
     mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "moe"},
     streams_key="hc_mult",
     routing={"scoring_func": "sqrtsoftplus"},
-    native_attention=False,
     tool_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseekv4"),),
     reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v4", "deepseek-v4"),),
     quirks=Quirks(

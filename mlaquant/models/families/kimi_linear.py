@@ -101,7 +101,6 @@ _LINEAR = KimiLinear(
     respellings={r"block_sparse_moe(?=\.(gate|up|down)_proj\.)": "mlp"},
     joined={"self_attn.conv1d.weight": tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv")},
     engine_count_keys=("num_experts", "num_local_experts"),
-    native_attention=False,
     moves_experts=(),
     tool_parsers=KIMI_TOOLS,
     quirks=replace(_QUIRKS, sglang_unnamed_shared=True, sglang_attention_dp=False),

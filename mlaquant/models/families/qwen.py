@@ -65,7 +65,6 @@ _TEXT = Qwen35(
     mtp_kinds={"layer_types": "full_attention"},
     shared_count_keys=(),
     routing={"scoring_func": "softmax", "norm_topk_prob": True},
-    native_attention=False,
     ties_head=True,
     has_draft_class=True,
     tool_parsers=_TOOLS,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlaquant.runtime.block_manager import SequenceChunk
-from mlaquant.runtime.native_runner import NativeRunner
+from mlaquant.runtime.native_runner import Q_TILE, NativeRunner
 
 
 @dataclass
@@ -48,7 +48,7 @@ class DraftModelProposer:
         """How many of each row's cached entries are of verified tokens."""
 
     def reserve(self, rows: int, length: int) -> None:
-        self._runner.reserve(rows, length)
+        self._runner.reserve(rows, length, Q_TILE - 1)
         self._verified.clear()
 
     def propose(self, texts: Sequence[Text], count: int) -> list[list[int]]:
