@@ -220,7 +220,8 @@ def _computing_seconds(work: Work, kind: str) -> float:
     search = rates.searches.get(recipe.scheme.format, rates.search)
     seconds = work.rounded_weights / (rates.rtn if recipe.chosen_method == "rtn" else search)
     passes = 1 + work.guided + work.prunes
-    seconds += work.prunes * work.forward_operations / rates.token_operations
+    if work.prunes:  # a job without data has no tokens to trace a derived family with
+        seconds += work.forward_operations / rates.token_operations
     seconds += passes * work.decoded_weights / rates.decoded + work.converted_weights / rates.converted
     if work.samples:
         seconds += work.token_operations / rates.token_operations + work.solver_operations / rates.solver_operations
