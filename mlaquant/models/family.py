@@ -82,6 +82,11 @@ class Family:
     naming: Naming = field(default_factory=Naming)
     mtp_names: Mapping[str, str] = field(default_factory=dict)
     """Where MTP layers lie in a tree of their own: the disk's name for layer {}, and for modules that it renames."""
+    draft_names: Mapping[str, str] = field(default_factory=dict)
+    """What only the runtime needs of the first such layer, by common names, where {} is that layer's.
+
+    What joins the layer's streams takes the name of the model's own.
+    """
     renames: Mapping[str, str] = field(default_factory=dict)
     """Tensors that transformers' modules know by another name than the disk's."""
     respellings: Mapping[str, str] = field(default_factory=dict)

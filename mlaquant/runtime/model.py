@@ -1,7 +1,6 @@
-"""The native model, and its MTP layer as a model of its own."""
+"""The native model."""
 
 from collections.abc import Callable, Iterable, Sequence
-from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from mlaquant.kernels.decode.operands import Matrix, Norm
 from mlaquant.kernels.decode.reference import ReferenceKernels
-from mlaquant.models import EMBEDDING, HEAD, layer_prefix
+from mlaquant.models import EMBEDDING, HEAD
 from mlaquant.runtime.block_manager import CacheSize
 from mlaquant.runtime.experts import load_layers
 from mlaquant.runtime.forward_context import ForwardContext
@@ -22,14 +21,6 @@ from mlaquant.runtime.weights import Weights
 from mlaquant.utils.progress import Progress
 
 
-class _MtpInput(NamedTuple):
-    """The weights that join a token and the state before it into an MTP layer's input."""
-
-    enorm: Norm
-    hnorm: Norm
-    eh_proj: Matrix
-
-
 class Tap(NamedTuple):
     """What a draft reads of the hidden states between the layers."""
 
@@ -37,11 +28,16 @@ class Tap(NamedTuple):
     """It gets `Residual.between` of each one's input. The number of layers stands for the last one's output."""
     combine: Callable[[list[Tensor], ReferenceKernels], Tensor]
     """Makes [tokens, width] of them, within the model's step."""
+    streams: bool = False
+    """Whether it gets each state with all its streams instead."""
 
 
 class Model:
+    state_size = 0
+    """Set for an MTP layer, which is given so many values of the state before each token."""
+
     def __init__(self, weights: Weights, gpu_experts: int | None = None, progress: Progress | None = None) -> None:
-        self._weights, self.gpu_experts = weights, gpu_experts
+        self.weights, self.gpu_experts = weights, gpu_experts
         self.device, self.dtype = weights.device, weights.dtype
         self.config = config = ModelConfig.of(weights.checkpoint)
         self.embedding = weights.values(f"{EMBEDDING}.weight", config.vocab_size, config.hidden_size)
@@ -50,25 +46,9 @@ class Model:
             self.head = weights.linear("", {HEAD: config.vocab_size}, config.hidden_size)
         self._norm = self._read_norm("model.norm") if config.norms_inputs else None
         self._residual = Residual.of(weights, config)
-        self._mtp: _MtpInput | None = None
         self.tap: Tap | None = None
         """To be set before the first step, since graphs capture it."""
         self._layers = self._read_layers(range(weights.checkpoint.architecture.layers), progress)
-
-    def mtp_model(self) -> "Model":
-        """Load the first MTP layer. As in the engines, it uses this model's embedding and head."""
-        draft, index, hidden_size = copy(self), len(self._layers), self.config.hidden_size
-        prefix = layer_prefix(index)
-        enorm, hnorm = self._read_norm(f"{prefix}enorm"), self._read_norm(f"{prefix}hnorm")
-        draft._mtp = _MtpInput(enorm, hnorm, self._weights.linear(prefix, {"eh_proj": hidden_size}, 2 * hidden_size))
-        draft._norm = self._read_norm(f"{prefix}shared_head.norm")
-        draft._residual = Residual(self._weights, self.config)
-        draft._layers = self._read_layers([index], None)
-        return draft
-
-    @property
-    def reads_states(self) -> bool:
-        return self._mtp is not None
 
     def allocate_caches(self, size: CacheSize) -> list[list[Any]]:
         return [layer.allocate_caches(size) for layer in self._layers]
@@ -76,25 +56,17 @@ class Model:
     def forward(self, ctx: ForwardContext, caches: Sequence[list[Any]], states: Tensor | None) -> Piecewise[Tensor]:
         """Return the final hidden states, after the last norm, and behind them the `tap`'s. Padding has zeros."""
         kernels, config, padding = ctx.kernels, self.config, ctx.positions[:, None] < 0
-        hidden = self.embedding.index_select(0, ctx.ids).float()
-        if self._mtp and states is not None:
-            halves = kernels.normalize(hidden, self._mtp.enorm), kernels.normalize(states, self._mtp.hnorm)
-            hidden = kernels.linear(torch.cat(halves, 1), self._mtp.eh_proj, fp32=True)
-        hidden.mul_(config.embedding_multiplier).masked_fill_(padding, 0)
         sliding_ctx = ctx.with_sliding_window(config.sliding_window.size) if config.sliding_window else ctx
-        tapped_layers, tapped, streams = (
-            self.tap.layers if self.tap else (),
-            list[Tensor](),
-            self._residual.begin(hidden),
-        )
+        tapped_layers, tapped, streams = self.tap.layers if self.tap else (), list[Tensor](), self._begin(ctx, states)
+        read = Tensor.clone if self.tap and self.tap.streams else self._residual.between
         for index, (layer, layer_caches) in enumerate(zip(self._layers, caches, strict=True)):
             if index in tapped_layers:
-                tapped.append(self._residual.between(streams))
+                tapped.append(read(streams))
             chosen = yield from layer(streams, sliding_ctx if layer.attention.is_sliding else ctx, layer_caches)
             if config.indexer and chosen:
                 ctx = ctx._replace(topk_metadata=chosen)
         if len(self._layers) in tapped_layers:
-            tapped.append(self._residual.between(streams))
+            tapped.append(read(streams))
         final = kernels.normalize(self._residual.end(streams, kernels), self._norm)
         if self.tap:
             final = torch.cat([final, self.tap.combine(tapped, kernels).to(final.dtype)], 1)
@@ -105,9 +77,14 @@ class Model:
         logits = kernels.linear(states[:, : self.config.hidden_size].contiguous(), self.head, fp32=True)
         return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)
 
+    def _begin(self, ctx: ForwardContext, states: Tensor | None) -> Tensor:
+        """The first layer's input, in float32."""
+        hidden = self.embedding.index_select(0, ctx.ids).float().mul_(self.config.embedding_multiplier)
+        return self._residual.begin(hidden.masked_fill_(ctx.positions[:, None] < 0, 0))
+
     def _read_norm(self, module: str) -> Norm:
-        return self._weights.norm(module, self.config.hidden_size, self.config.rms_norm_eps)
+        return self.weights.norm(module, self.config.hidden_size, self.config.rms_norm_eps)
 
     def _read_layers(self, indices: Iterable[int], progress: Progress | None) -> list[Layer]:
-        read = partial(Layer, self._weights, self.config, self._residual)
-        return load_layers(self._weights, indices, self.gpu_experts, read, progress)
+        read = partial(Layer, self.weights, self.config, self._residual)
+        return load_layers(self.weights, indices, self.gpu_experts, read, progress)

@@ -104,7 +104,7 @@ class NativeRunner(ModelRunner):
         if ids is not None:
             buffers.inputs[INPUTS.index("ids"), real] = ids
         if buffers.states is not None and states is not None:
-            buffers.states[real] = states
+            buffers.states[real] = states[:, -self.model.state_size :]
         spans = [
             SequenceSpan(slice(*ends), self._block_manager.blocks_of(row, start + len(tokens)))
             for (row, start, tokens), ends in zip(chunks, pairwise([*offsets, total]), strict=True)
@@ -177,8 +177,8 @@ class NativeRunner(ModelRunner):
     def _new_buffers(self, tokens: int) -> _Buffers:
         # Rows start on 16 bytes at every size, or Triton would compile its kernels anew for each.
         inputs = torch.empty(len(INPUTS), -(-tokens // 4) * 4, dtype=torch.int32, device=self.model.device)
-        states = inputs.new_empty(tokens, self.model.config.hidden_size, dtype=self.model.dtype)
-        return _Buffers(tokens, inputs, states if self.model.reads_states else None)
+        states = inputs.new_empty(tokens, self.model.state_size, dtype=self.model.dtype)
+        return _Buffers(tokens, inputs, states if self.model.state_size else None)
 
     def _indices(self, numbers: Sequence[int]) -> Tensor:
         upload(indices := torch.empty(len(numbers), dtype=torch.int64, device=self.model.device), np.array(numbers))

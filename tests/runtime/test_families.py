@@ -208,7 +208,6 @@ def test_a_described_family_runs_in_transformers_layers(tmp_path):
         ("mixtral", {"draft": "glm_reap"}, "Mixtral attends in transformers' layers.* take back a token. Drop --draft"),
         ("mixtral", {"context_parallel": 2}, "cannot be sharded. Drop --context-parallel"),
         ("glm_reap", {"draft": "mixtral"}, "cannot be a draft: Mixtral"),
-        ("mimo_v2_flash", {"draft": "mtp"}, r"under model.mtp.\*, in a form that the runtime does not run"),
         ("kimi_k25", {"draft": "mtp"}, "no MTP layer: language_model.model.layers.2.eh_proj.weight is missing"),
     ],
 )

@@ -49,8 +49,19 @@ def _qwen(family: Derived) -> Derived:
     return replace(family, native_attention=True, norm_offset=1.0, routing={"scoring_func": "softmax"})
 
 
+_QWEN_DRAFT = {"{}.enorm": "mtp.pre_fc_norm_embedding", "{}.hnorm": "mtp.pre_fc_norm_hidden"}
+
+
 def _qwen3_next(family: Derived) -> Derived:
-    return replace(_qwen(family), has_draft_class=True, mtp_names={"": "mtp.layers.{}", "eh_proj": "mtp.fc"})
+    mtp_names = {"": "mtp.layers.{}", "eh_proj": "mtp.fc"}
+    draft_names = _QWEN_DRAFT | {"{}.shared_head.norm": "mtp.norm"}
+    return replace(_qwen(family), has_draft_class=True, mtp_names=mtp_names, draft_names=draft_names)
+
+
+def _qwen4(family: Derived) -> Derived:
+    own = {"{}": "mtp.layers.0", "{}.e_proj": "mtp.fc_embedding", "{}.h_proj": "mtp.fc_hidden"}
+    mixer = {"model.hyper_connection_mixer": "mtp.hyper_connection_mixer"}
+    return replace(_qwen(family), draft_names=_QWEN_DRAFT | own | mixer)
 
 
 RELEASES: dict[str, Callable[[Derived], Derived]] = {
@@ -61,7 +72,7 @@ RELEASES: dict[str, Callable[[Derived], Derived]] = {
     "longcat_flash": _longcat,
     "minimax_m3_vl": _minimax_m3,
     "qwen3_next": _qwen3_next,
-    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), _qwen),
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), _qwen4),
     "mixtral": lambda family: _in_sglang(family, "layers"),
     "qwen3_vl_moe": lambda family: _in_sglang(family, "language_model.model.language_model.layers"),
 }

@@ -181,6 +181,7 @@ V4 = DeepseekV4(
     naming=_NAMING,
     respellings={r"\.attn\.norm\.": ".attn.kv_norm."},
     mtp_names={"": "mtp.{}"},
+    draft_names={"{}.shared_head.norm": "mtp.0.norm"} | {f"model.hc_head.hc_{x}": f"mtp.0.hc_head_{x}" for x in _MIXER},
     mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "moe"},
     streams_key="hc_mult",
     routing={"scoring_func": "sqrtsoftplus"},

@@ -98,6 +98,7 @@ FAMILIES = {
         fp8_by_heads=True,
         renames={_SINK: "self_attn.sinks"},
         mtp_names={"": "model.mtp.layers.{}", "post_attention_layernorm": "model.mtp.layers.{}.pre_mlp_layernorm"},
+        draft_names={"{}.shared_head.norm": "model.mtp.layers.0.final_layernorm"},
         mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "dense"},
         uncounted_mtp_layers=3,
         has_draft_class=True,

@@ -62,6 +62,7 @@ _TEXT = Qwen35(
         "enorm": "mtp.pre_fc_norm_embedding",
         "hnorm": "mtp.pre_fc_norm_hidden",
     },
+    draft_names={"{}.shared_head.norm": "mtp.norm"},
     mtp_kinds={"layer_types": "full_attention"},
     shared_count_keys=(),
     routing={"scoring_func": "softmax", "norm_topk_prob": True},

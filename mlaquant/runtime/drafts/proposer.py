@@ -43,7 +43,7 @@ class DraftModelProposer:
     """Proposes the greedy tokens of an MTP layer, or of a second model."""
 
     def __init__(self, runner: NativeRunner) -> None:
-        self._runner, self.reads_states = runner, runner.model.reads_states
+        self._runner, self.reads_states = runner, bool(runner.model.state_size)
         self._verified: dict[int, int] = {}
         """How many of each row's cached entries are of verified tokens."""
 

@@ -12,11 +12,12 @@ from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.config.generation import RuntimeConfig
-from mlaquant.models import layer_prefix, split_layer, text_config
+from mlaquant.models import text_config
 from mlaquant.runtime.drafts.dflash import DFlash
 from mlaquant.runtime.drafts.dspark import DSpark
 from mlaquant.runtime.drafts.eagle3 import Eagle3
 from mlaquant.runtime.drafts.layers import DraftWeights
+from mlaquant.runtime.drafts.mtp import MtpModel, with_mtp_layer
 from mlaquant.runtime.drafts.proposer import DraftModelProposer, Proposer
 from mlaquant.runtime.drafts.speculator import Speculator, SpeculatorProposer
 from mlaquant.runtime.model import Model
@@ -68,14 +69,8 @@ def open_draft(model: Checkpoint, options: RuntimeConfig) -> Draft | None:
 
 
 def _open_mtp(model: Checkpoint, options: RuntimeConfig) -> Draft:
-    architecture, name = model.architecture, model.location.name
-    if (needed := f"{layer_prefix(architecture.layers)}eh_proj.weight") not in model.weights:
-        trees = {architecture.mtp_prefix(x) for x in model.weights if split_layer(x)[0] is None} - {None}
-        cause = f"has no MTP layer: {architecture.family.naming.on_disk(needed)} is missing"
-        if trees:
-            cause = f"has its MTP layers under {trees.pop()}*, in a form that the runtime does not run"
-        raise InputError(f"{name} {cause}. Drop --draft, or give a draft checkpoint.")
-    return Draft(None, options.draft_tokens or 1, lambda x: DraftModelProposer(NativeRunner(x.model.mtp_model())))
+    with_mtp_layer(model)
+    return Draft(None, options.draft_tokens or 1, lambda x: DraftModelProposer(NativeRunner(MtpModel(x.model))))
 
 
 def _open_model(location: Location, model: Checkpoint, options: RuntimeConfig) -> Draft:
