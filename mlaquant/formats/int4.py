@@ -1,11 +1,11 @@
-"""INT4: the integer format that nvidia-modelopt writes too, and that the decode kernels take."""
+"""INT4: the integer format that nvidia-modelopt writes too."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mlaquant.formats.base import TINY, Operands, Stack
+from mlaquant.formats.base import TINY
 from mlaquant.formats.integer import Integer
 from mlaquant.utils.lazy import torch
 
@@ -28,9 +28,6 @@ class Int4(Integer):
         """W4A8 has the same tensors."""
         return isinstance(scheme.format, Int4) and super().passes_through(weight, replace(scheme, format=self))
 
-    def operands(self, stack: Stack, routed: bool) -> Operands:
-        return Operands("int4", stack.codes().view(torch.int32), stack.scales(), stack.weights[0].group_size)
-
     def quantize_with_modelopt(self, matrix: Tensor, group_size: int, global_scale: Tensor) -> tuple[Tensor, Tensor]:
         from modelopt.torch.quantization.qtensor import INT4QTensor
 
@@ -43,4 +40,3 @@ class Int4(Integer):
 
 
 INT4 = Int4()
-decode, HALF_RANGE = INT4.scaled, INT4.largest

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from mlaquant.formats.base import FLOAT_SCALES, Format, Load, Parts, Shape, group_count
+from mlaquant.formats.base import FLOAT_SCALES, Format, Load, Operands, Parts, Shape, Stack, group_count
 from mlaquant.formats.encoding import Encoding, QuantizationArgs
-from mlaquant.formats.packing import Quantized, grouped, look_up
+from mlaquant.formats.packing import Quantized, grouped, look_up, pack_codes, unpack_codes
 from mlaquant.formats.scheme import Scheme
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.lazy import torch
@@ -87,6 +87,16 @@ class Integer(Format):
             groups -= look_up(along_rows, self.values).T[: len(weight), :, None]
         groups *= scales.float()[..., None]
         return weight
+
+    def operands(self, stack: Stack, routed: bool) -> Operands:
+        """The kernels take 4 and 8 bits, so other codes are widened to those, one matrix at a time."""
+        codes, bits = stack.codes(), 4 if self.bits <= 4 else 8
+        if bits != self.bits:
+            narrow, shift = codes, (1 << bits - 1) - self.offset
+            codes = narrow.new_empty(*narrow.shape[:2], narrow.shape[2] * bits // self.bits)
+            for source, target in zip(narrow, codes, strict=True):
+                target.copy_(pack_codes(unpack_codes(source, self.bits) + shift, bits))
+        return Operands(f"int{bits}", codes.view(torch.int32), stack.scales(), stack.weights[0].group_size)
 
     def require_sound(self, weight: Packed, part: TensorRef, tensor: Tensor) -> None:
         if part is weight.others.get("weight_shape") and tuple(tensor.tolist()) != weight.shape:

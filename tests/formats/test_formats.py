@@ -32,7 +32,7 @@ def test_every_byte_decodes_as_in_float64():
     codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
     scales = torch.rand(8, 4, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     assert torch.equal(nvfp4.decode(codes, scales).double(), decode_nvfp4(codes, scales, 1))
-    assert torch.equal(int4.decode(codes, scales).double(), decode_int4(codes.view(torch.int32), scales))
+    assert torch.equal(int4.INT4.scaled(codes, scales).double(), decode_int4(codes.view(torch.int32), scales))
 
 
 def test_fp8_blocks_may_be_partial():

@@ -11,15 +11,10 @@ from mlaquant.algorithms.solver import solve
 from mlaquant.formats.fp8 import FP8, encode_blocks
 from mlaquant.formats.registry import labelled_scheme
 from tests.helpers.hessians import loss, random_gram
-from tests.helpers.oracles import relative_error
+from tests.helpers.oracles import decode_fp8, relative_error
 from tests.helpers.toys import json_of, same_bits, tensors_of
 
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
-
-
-def by_blocks(codes, scales):
-    spread = scales.double().repeat_interleave(128, 0).repeat_interleave(128, 1)
-    return codes.view(torch.float8_e4m3fn).double() * spread[: len(codes)]
 
 
 def test_the_values_are_torchs():
@@ -32,11 +27,11 @@ def test_the_stored_blocks_keep_what_the_feedback_gains():
     torch.manual_seed(0)
     scheme, weight = labelled_scheme("fp8"), torch.randn(1, 168, 256) * 10 ** -torch.rand(168, 1)
     h, g = (Hessian(random_gram(size)[None], torch.tensor([0.05])) for size in (256, 168))
-    results = [torch.cat([by_blocks(*encode_blocks(x)) for x in weight[0].split(128)])]
+    results = [torch.cat([decode_fp8(*encode_blocks(x)) for x in weight[0].split(128)])]
     for side in (None, g):
         solved = solve(weight, h, side, scheme, Counter())
         (codes,), (scales,) = FP8.serialize(solved, [128, 40], scheme)
-        results.append(by_blocks(codes, scales))
+        results.append(decode_fp8(codes, scales))
         assert relative_error(results[-1], FP8.dequantize(solved, scheme)[0]) < 1e-4
     none, one, both = (loss(x - weight[0], h.matrix[0], g.matrix[0]) for x in results)
     assert both < 0.9 * one < 0.9**2 * none
@@ -48,7 +43,7 @@ def test_calibration_solves_experts_and_leaves_the_rest_to_nearest(toy, tmp_path
         quantize(toy(), folder := tmp_path / method, format="fp8", method=method, rest="fp8", **settings)
         stored[method] = tensors_of(folder)
         assert check(folder, engine=["vllm", "sglang"]).passed
-        got = by_blocks(stored[method][f"{EXPERT}.weight"], stored[method][f"{EXPERT}.weight_scale"])
+        got = decode_fp8(stored[method][f"{EXPERT}.weight"], stored[method][f"{EXPERT}.weight_scale"])
         assert relative_error(got, tensors_of(toy())[f"{EXPERT}.weight"]) < 0.05
         kl[method] = validate(folder, toy(), text=data["calibration"], samples=2, seq_len=64).kl
     differing = {name for name, x in stored["rtn"].items() if not same_bits(x, stored["guided"][name])}

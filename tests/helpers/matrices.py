@@ -5,7 +5,7 @@ import torch
 from mlaquant.kernels.decode.operands import Matrix
 from tests.helpers.oracles import decode_int4, decode_nvfp4
 
-FORMATS = ["nvfp4", "int4", "fp8", "plain"]
+FORMATS = ["nvfp4", "int4", "int8", "fp8", "plain"]
 
 
 def random_matrix(number_format, count, rows, columns, **more):
@@ -17,9 +17,10 @@ def random_matrix(number_format, count, rows, columns, **more):
     if number_format == "fp8":
         words = (random_bytes(columns, high=127) | random_bytes(columns) & 128).view(torch.int32)
         return Matrix("fp8", words, torch.rand(count, rows, -(-columns // 128)) / 1000, 128, **more)
-    words = random_bytes(columns // 2).view(torch.int32)
-    if number_format == "int4":
-        return Matrix("int4", words, torch.rand(count, rows, columns // 32).bfloat16() / 50, 32, **more)
+    words = random_bytes(columns if number_format == "int8" else columns // 2).view(torch.int32)
+    if number_format != "nvfp4":  # the scales of some narrower widths have either sign
+        scales = (torch.rand(count, rows, columns // 32) - 0.3) / (800 if number_format == "int8" else 50)
+        return Matrix(number_format, words, scales.bfloat16(), 32, **more)
     return Matrix("nvfp4", words, random_bytes(columns // 16, high=127), 16, (1 + torch.rand(count)) / 5000, **more)
 
 
@@ -29,4 +30,6 @@ def in_float64(matrix):
         return decode_nvfp4(words.view(torch.uint8), scales.view(torch.float8_e4m3fn), float(matrix.global_scales[0]))
     if matrix.format == "fp8":
         return words.view(torch.float8_e4m3fn).double() * scales.repeat_interleave(128, 1)[:, : matrix.shape[2]]
+    if matrix.format == "int8":
+        return (words.view(torch.uint8).double() - 128) * scales.repeat_interleave(matrix.group, 1)
     return words.double() if scales is None else decode_int4(words, scales)

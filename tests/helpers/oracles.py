@@ -19,6 +19,19 @@ def decode_int4(words, scales):
     return values * scales.double().repeat_interleave(values.shape[1] // scales.shape[1], 1)
 
 
+def decode_integers(words, scales, columns):
+    """Of any width, bit by bit."""
+    bits = 32 * words.shape[1] // columns
+    stream = (words[..., None] >> torch.arange(32) & 1).view(len(words), columns, bits)
+    values = (stream << torch.arange(bits)).sum(-1) - 2 ** (bits - 1)
+    return values * scales.double().repeat_interleave(columns // scales.shape[1], 1)
+
+
+def decode_fp8(codes, scales):
+    spread = scales.double().repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return codes.view(torch.float8_e4m3fn).double() * spread[: len(codes)]
+
+
 def decoded(folder):
     """Each quantized module's float64 matrix."""
     tensors, result = tensors_of(folder), {}
@@ -29,8 +42,10 @@ def decoded(folder):
             result[module] = decode_nvfp4(parts["weight"], scales, parts["weight_scale_2"].double())
         elif "weight_global_scale" in parts:
             result[module] = decode_nvfp4(parts["weight_packed"], scales, 1 / parts["weight_global_scale"].double())
+        elif "weight" in parts:
+            result[module] = decode_fp8(parts["weight"], scales)
         else:
-            result[module] = decode_int4(parts["weight_packed"], scales)
+            result[module] = decode_integers(parts["weight_packed"], scales, int(parts["weight_shape"][1]))
     return result
 
 

@@ -132,6 +132,7 @@ def test_routers_agree(count, rule):
         ("nvfp4", 3, None),
         ("nvfp4", 70, None),
         ("int4", 3, None),
+        ("int8", 2, None),
         ("plain", 9, None),
         ("nvfp4", 2, 0.2),
         ("nvfp4", 9, 0.2),

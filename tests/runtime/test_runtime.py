@@ -100,6 +100,7 @@ def streamed_logits(folder, tokens):
         ("deepseek_v3", {"format": "nvfp4", "scope": "all"}),
         ("deepseek_v3", {"format": "nvfp4", "rest": "fp8", "layout": "modelopt"}),
         ("deepseek_v3", {"format": "int4", "rest": "fp8"}),
+        ("deepseek_v3", {"format": "fp8"}),
         ("deepseek_v3", {"kv_cache": "fp8"}),
         ("qwen3_moe", {"kv_cache": "fp8"}),
     ],

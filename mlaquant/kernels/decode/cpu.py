@@ -24,8 +24,8 @@ _LOOP_CHUNK_WEIGHTS, _TORCH_CHUNK_WEIGHTS = 2**12, 2**19
 """The weights that are unpacked at once, for our loop and for torch."""
 _THREAD_WEIGHTS = 2**21
 """The least work that is worth handing to a thread."""
-_NVFP4, _INT4, _FP8, _BF16 = range(4)
-_KINDS = {"nvfp4": _NVFP4, "int4": _INT4, "fp8": _FP8, "plain": _BF16}
+_NVFP4, _INT4, _INT8, _FP8, _BF16 = range(5)
+_KINDS = {"nvfp4": _NVFP4, "int4": _INT4, "int8": _INT8, "fp8": _FP8, "plain": _BF16}
 _E4M3 = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().numpy()
 
 
@@ -48,7 +48,12 @@ def _unpack(packed: Any, first: int, chunk: Array) -> None:
             for g in range(scales.shape[1]):
                 scale = splat(f32(scales[n, g]))
                 for i in range(g * run, min(g * run + run, width)):
-                    codes = unpack_cpu.int4(data, source + i) if kind == _INT4 else unpack_cpu.e4m3(data, source + i)
+                    if kind == _INT4:
+                        codes = unpack_cpu.int4(data, source + i)
+                    elif kind == _INT8:
+                        codes = unpack_cpu.int8(data, source + i)
+                    else:
+                        codes = unpack_cpu.e4m3(data, source + i)
                     store(chunk, LANES * (target + i), codes * scale)
 
 

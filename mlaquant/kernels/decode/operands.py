@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from mlaquant.formats import int4, nvfp4
+from mlaquant.formats import nvfp4
 from mlaquant.formats.activations import Rule
+from mlaquant.formats.int4 import INT4
+from mlaquant.formats.integer import INT8
 
-PER_WORD = {"nvfp4": 8, "int4": 8, "fp8": 4, "plain": 1}
+PER_WORD = {"nvfp4": 8, "int4": 8, "int8": 4, "fp8": 4, "plain": 1}
 """The weights in one entry of `Matrix.data`."""
 Activation = Callable[[Tensor], Tensor]
 """From the float32 outputs of gate and up, side by side, to the inputs of down."""
@@ -18,9 +20,9 @@ Activation = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stack of E matrices of N outputs and K inputs, in the bytes that they have on disk."""
+    """A stack of E matrices of N outputs and K inputs, in the bytes that they have on disk, unless widened."""
 
-    format: Literal["nvfp4", "int4", "fp8", "plain"]
+    format: Literal["nvfp4", "int4", "int8", "fp8", "plain"]
     data: Tensor
     """[E, N, K] floats, or int32 words of codes."""
     scales: Tensor | None = None
@@ -49,8 +51,8 @@ class Matrix:
         codes, scales = data.view(torch.uint8), self.scales[index, rows]
         if self.global_scales is not None:
             return nvfp4.decode(codes, scales.view(torch.float8_e4m3fn).float() * self.global_scales[index])
-        if self.format == "int4":
-            return int4.decode(codes, scales)
+        if self.format != "fp8":
+            return (INT4 if self.format == "int4" else INT8).scaled(codes, scales)
         values = codes.view(torch.float8_e4m3fn).float()
         return values.mul_(scales.repeat_interleave(self.group, 1)[:, : values.shape[1]])
 

@@ -31,7 +31,10 @@ def _both(half: int) -> int:
 
 @triton.jit
 def _pair(words: tl.tensor, pair: tl.constexpr, format: tl.constexpr, native: tl.constexpr) -> tl.tensor:
-    """Codes `pair` and `pair + n / 2` of n, as BF16: FP4 times 2^-126, FP8 in `FP8_UNIT`, and INT4 plus 136."""
+    """Codes `pair` and `pair + n / 2` of n, as BF16: FP4 times 2^-126, FP8 in `FP8_UNIT`, and INT4 plus 136.
+
+    INT8's stay integers.
+    """
     if format == "nvfp4":
         signs, sizes = (words << 8, words << 2) if pair < 2 else (words, words >> 6)
         if native:  # one instruction for two pairs, which the compiler would spread over the masks that follow
@@ -44,6 +47,8 @@ def _pair(words: tl.tensor, pair: tl.constexpr, format: tl.constexpr, native: tl
     elif format == "fp8":
         signs, sizes = (words << 8, words << 4) if pair == 0 else (words, words >> 4)
         pairs = signs & _both(0x8000) | sizes & _both(0x07F0)
+    elif format == "int8":
+        pairs = words >> 8 * pair & _both(255)
     else:
         pairs = words >> 4 * pair & _both(15) | _both(0x4300)
     return pairs
@@ -65,6 +70,9 @@ def _scaled(
             True,
             1,
         )
+    elif format == "int8":
+        low, high = ((pairs & 255) - 128).to(tl.float32), ((pairs >> 16) - 128).to(tl.float32)
+        low, high = (low * steps).to(dtype), (high * steps).to(dtype)
     else:
         low, high = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
         if format == "int4":

@@ -54,6 +54,10 @@ def _int4(builder: Any, word: Any) -> Any:
     return builder.sitofp(builder.sub(builder.and_(_nibbles(builder, word), _splat(15)), _splat(8)), FLOATS)
 
 
+def _int8(builder: Any, stored: Any) -> Any:
+    return builder.sitofp(builder.sub(builder.zext(stored, WORDS), _splat(128)), FLOATS)
+
+
 def _e4m3(builder: Any, stored: Any) -> Any:
     codes = builder.zext(stored, WORDS)
     sizes = builder.and_(codes, _splat(127))
@@ -69,5 +73,5 @@ def _bf16(builder: Any, stored: Any) -> Any:
 
 
 e2m1, int4 = _reader(_WORD, _e2m1), _reader(_WORD, _int4)
-e4m3 = _reader(ir.VectorType(ir.IntType(8), LANES), _e4m3)
+int8, e4m3 = (_reader(ir.VectorType(ir.IntType(8), LANES), convert) for convert in (_int8, _e4m3))
 bf16 = _reader(ir.VectorType(ir.IntType(16), LANES), _bf16)
