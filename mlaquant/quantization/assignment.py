@@ -9,8 +9,10 @@ from mlaquant.checkpoint.weights import Weight
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.fp8 import FP8
+from mlaquant.formats.int4 import INT4
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.mxfp8 import MXFP8
+from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.quant_config_writer import Assignment
 from mlaquant.formats.registry import weight_only_schemes
 from mlaquant.formats.scheme import DEEPSEEK_FP8, MODELOPT, Scheme
@@ -83,7 +85,8 @@ def _require_quantizable(matrices: Matrices, scheme: Scheme, labelled: bool) -> 
     first, why = next(iter(uneven.items()))
     if labelled:
         raise InputError(f"{first_of(uneven)} {why}. Give it another --layer-format than {scheme.label}.")
-    fitting = [x.flags for x in weight_only_schemes() if not any(misfit(*item, x) for item in matrices.items())]
+    near = (x for x in weight_only_schemes() if x.format in (NVFP4, INT4, scheme.format))
+    fitting = [x.flags for x in near if not any(misfit(*item, x) for item in matrices.items())]
     raise InputError(
         f"{first_of(uneven)} {why}. Leave it unquantized with --exclude '{first}'"
         + (f", or use one of: {'; '.join(fitting)}." if fitting else ".")

@@ -23,8 +23,8 @@ from tests.helpers.toys import editing_json, same_bits, tensors_of
 )
 def test_it_is_planned_checked_split_validated_and_run(toy, out, tmp_path, text, monkeypatch, format, group_size, held):
     settings = {"format": format, "group_size": group_size, "scope": "all", "engine": ["vllm"]}
-    result = quantize(toy(), out, **settings)
-    for given in (toy(), toy() / "config.json"):
+    result = quantize(source := toy(qk_rope_head_dim=32), out, **settings)
+    for given in (source, source / "config.json"):
         assert plan(given, **settings).output_bytes == pytest.approx(result.output_bytes, rel=0.01)
 
     checked = check(out, engine=["vllm"])
@@ -40,9 +40,9 @@ def test_it_is_planned_checked_split_validated_and_run(toy, out, tmp_path, text,
 
     with editing_json(out / "config.json") as config:  # transformers' model rounds no inputs
         config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = None
-    model, ids = with_weights(whole_model(toy()), decoded(out)), sequences_of(toy(), text, 2, 32)
-    expected = token_kl(whole_model(toy())(ids).logits, model(ids).logits).mean()
-    assert validate(out, toy(), text=text, samples=2, seq_len=32).kl == pytest.approx(float(expected), rel=1e-3)
+    model, ids = with_weights(whole_model(source), decoded(out)), sequences_of(source, text, 2, 32)
+    expected = token_kl(whole_model(source)(ids).logits, model(ids).logits).mean()
+    assert validate(out, source, text=text, samples=2, seq_len=32).kl == pytest.approx(float(expected), rel=1e-3)
 
     stack, loaded = Weights.stack, []
     monkeypatch.setattr(Weights, "stack", lambda *arguments: loaded.append(x := stack(*arguments)) or x)
