@@ -113,7 +113,7 @@ def _gated_delta(
     """The program of a chunk's first token takes one head through the whole chunk, with its state in registers."""
     channels: tl.constexpr = 2 * k_heads * k_dim + heads * v_dim
     width: tl.constexpr = channels + heads * decays + heads
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads  # so all heads start together
     position, start, end = tl.load(positions + token), tl.load(starts + token), tl.load(ends + token)
     row, first = tl.load(rows + token).to(tl.int64), tl.load(settled + token)
     k_column, v_column = tl.arange(0, k_dim_padded)[None, :], tl.arange(0, v_dim_padded)[None, :]
@@ -167,7 +167,7 @@ def gated_delta(
     results = gates.new_empty(gates.shape, dtype=dtype)
     launch(
         _gated_delta,
-        (len(gates), gates.shape[1]),
+        (len(gates) * gates.shape[1],),
         results,
         states,
         *inputs,
