@@ -1,6 +1,6 @@
-"""Decode speed on the full GLM-4.7-Flash shape, with random weights made on the GPU, beside the bandwidth limit.
+"""Decode speed on the full GLM-4.7-Flash or Qwen3.5-35B shape, with random weights, beside the bandwidth limit.
 
-The limit is the bytes that a step must read over the rate of a large copy, measured in the same run.
+The limit is the bytes that a step must move over the rate of a large copy, measured in the same run.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM, Glm4MoeLiteConfig
+from transformers import AutoModelForCausalLM, Glm4MoeLiteConfig, PreTrainedConfig, Qwen3_5MoeTextConfig
 
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.reader import Checkpoint
@@ -22,6 +22,7 @@ from mlaquant.checkpoint.weights import gather_weights, module_of
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.layouts import packed_specs
 from mlaquant.formats.tensors import DTYPES, TensorRef, TensorSpec
+from mlaquant.kernels.decode.operands import KVCache
 from mlaquant.layerwise.activation_quantizer import ActivationQuantizer
 from mlaquant.models import EMBEDDING, Architecture, Role
 from mlaquant.quantization.selection import SCOPES
@@ -33,6 +34,8 @@ from mlaquant.runtime.weights import Weights
 from mlaquant.utils.devices import resolve_device
 from mlaquant.utils.distributed import Ranks
 
+SHAPES = {"glm-4.7-flash": Glm4MoeLiteConfig, "qwen3.5-35b": Qwen3_5MoeTextConfig}
+"""Each class has that model's sizes as its defaults."""
 CONTEXT, LONG_CONTEXT, STEPS = 512, 8192, 64
 PROMPTS = 512, 2048, 32768
 COPY_BYTES = 2**31
@@ -53,9 +56,9 @@ class RandomIO(TensorIO):
         return values.fill_("norm" in first.name) if len(first.shape) == 1 else values.normal_(0, 0.02)
 
 
-def make_checkpoint(config: Glm4MoeLiteConfig, recipe: Recipe) -> Checkpoint:
+def make_checkpoint(config: PreTrainedConfig, recipe: Recipe) -> Checkpoint:
     """The headers that `quantize` would write."""
-    architecture = Architecture.from_config(config.to_dict(), "GLM-4.7-Flash")
+    architecture = Architecture.from_config(config.to_dict(), config.model_type)
     with torch.device("meta"):
         shapes = {name: tuple(x.shape) for name, x in AutoModelForCausalLM.from_config(config).state_dict().items()}
     plain, _ = gather_weights({name: TensorRef(name, "BF16", x, Path(), 0) for name, x in shapes.items()}, architecture)
@@ -68,7 +71,7 @@ def make_checkpoint(config: Glm4MoeLiteConfig, recipe: Recipe) -> Checkpoint:
             else [TensorSpec(name, "BF16", weight.shape)]
         )
     weights, _ = gather_weights({x.name: TensorRef(x.name, x.dtype, x.shape, Path(), 0) for x in specs}, architecture)
-    return Checkpoint(Location("GLM-4.7-Flash", Path()), config.to_dict(), architecture, [], weights, [])
+    return Checkpoint(Location(config.model_type, Path()), config.to_dict(), architecture, [], weights, [])
 
 
 def synchronize() -> None:
@@ -108,7 +111,7 @@ def middle_step(runner: NativeRunner, texts: list[list[int]]) -> list[SequenceCh
 
 
 def bytes_read(checkpoint: Checkpoint, runner: NativeRunner, chunks: list[SequenceChunk]) -> int:
-    """Each weight that a step uses, once, and its sequences' cache."""
+    """Each weight that a step uses, once, its sequences' KV cache, and their states, which it writes too."""
     architecture, route, used, sizes = checkpoint.architecture, runner.kernels.route, [], Counter()
     for name, weight in checkpoint.weights.items():
         if module_of(name) != EMBEDDING:
@@ -124,23 +127,29 @@ def bytes_read(checkpoint: Checkpoint, runner: NativeRunner, chunks: list[Sequen
     runner.step(chunks)
     del runner.kernels.route
     runner.use_graphs = use_graphs
-    cache = sum(kv_caches[0].entries[0].nbytes for kv_caches in runner.kv_caches) * sum(chunk.start for chunk in chunks)
+    tokens = sum(chunk.start for chunk in chunks)
+    cache = sum(
+        x.entries[0].nbytes * tokens if isinstance(x, KVCache) else 2 * x[0].nbytes * len(chunks)
+        for x, *_ in runner.kv_caches
+    )
     return sizes[False] + sizes[True] * sum(used) // (len(used) * architecture.experts) + cache
 
 
 def profiled(runner: NativeRunner, chunks: list[SequenceChunk]) -> str:
     """Each kernel's median over the layers. Kernels overlap, so each is charged from the end of the one before."""
+    delta, layers = runner.model.config.delta, len(runner.kv_caches)
+    period = layers // max(1, layers - len(delta.layers)) if delta else 1  # after which the kinds of layer repeat
     runner.step(chunks)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        runner.step(chunks, last_only=True)
+        runner.step([x._replace(start=x.start + 1) for x in chunks], last_only=True)
         synchronize()
     kernels = sorted((x.time_range.end, x.name) for x in profile.events() if x.device_type.name == "CUDA")
-    marks, costs = [i for i, (_, name) in enumerate(kernels) if name == "_route"], []
+    marks, costs = [i for i, (_, name) in enumerate(kernels) if name == "_route"][::period], []
     for i in range(marks[1] - marks[0]):
         cost = statistics.median(kernels[x + i][0] - kernels[x + i - 1][0] for x in marks[:-1])
         costs.append(f"{kernels[marks[0] + i][1].strip('_')[:20]} {cost:.1f}")
     whole = kernels[-1][0] - kernels[0][0]
-    return f"{whole:.0f} µs. A layer: {', '.join(costs)}"
+    return f"{whole:.0f} µs. {f'{period} layers' if delta else 'A layer'}: {', '.join(costs)}"
 
 
 def print_row(job: str, tokens: int, seconds: float, size: int = 0, rate: float = 0) -> None:
@@ -148,7 +157,7 @@ def print_row(job: str, tokens: int, seconds: float, size: int = 0, rate: float 
     print(f"| {job} | {tokens / seconds:.0f} | {1e3 * seconds:.2f} | {limit} |", flush=True)
 
 
-def time_runtime(config: Glm4MoeLiteConfig, options: argparse.Namespace, device: torch.device, rate: float) -> None:
+def time_runtime(config: PreTrainedConfig, options: argparse.Namespace, device: torch.device, rate: float) -> None:
     checkpoint = make_checkpoint(config, Recipe(format=options.format, scope=options.scope))
     weights = Weights(checkpoint, RandomIO(device), ActivationQuantizer(checkpoint, enabled=False))
     runner, answered = NativeRunner(Model(weights), Ranks()), {}
@@ -164,7 +173,8 @@ def time_runtime(config: Glm4MoeLiteConfig, options: argparse.Namespace, device:
         seconds = median_seconds(partial(runner.prefill, prompt), 3 if length < LONG_CONTEXT else 1)
         print_row(f"Prefill of {length}", length, seconds)
 
-    needed = sum(x.nbytes for x in checkpoint.weights.values()) + sum(x[0].entries.nbytes for x in runner.kv_caches)
+    caches = (getattr(x, "entries", x) for own in runner.kv_caches for x in own)
+    needed = sum(x.nbytes for x in (*checkpoint.weights.values(), *caches))
     print(
         f"\nPacked size and cache: {needed / 1e9:.2f} GB. torch held {torch.cuda.max_memory_reserved() / 1e9:.2f} GB."
     )
@@ -175,7 +185,7 @@ def time_runtime(config: Glm4MoeLiteConfig, options: argparse.Namespace, device:
 
 
 @torch.no_grad()
-def time_transformers(config: Glm4MoeLiteConfig, batches: list[int], device: torch.device) -> None:
+def time_transformers(config: PreTrainedConfig, batches: list[int], device: torch.device) -> None:
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     print(f"\n{HEADER}")
@@ -199,12 +209,13 @@ def copy_rate(device: torch.device) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", default="glm-4.7-flash", choices=SHAPES)
     parser.add_argument("--format", default="nvfp4a16", choices=["nvfp4a16", "int4"])
     parser.add_argument("--scope", default="all", choices=SCOPES)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--layers", type=int, default=47)
+    parser.add_argument("--layers", type=int, help="in place of the shape's own number")
     parser.add_argument("--profile", action="store_true", help="print each kernel's time")
-    parser.add_argument("--no-transformers", action="store_true", help="it needs 60 GB")
+    parser.add_argument("--no-transformers", action="store_true", help="it needs 60 or 70 GB")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
     device, name = resolve_device(options.device), "no GPU"
@@ -213,8 +224,9 @@ def main() -> None:
         name = torch.cuda.get_device_name(device)
     torch.manual_seed(0)
 
-    config, rate = Glm4MoeLiteConfig(num_hidden_layers=options.layers), copy_rate(device)
-    print(f"{name}, copying {rate / 1e12:.2f} TB/s; {options.format}, {options.scope}\n")
+    config = SHAPES[options.shape](**{"num_hidden_layers": options.layers} if options.layers else {})
+    rate = copy_rate(device)
+    print(f"{name}, copying {rate / 1e12:.2f} TB/s; {options.shape}, {options.format}, {options.scope}\n")
     torch.cuda.empty_cache()
     time_runtime(config, options, device, rate)
     torch.cuda.empty_cache()

@@ -107,12 +107,16 @@ def test_self_calibration(load, printed, toy, text, tmp_path):
     assert column(table, "Way") == ["search", "sampled", "streamed"] and len(set(column(table, "KL"))) == 3
 
 
-def test_decode(load, printed, monkeypatch):
+@pytest.mark.parametrize(("shape", "layers"), [("glm-4.7-flash", 2), ("qwen3.5-35b", 4)])
+def test_decode(load, printed, monkeypatch, shape, layers):
     module = load("bench_decode", CONTEXT=8, LONG_CONTEXT=16, STEPS=2, PROMPTS=[8], COPY_BYTES=2**16)
-    monkeypatch.setattr(
-        module, "Glm4MoeLiteConfig", functools.partial(module.Glm4MoeLiteConfig, vocab_size=64, **SMALL)
-    )
-    table = printed(module, "--layers", 2, "--batches", 2, *ON_CPU)
+    sizes = SMALL
+    if "qwen" in shape:
+        sizes = {"hidden_size": 128, "head_dim": 32, "num_attention_heads": 2, "num_experts": 4}
+        sizes |= {"num_experts_per_tok": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        sizes |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    monkeypatch.setitem(module.SHAPES, shape, functools.partial(module.SHAPES[shape], vocab_size=64, **sizes))
+    table = printed(module, "--shape", shape, "--layers", layers, "--batches", 2, *ON_CPU)
     ours = ["Batch 2 after 8", "Batch 1 after 16", "Prefill of 8"]
     assert column(table, "Job") == [*ours, "transformers in BF16, batch 2", "transformers in BF16, prefill"]
     assert all(float(x) > 0 for x in column(table, "ms a step")) and column(table, "Of the limit")[0].endswith("%")
