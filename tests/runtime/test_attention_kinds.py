@@ -76,7 +76,7 @@ def test_ragged_steps_take_tokens_back_and_replay_equals_eager(made, poisoned, n
     for text, own in zip(texts, got, strict=True):
         expected = logits_of(made(name).model, text[: len(own)])
         errors = (torch.stack(list(own.values())) - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.median() < 0.15 if ON_GPU else errors.max() < 2e-5
+        assert errors.median() < 0.03 if ON_GPU else errors.max() < 2e-5
     with pytest.raises(ValueError, match="takes back more tokens"):
         replaying.step([SequenceChunk(0, done[0] - 4, [1])])
 
@@ -167,13 +167,16 @@ class Capturing(TorchDispatchMode):
             assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*function.tags}, function
         assert "lift_fresh" not in function.__name__ or not args[0].dim(), "a copy from the host"
         self.note(function, args, kwargs)
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        assert not any(x.is_meta for x in tree_leaves(result) if torch.is_tensor(x)), "not on the model's device"
+        return result
 
 
 @pytest.mark.skipif(ON_GPU, reason="graphs are captured there")
 @pytest.mark.parametrize("name", NAMES)
 def test_a_step_asks_the_host_nothing_and_is_the_same_at_any_position(made, monkeypatch, name):
-    """The GPU's code runs with its Triton kernels left out. Only Qwen4's table needs the host, between two graphs."""
+    """The GPU's code runs in BF16, without its Triton kernels. Only Qwen4's table needs the host, between graphs."""
+    monkeypatch.setattr("mlaquant.runtime.weights.working_dtype", lambda _: torch.bfloat16)
     runner, modes, cuts = session_of(made(name).folder, as_reference=True).runner, [], []
 
     def launch(kernel, result, *arguments, **options):
@@ -183,7 +186,7 @@ def test_a_step_asks_the_host_nothing_and_is_the_same_at_any_position(made, monk
     def capture(work):
         modes.append(Capturing())
         while True:
-            with monkeypatch.context() as patch, modes[-1]:
+            with monkeypatch.context() as patch, modes[-1], torch.device("meta"):
                 patch.setattr(interpreter.GridExecutor, "__call__", launch)
                 for method in ("cpu", "tolist", "numpy"):
                     patch.setattr(torch.Tensor, method, lambda _: pytest.fail("a copy to the host"))
@@ -193,7 +196,7 @@ def test_a_step_asks_the_host_nothing_and_is_the_same_at_any_position(made, monk
                     return end.value
 
     monkeypatch.setattr(graphs, "run_eagerly", capture)
-    runner.kernels, runner.pads_prompts, runner._fall_back = TritonKernels(torch.float32), True, lambda _: False
+    runner.kernels, runner.pads_prompts, runner._fall_back = TritonKernels(torch.bfloat16), True, lambda _: False
     runner.model.logits = lambda states, _: states
     runner.reserve(3, 160, rollback=2)
     for _ in range(2):  # as before a capture, the first time makes what is kept
