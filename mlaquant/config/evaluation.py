@@ -48,6 +48,11 @@ class MetricsConfig(Config):
         Section.DECODING, f"Prompts to cut from the text. [default: {DECODE_SAMPLES}]", ge=1
     )
     decode_tokens: int | None = option(Section.DECODING, f"Steps to decode from each. [default: {DECODE_TOKENS}]", ge=1)
+    decode_context: int | None = option(
+        Section.DECODING,
+        "Tokens that the longest prompt and its steps reach, such as 32768. [default: one sequence, and the steps]",
+        ge=2,
+    )
     long_answers: bool = option(
         Section.DECODING,
         "Sample long answers from both models, and count those that loop or never end.",
@@ -147,7 +152,7 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
                 if name in given:
                     raise InputError(f"{flag_of(name)} {reason}.")
 
-        of_decode, of_runtime = ("decode_samples", "decode_tokens"), RuntimeConfig.options()
+        of_decode, of_runtime = ("decode_samples", "decode_tokens", "decode_context"), RuntimeConfig.options()
         if self.gates.max_regression is not None and self.gates.baseline is None:
             raise InputError("--max-regression needs --baseline.")
         if self.smoke_test and self.text is not None:
@@ -166,3 +171,5 @@ class EvalConfig(RuntimeConfig, MetricsConfig, DeviceConfig, TrustConfig):
             unused = ["text", "column", "samples", "seq_len", "save_logits", *of_decode, *of_runtime]
             unused += [name for name in ("tasks", "long_answers", "seed", "smoke_test") if getattr(self, name)]
             refuse(unused, "has no effect with --load-logits, which loads no model")
+        if self.text is None:
+            refuse(["decode_context"], "needs a text to cut long prompts from: --text, or --eval-text in 'quantize'")

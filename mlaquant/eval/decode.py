@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mlaquant.checkpoint.files import require_room
-from mlaquant.config.evaluation import DECODE_SAMPLES, DECODE_TOKENS
+from mlaquant.config.evaluation import DECODE_SAMPLES, DECODE_TOKENS, MetricsConfig
 from mlaquant.eval.metrics import kl_divergence, standard_error
 from mlaquant.eval.reference_cache import ReferenceCache
 from mlaquant.eval.results import DecodeReport
@@ -27,24 +27,47 @@ from mlaquant.utils.records import parse_record
 if TYPE_CHECKING:
     from mlaquant.runtime.session import Session
 
+CACHED_TOKENS = 2**17
+"""Prompts are decoded together only while a cache of this many tokens gives each the room of the longest."""
+
 
 @dataclass(frozen=True)
 class Prompts:
     ids: list[list[int]]
+    """The shortest come first."""
     steps: int
 
+    def batches(self) -> Iterator[slice]:
+        first = 0
+        for index, prompt in enumerate(self.ids):
+            if index > first and (index + 1 - first) * (len(prompt) + self.steps) > CACHED_TOKENS:
+                yield slice(first, index)
+                first = index
+        yield slice(first, len(self.ids))
 
-def cut_prompts(sequences: Tensor, context: int, samples: int | None, tokens: int | None) -> Prompts:
-    """The starts of the sequences in turn, at evenly spread lengths, so that a batch is ragged as it is in service."""
-    steps, count = tokens or min(DECODE_TOKENS, context // 2), samples or DECODE_SAMPLES
-    longest = min(sequences.shape[1], context - steps - 1)  # a server may keep the last position for itself
+
+def cut_prompts(sequences: Tensor, context: int, config: MetricsConfig) -> Prompts:
+    """The starts of the sequences in turn, at evenly spread lengths, so that a batch is ragged as it is in service.
+
+    A prompt that is longer than a sequence goes on with the next, and after the last with the first.
+    """
+    (rows, seq_len), reach = sequences.shape, config.decode_context
+    steps = config.decode_tokens or min(DECODE_TOKENS, context // 2, (reach or context) // 2)
+    limit = f"the model's context of {context} ('max_position_embeddings')"
+    if reach and reach > context:
+        raise InputError(f"--decode-context {reach} is past {limit}.")
+    longest = min(reach - steps if reach else seq_len, context - steps - 1)  # a server may keep the last position
     if longest < 1:
+        limit = f"--decode-context {reach}" if reach else limit
+        raise InputError(f"--decode-tokens {steps} leaves no room for a prompt in {limit}. Lower it.")
+    if longest > sequences.numel():  # a model would copy from a text that is repeated
         raise InputError(
-            f"--decode-tokens {steps} leaves no room for a prompt in the model's context of {context} "
-            "('max_position_embeddings'). Lower it."
+            f"--decode-context {reach} needs {longest:,} tokens of text, and the sequences hold {rows} x {seq_len:,}. "
+            "Lower it, or measure on more sequences."
         )
-    cuts = [(index % len(sequences), math.ceil(longest * (index + 1) / count)) for index in range(count)]
-    return Prompts([sequences[sequence, :length].tolist() for sequence, length in dict.fromkeys(cuts)], steps)
+    count, tokens = config.decode_samples or DECODE_SAMPLES, sequences.flatten()
+    cuts = [(index % rows * seq_len, math.ceil(longest * (index + 1) / count)) for index in range(count)]
+    return Prompts([tokens.roll(-start)[:length].tolist() for start, length in dict.fromkeys(cuts)], steps)
 
 
 def require_spill_room(prompts: Prompts, vocabulary: int) -> None:
@@ -108,15 +131,19 @@ class Decoding:
 
     def _generate(self, session: Session) -> tuple[list[Answer], float | None]:
         """Answer greedily. Answers run on past an end token, so that every step has the same prompts behind it."""
-        answers = session.generate(self._prompts.ids, self._prompts.steps)
+        prompts = self._prompts
+        answers = [x for batch in prompts.batches() for x in session.generate(prompts.ids[batch], prompts.steps)]
         return [Answer(tokens, [Top([], [])] * len(tokens)) for tokens in answers], session.draft_acceptance
 
     def _follow(self, session: Session, answers: list[Answer]) -> Iterator[tuple[int, int, Tensor]]:
         """Each step's logits along the reference's answers, with the file at that step's place."""
-        for prompt, step, logits in session.follow(self._prompts.ids, [answer.tokens for answer in self._reference]):
-            self._spill.seek((prompt * self._prompts.steps + step) * logits.nbytes)
-            yield prompt, step, logits
-            answers[prompt].top[step] = _top(logits)
+        prompts, continuations = self._prompts, [answer.tokens for answer in self._reference]
+        for batch in prompts.batches():
+            for index, step, logits in session.follow(prompts.ids[batch], continuations[batch]):
+                prompt = batch.start + index
+                self._spill.seek((prompt * prompts.steps + step) * logits.nbytes)
+                yield prompt, step, logits
+                answers[prompt].top[step] = _top(logits)
 
 
 def _top(logits: Tensor) -> Top:

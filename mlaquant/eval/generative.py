@@ -50,8 +50,7 @@ class GenerativeEval:
         self._passages: list[Passage] = []
         self.prompts: decode.Prompts | None = None
         if config.decode:
-            ids = inputs.sequences.ids
-            self.prompts = decode.cut_prompts(ids, context, config.decode_samples, config.decode_tokens)
+            self.prompts = decode.cut_prompts(inputs.sequences.ids, context, config)
             decode.require_spill_room(self.prompts, configs[0].vocab_size)
 
     @property

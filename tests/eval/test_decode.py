@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from mlaquant import CheckFailed, InputError, ResourceError, quantize, validate
+from mlaquant.config.evaluation import MetricsConfig
 from mlaquant.config.generation import RuntimeConfig
-from mlaquant.eval import generative
+from mlaquant.eval import decode, generative
+from mlaquant.runtime.native_runner import NativeRunner
 from tests.helpers.oracles import sequences_of, token_kl
 from tests.helpers.sessions import PlainSession, forbid_work, greedy, logits_along, quantized_pair, use_sessions
 from tests.helpers.toys import add_mtp_layer, editing_json, json_of
@@ -46,6 +48,41 @@ def test_every_figure_matches_whole_passes(pair, text, monkeypatch, runtime):
     assert report.kl_standard_error == pytest.approx(float(kl.mean(1).std()) / 3**0.5, rel=1e-2)
     assert report.top1_agreement == pytest.approx(float(torch.stack(same).float().mean()))
     assert result.kl == validate(pair.out, pair.source, text=text, samples=2, seq_len=24, device="cpu").kl
+
+
+def test_long_prompts_join_sequences_and_share_a_cache_of_bounded_size(pair, text, monkeypatch):
+    reserved, reserve = set(), NativeRunner.reserve
+    monkeypatch.setattr(NativeRunner, "reserve", lambda *x: (reserved.add(x[1:3]), reserve(*x)))
+    monkeypatch.setattr(decode, "CACHED_TOKENS", 80)
+    report = validate(pair.out, pair.source, text=text, decode=True, decode_context=51, cache=False, **SMALL).decode
+    first, second = sequences_of(pair.source, text, 2, 24).tolist()
+    for prompt, kl in zip((first[:15], second + first[:6], first + second[:21]), report.kl_by_prompt, strict=True):
+        answer = greedy(pair.reference, prompt, 6)
+        expected = token_kl(*(logits_along(model, prompt, answer) for model in (pair.reference, pair.checkpoint)))
+        assert kl == pytest.approx(float(expected.mean()), rel=1e-3)
+    assert report.prompt_lengths == [15, 30, 45] and reserved == {(2, 36), (1, 51)}
+
+
+def test_the_usual_amount_of_text_reaches_32k():
+    text, config = torch.arange(2**16).view(32, 2048), MetricsConfig(decode_context=2**15)
+    prompts = decode.cut_prompts(text, 2**17, config)
+    assert len(prompts.ids[-1]) + prompts.steps == 2**15 and all(len(set(x)) == len(x) for x in prompts.ids)
+    assert [len(prompts.ids[x]) for x in prompts.batches()] == [7, 5, 4]
+    assert len(list(decode.cut_prompts(text, 2**17, MetricsConfig()).batches())) == 1
+
+
+@pytest.mark.parametrize(
+    ("context", "words"),
+    [
+        (513, "past the model's context of 512"),
+        (6, "no room for a prompt in --decode-context 6"),
+        (55, "needs 49 tokens"),
+    ],
+)
+def test_a_context_that_cannot_be_reached_is_refused_before_any_work(toy, text, monkeypatch, context, words):
+    forbid_work(monkeypatch)
+    with pytest.raises(InputError, match=words):
+        validate(toy(), toy(), text=text, decode=True, decode_context=context, **SMALL)
 
 
 def test_a_fault_in_the_cache_shows_at_its_step_and_not_when_teacher_forced(pair, text, monkeypatch, run):
@@ -130,6 +167,7 @@ def test_the_record_keeps_decoding_and_reads_entries_without_it(pair, out, text,
     [
         (["--decode", "--decode-tokens", 511], "context of 512"),
         (["--decode-tokens", 4], "--decode-tokens needs --decode"),
+        (["--decode", "--decode-context", 64], "--decode-context needs a text"),
         (["--decode", "--task-samples", 4], "--task-samples needs --tasks"),
         (["--gpu-experts", 0], "--gpu-experts needs --decode or --tasks"),
         (["--draft", "mtp"], "MTP"),
