@@ -6,9 +6,11 @@ from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
-from mlaquant import check, plan, quantize, validate
+from mlaquant import check, plan, quantize, split, validate
 from mlaquant.checkpoint.split_reader import open_model
 from mlaquant.layerwise.activation_quantizer import ActivationQuantizer
+from tests.helpers.layerwise import streamed_logits
+from tests.helpers.runtime_toys import followed, random_prompts, session_of
 from tests.helpers.toys import json_of, same_bits, tensors_of
 
 EXPERT = "model.layers.1.mlp.experts.2.down_proj"
@@ -45,6 +47,27 @@ def test_inputs_are_rounded_as_compressed_tensors_reads_the_config(made, wide, t
 
     ours, int4 = (validate(x, wide, text=text, samples=2, seq_len=32) for x in made)
     assert (ours.simulated, int4.simulated) == (["activations"], []) and ours.kl != int4.kl
+
+
+def test_guided_solves_it_as_int4(made, wide, data, tmp_path):
+    quantize(wide, tmp_path / "w4a8", format="w4a8", method="guided", **data)
+    quantize(wide, tmp_path / "int4", format="int4", group_size=128, method="guided", **data)
+    folders = tmp_path / "w4a8", tmp_path / "int4", made[0]
+    ours, int4, searched = (tensors_of(x)[f"{EXPERT}.weight_packed"] for x in folders)
+    assert same_bits(ours, int4) and not same_bits(ours, searched)
+
+
+def test_the_runtime_rounds_the_inputs_too(made):
+    (tokens,) = random_prompts(16)
+    expected = streamed_logits(made[0], torch.tensor([tokens]))[0, :-1]
+    ours, int4 = (followed(session_of(x), [tokens[:1]], [tokens[1:]]) for x in made)
+    assert (ours - expected).norm(dim=1).median() < 0.1 * (int4 - expected).norm(dim=1).median()
+
+
+def test_a_split_stays_w4a8(made, out):
+    assert split(made[0], out, ranks=2).engines["vllm"].loads
+    found = check(out)
+    assert found.passed and any("W4A8" in note for note in found.verdicts["sglang"].notes)
 
 
 def test_check_tells_it_from_int4_by_the_config(made):
