@@ -1,11 +1,12 @@
 """A checkpoint's quantization configs, and the refusal of weights that would be misread."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlaquant.checkpoint.files import MODELOPT_CONFIG, read_json
 from mlaquant.checkpoint.finetuned.stale import BITSANDBYTES
+from mlaquant.formats.gptq import Gptq, declared_layout
 from mlaquant.formats.quant_config import Config, UnknownFormat, declare, inline_config
 from mlaquant.formats.registry import readable_formats
 from mlaquant.formats.tensors import FLOATS, TensorRef
@@ -25,6 +26,13 @@ def read_side_config(folder: Path, config: Config) -> Config:
         return {}
 
 
+def qweight_layout(config: Config) -> Gptq | None:
+    """GPTQ's or AWQ's, if a model's config declares it. The engines' rules know neither, so `declare` raises."""
+    with suppress(InputError):
+        return declared_layout(inline_config(text_config(config)))
+    return None
+
+
 @contextmanager
 def naming_unread_formats(folder: Path, config: Config, tensors: Mapping[str, TensorRef]) -> Iterator[None]:
     """Wrap the reading of the tensors, to refuse by name a declared format that we do not read.
@@ -37,7 +45,8 @@ def naming_unread_formats(folder: Path, config: Config, tensors: Mapping[str, Te
     except InputError:  # a malformed config matters only to running the model
         pass
     except UnknownFormat as error:
-        if any(x.dtype not in (*FLOATS, "I64") or x.name.endswith("weight_scale") for x in tensors.values()):
+        quantized = any(x.dtype not in (*FLOATS, "I64") or x.name.endswith("weight_scale") for x in tensors.values())
+        if quantized and not (qweight_layout(config) and any(name.endswith(".qweight") for name in tensors)):
             suspected = [str(error)]
         if any(x.dtype == "I32" and x.name.endswith("weight_packed") for x in tensors.values()):
             unread = suspected  # integers of any width look like INT4
@@ -50,5 +59,5 @@ def naming_unread_formats(folder: Path, config: Config, tensors: Mapping[str, Te
             raise
     raise InputError(
         f"it declares {(unread + suspected)[0]}, which mlaquant does not read. "
-        f"It reads {readable_formats()}. Start from the unquantized model."
+        f"It reads {readable_formats()}, and the layouts of GPTQ and of AWQ's GEMM. Start from the unquantized model."
     )

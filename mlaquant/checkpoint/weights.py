@@ -7,7 +7,7 @@ from mlaquant.checkpoint.by_heads import by_heads
 from mlaquant.checkpoint.ngram import is_table_part, tables_in
 from mlaquant.checkpoint.stacks import EXPERT_KEYS, unstack
 from mlaquant.formats.base import Format
-from mlaquant.formats.layouts import ACTIVATION_SCALES, PARTS, Packed, recognise
+from mlaquant.formats.layouts import ACTIVATION_SCALES, BESIDE_QWEIGHT, PARTS, Packed, recognise
 from mlaquant.formats.tensors import TensorRef
 from mlaquant.models import EMBEDDING, HEAD, Architecture, Role, layer_prefix, split_layer
 from mlaquant.models.derived.family import Derived
@@ -32,9 +32,10 @@ def gather_weights(
     for stored in tensors.values():
         for name, tensor in unstack(stored, architecture):
             module, _, part = name.rpartition(".")
+            beside_qweight = part in BESIDE_QWEIGHT and f"{module_of(stored.name)}.qweight" in tensors
             if part in ACTIVATION_SCALES:
                 activation_scales.append(tensor)
-            elif part not in PARTS or not module or is_table_part(name):
+            elif not (part in PARTS or beside_qweight) or not module or is_table_part(name):
                 if weights.setdefault(name, tensor) is not tensor:
                     raise InputError(f"{tensor.name} is stored twice, under two names.")
             elif modules[module].setdefault(part, tensor) is not tensor:

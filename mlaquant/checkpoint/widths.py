@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from mlaquant.checkpoint.declared import qweight_layout
 from mlaquant.checkpoint.matching import Built, Matcher, Refused
 from mlaquant.formats.base import Format
 from mlaquant.formats.integer import Integer
@@ -16,7 +17,9 @@ class DeclaredWidths:
         declared = Declared()
         with suppress(InputError, UnknownFormat):  # others report these
             declared = declare(text_config(config), {})
-        self._formats = list({x.format: None for x in declared.encodings if isinstance(x.format, Integer)})
+        self._formats: list[Format] = [*{x.format: 0 for x in declared.encodings if isinstance(x.format, Integer)}]
+        if layout := qweight_layout(config):
+            self._formats = [layout]
         self._matcher, self._naming = Matcher(declared, VLLM), naming
 
     def __call__(self, module: str) -> Format | None:

@@ -89,7 +89,7 @@ class Format(ABC):
     has_global_scale = False
     """Whether a fused group has one more scale, above those of its groups."""
     signed_scales = False
-    """Whether mlaquant writes negative scales too."""
+    """Whether negative scales are usual."""
 
     @property
     def is_fp8(self) -> bool:
@@ -126,6 +126,8 @@ class Format(ABC):
 
     # Tensors on disk
 
+    group_axis = 1
+    """The axis of the scales that counts a row's groups."""
     other_parts: tuple[str, ...] = ()
     """The names that a module's tensors may have, beside those of the codes and the scales."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mlaquant.formats import fp8, mxfp4
+from mlaquant.formats import fp8, gptq, mxfp4
 from mlaquant.formats.base import EXPONENT_SCALES, Format, Load, Parts
 from mlaquant.formats.int4 import INT4
 from mlaquant.formats.integer import Integer
@@ -22,14 +22,15 @@ ACTIVATION_SCALES = {"input_scale", "input_global_scale", "k_scale", "v_scale", 
 ACTIVATION_SCALES |= {f"{owner}_zero_point" for owner in ("input", "output", "q", "k", "v")}
 # Parts of layouts that are not read: they must stop a job, not pass for tensors of their own.
 _UNREAD = {
-    "qweight": "AWQ's or GPTQ's packing",
     "weight_g_idx": "columns in another order ('actorder')",
     "pre_quant_scale": "a factor for each input, as from AWQ or SmoothQuant",
 }
 _CODES = ("weight_packed", "weight")
 _SCALES = ("weight_scale", "weight_scale_inv", "scale")
-PARTS = {*_CODES, *_SCALES, *_UNREAD, *(part for format in FORMATS for part in format.other_parts)}
+PARTS = {*_CODES, gptq.CODES, *_SCALES, *_UNREAD, *(part for format in FORMATS for part in format.other_parts)}
 """The last parts of the names of a matrix's tensors."""
+BESIDE_QWEIGHT = (gptq.SCALES, gptq.ZEROS, gptq.GROUPS)
+"""Those that are a matrix's only where it has `qweight`."""
 
 
 def specs_of(module: str, parts: Parts) -> list[TensorSpec]:
@@ -66,7 +67,7 @@ class Packed:
     @property
     def group_size(self) -> int:
         """Of a format that packs its codes."""
-        return self.shape[1] // self.scales.shape[1]
+        return self.shape[1] // self.scales.shape[self.format.group_axis]
 
     @property
     def has_zero_points(self) -> bool:
@@ -107,18 +108,25 @@ class Packed:
 def recognise(module: str, parts: Mapping[str, TensorRef], declared: Format | None = None) -> TensorRef | Packed:
     """The weight that a module's tensors stand for, told by their names, types and shapes.
 
-    Those leave the width of integer codes open. It is the `declared` format's, or else 4.
+    Those leave the width of integer codes open. It is the `declared` format's, or else 4. They do not tell
+    GPTQ's two versions apart either.
     """
     if parts.keys() == {"weight"} and parts["weight"].dtype not in ("U8", "F8_E4M3", "F8_E5M2"):
         return parts["weight"]
     if unread := min(_UNREAD.keys() & parts.keys(), default=None):
         raise InputError(f"{module} has {unread}: {_UNREAD[unread]}, which mlaquant does not read.")
     others = dict(parts)
-    codes = next((others.pop(part) for part in _CODES if part in others), None)
-    scales = next((others.pop(part) for part in _SCALES if part in others), None)
-    if codes and scales and len(codes.shape) == 2:
+    if gptq.CODES in parts:
+        if not isinstance(declared, gptq.Gptq):
+            raise InputError(f"{module} has {gptq.CODES}, but config.json declares neither GPTQ's layout nor AWQ's.")
+        codes, scales, formats = others.pop(gptq.CODES, None), others.pop(gptq.SCALES, None), declared.widths()
+    else:
+        codes = next((others.pop(part) for part in _CODES if part in others), None)
+        scales = next((others.pop(part) for part in _SCALES if part in others), None)
         integers = declared if isinstance(declared, Integer) else INT4
-        for format in (x for x in FORMATS if x is integers or not isinstance(x, Integer)):
+        formats = [x for x in FORMATS if x is integers or not isinstance(x, Integer)]
+    if codes and scales and len(codes.shape) == 2:
+        for format in formats:
             if shape := format.recognise(codes, scales, others):
                 return Packed(format, shape, codes, scales, others)
     found = ", ".join(f"{part} {tensor.dtype} {list(tensor.shape)}" for part, tensor in sorted(parts.items()))

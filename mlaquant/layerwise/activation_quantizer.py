@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mlaquant.checkpoint.declared import read_side_config
+from mlaquant.checkpoint.declared import qweight_layout, read_side_config
 from mlaquant.checkpoint.files import CONFIG, MODELOPT_CONFIG
 from mlaquant.checkpoint.matching import encodings_of
 from mlaquant.checkpoint.reader import Checkpoint
@@ -38,7 +38,7 @@ class ActivationQuantizer:
         try:
             by_engine = {engine: declare(config, side, engine) for engine in SERVERS}
         except UnknownFormat as error:
-            if as_reference:
+            if as_reference or qweight_layout(config):  # those are for weights alone
                 return
             by_engine = {SERVERS[0]: Declared(unsimulated=[str(error)])}
         except InputError as error:

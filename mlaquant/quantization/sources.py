@@ -35,10 +35,10 @@ def require_format(name: str, recipe: Recipe, stored: Format | None, group_size:
     flags = f"--format {' or '.join(lossless)}"
     if group_size in stored.group_sizes[1:]:
         flags += f" --group-size {group_size}"
-    choice = f"{flags} {stored.passthrough_note}; another --format" if lossless else "any --format"
+    choice = f"Choose one: {flags} {stored.passthrough_note}; another --format" if lossless else "Any --format"
     raise InputError(
         f"{name} is quantized already, to {stored.title}, so rounding it again saves nothing by itself. "
-        f"Choose one: {choice} rounds it again."
+        f"{choice} rounds it again."
     )
 
 

@@ -61,7 +61,7 @@ def _tables(saved: Saved) -> None:
     naming, wanted = architecture.family.naming, [f"{module}.weight" for module in (EMBEDDING, HEAD)]
     names = list(map(naming.on_disk, wanted))
     embedding, head = (saved.tensors.get(x) or saved.tensors.get(y) for x, y in zip(names, wanted, strict=True))
-    packed = f"{names[1]}_packed" in saved.tensors
+    packed = f"{names[1]}_packed" in saved.tensors or f"{names[1].removesuffix('weight')}qweight" in saved.tensors
     if architecture.tied_head and embedding and head and not _same(embedding, head):
         saved.set("tie_word_embeddings", False, f"{head.name} differs from the embedding", ())
     elif architecture.tied_head and head and not embedding:  # safetensors keeps one name of a shared tensor

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from mlaquant.checkpoint.declared import qweight_layout
 from mlaquant.checkpoint.files import CONFIG, MODELOPT_CONFIG
 from mlaquant.formats import quant_config
 from mlaquant.formats.quant_config import PLAIN, Config, Declared, UnknownFormat, declare, is_modelopt, modelopt_fields
@@ -44,7 +45,8 @@ def read_quantization(read: ReadConfig, config: Config) -> Quantization:
     except UnknownFormat as error:
         result.known_format, unread = False, [str(error)]
     if unread:
-        effect = "mlaquant does not read this: such matrices and their scales were not checked"
+        effect = "'check' has no rules for this" if qweight_layout(config) else "mlaquant does not read this"
+        effect += ": such matrices and their scales were not checked"
         fix, result.unread = "rely on the engine's own checks for them", True
         result.faults.append(Fault("format-unknown", origin, effect, fix, blocks=False, detail=unread[0], unknown=True))
     return result
