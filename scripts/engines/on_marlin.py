@@ -39,7 +39,8 @@ def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
         print(f"No GPU is here. On one, {bundle.FOLDER} needs only bundle/ and setup_marlin.sh.", file=sys.stderr)
         return
     bundle.unpack()
-    workers = {key: [_start(*key) for _ in range(count)] for key, count in WORKERS.items()}  # they build meanwhile
+    needed = {key: count for key, count in WORKERS.items() if any(_takes(key[1], name) for name in names)}
+    workers = {key: [_start(*key) for _ in range(count)] for key, count in needed.items()}  # they build meanwhile
     source, checks = toy.make_source(outputs.work / "kernels/source"), {}
     for number, name in enumerate(names):
         folder = toy.make_output(source, name)
@@ -55,13 +56,14 @@ def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
             worker.communicate()
         for name in (x for x in names if _takes(backend, x)):
             works, note = judge(f"{engine}-{backend}.pt", *checks[name])
+            label = f"{backend}, {name}" if name in toy.WIDTHS else backend
             for case in sorted(asked.intersection(toy.OUTPUTS[name])):
-                yield Result(engine, case, "kernel", works, note=f"{backend}: {note}")
+                yield Result(engine, case, "kernel", works, note=f"{label}: {note}")
 
 
 def _takes(backend: str, name: str) -> bool:
     """vLLM gives FP8 to Humming only if told to, and Humming refuses the half block that MLA has."""
-    return backend != "humming" or "fp8" not in name
+    return "fp8" not in name if backend == "humming" else name not in toy.WIDTHS
 
 
 def _start(engine: str, backend: str) -> subprocess.Popen:

@@ -10,14 +10,21 @@ from engines.cases import CASES
 from torch import Tensor
 
 from mlaquant import quantize
-from tests.helpers.oracles import decode_int4, decode_nvfp4
+from mlaquant.formats.registry import labelled_scheme
+from tests.helpers.oracles import decode_integers, decode_nvfp4
 from tests.helpers.toys import editing, make_toy, tensors_of
 
+WIDTHS = {
+    **dict.fromkeys(("int3-g32", "int3-g128", "int2-g64", "int5-g64", "int6-g32"), ("mix-narrow",)),
+    "int8-g32": ("int8",),
+}
+"""Labels of formats, for Humming alone, and the cases that they speak for."""
 OUTPUTS = {
     **{name: (name, f"{name}-all") for name in ("nvfp4", "nvfp4-ct", "int4", "w4a4", "w4a4-ct")},
     **{name: (name,) for name in ("int4-g64", "int4-g128", "nvfp4-fp8-rest", "int4-fp8-rest", "w4a4-fp8-rest")},
+    **WIDTHS,
 }
-"""Each has the options of the case of its name, but no linear left in BF16. It speaks for these cases."""
+"""Each has the options of the case or label of its name, but no linear left in BF16. It speaks for these cases."""
 DATA = {"calibration": str(files("mlaquant") / "data/smoke.txt"), "samples": 4, "seq_len": 64}
 WIDTH, EXPERTS = 256, 4
 SIZES = dict.fromkeys(("hidden_size", "moe_intermediate_size", "q_lora_rank"), WIDTH) | {
@@ -55,7 +62,8 @@ def make_source(folder: Path) -> Path:
 
 
 def make_output(source: Path, name: str) -> Path:
-    options = CASES[name].options | ({} if "rest" in CASES[name].options else {"scope": "all"})
+    options = labelled_scheme(name).settings if name in WIDTHS else CASES[name].options
+    options = options | ({} if "rest" in options else {"scope": "all"})
     quantize(source, source.with_name(name), method="search", **options, **DATA if options["format"] == "nvfp4" else {})
     return source.with_name(name)
 
@@ -104,7 +112,7 @@ def _decode(tensors: dict[str, Tensor], module: str) -> Tensor:
     parts = {name.removeprefix(module + "."): x for name, x in tensors.items() if name.startswith(module + ".")}
     codes, scales = parts.get("weight", parts.get("weight_packed")), parts["weight_scale"]
     if codes.dtype == torch.int32:
-        return decode_int4(codes, scales)
+        return decode_integers(codes, scales, WIDTH)
     if codes.dtype == torch.uint8:
         factor = parts["weight_scale_2"].double() if "weight" in parts else 1 / parts["weight_global_scale"].double()
         return decode_nvfp4(codes, scales, factor)
