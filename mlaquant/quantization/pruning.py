@@ -11,13 +11,17 @@ from mlaquant.config.quantization import QuantizationConfig
 from mlaquant.models import Architecture, layer_prefix, misfit_routing
 from mlaquant.utils.errors import InputError
 
+_LEAST_ALIGNED, _ALIGNMENT = 64, 4
+"""FlashInfer's routing kernels take only multiples of 4. Among so many experts, that hardly moves the share."""
+
 
 def kept_count(architecture: Architecture, recipe: QuantizationConfig) -> int:
-    """The count nearest to the share that the router's groups and the expert-parallel ranks can divide evenly."""
+    """The count nearest to the share that suits the router's groups, the expert-parallel ranks and the kernels."""
     experts, groups, ep = architecture.experts, architecture.router_groups, recipe.parallelism["ep"]
     if not recipe.prune:
         return experts
-    step, top_k = math.lcm(groups, ep), architecture.experts_per_token
+    alignment = _ALIGNMENT if experts >= _LEAST_ALIGNED else 1
+    step, top_k = math.lcm(groups, ep, alignment), architecture.experts_per_token
     chosen_groups = min(groups, architecture.config.number("topk_group") or groups)
     routable = [
         count
@@ -30,6 +34,7 @@ def kept_count(architecture: Architecture, recipe: QuantizationConfig) -> int:
     needs = [f"each token takes {top_k}"]
     needs += [f"the router needs {groups} equal groups, of which it takes {chosen_groups}"] if groups > 1 else []
     needs += [f"{ep} expert-parallel ranks need equal shares"] if ep > 1 else []
+    needs += [f"the engines' kernels need a multiple of {alignment}"] if alignment > 1 else []
     way_out = "Drop --prune"
     if routable:
         shares = dict.fromkeys(_share(x, experts) for x in (routable[-1], routable[0]))

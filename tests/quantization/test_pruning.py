@@ -95,6 +95,19 @@ def test_plan_gives_the_sizes_without_scores(parent, pruned):
     assert plan(parent, prune="35%", tp=4, ep=4).recipe["prune"] == "50%"
 
 
+def test_many_experts_are_pruned_to_a_multiple_of_four(parent, tmp_path):
+    with editing_json(path := shutil.copyfile(parent / "config.json", tmp_path / "model.json")) as config:
+        config |= {"n_routed_experts": 256, "n_group": 1, "topk_group": 1}
+    assert plan(path, prune="30%").recipe["prune"] == f"{76 / 256:.3%}"
+
+
+def test_vllm_is_not_said_to_route_a_count_that_its_kernel_lacks(release):
+    source, settings = release("deepseek_v4"), {"format": FOUR_BIT["deepseek_v4"]}
+    assert plan(source, prune="50%", **settings).engines["vllm"].loads
+    with pytest.raises(InputError, match="built for 2 or 4 experts, but not for 3"):
+        plan(source, prune="25%", engine=["vllm"], **settings)
+
+
 def test_a_stopped_job_scores_no_layer_twice(parent, pruned, data, out, monkeypatch):
     scored, real = [], Saliency.scores
     monkeypatch.setattr(Saliency, "scores", lambda self, layer: (scored.append(layer), real(self, layer))[1])

@@ -12,12 +12,16 @@ from mlaquant.formats.scheme import MODELOPT
 from mlaquant.utils.engine_names import VLLM
 from mlaquant.utils.faults import Fault, launch_with
 
+_SQRT_SOFTPLUS_EXPERTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 576)
+"""The counts that topk_softplus_sqrt_kernels.cuh is built for. A GPU has no other way to route so."""
+
 
 def _faults(d: Deployment) -> Iterator[Fault]:
     if 1 < d.ep < d.tp:
         problem = f"it spreads the experts over all ranks, so --ep {d.ep} cannot be less than --tp {d.tp}"
         yield Fault("expert-parallel", "--ep", problem, f"use --ep {d.tp}")
     yield from parallel_faults(d, mlp_ranks=d.tp, expert_ranks=1 if d.ep > 1 else d.tp)
+    yield from _routing_kernel(d)
     if _balances(d):
         yield from balancing_faults(d, VLLM)
     for part in d.parts:
@@ -33,6 +37,15 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.speculates and _misbuilds_draft(d):
         problem = "it builds the MTP layer's experts in NVFP4 like the others, so this is served without speculation"
         yield Fault("mtp-quantized", "moe_quant_algo", problem, "to speculate, give --quantize-mtp", blocks=False)
+
+
+def _routing_kernel(d: Deployment) -> Iterator[Fault]:
+    experts, config, family = d.architecture.experts, d.architecture.config, d.architecture.family
+    scoring = config.get("scoring_func", family.routing.get("scoring_func"))
+    if scoring == "sqrtsoftplus" and experts not in _SQRT_SOFTPLUS_EXPERTS:
+        nearest = " or ".join(map(str, sorted(sorted(_SQRT_SOFTPLUS_EXPERTS, key=lambda x: abs(x - experts))[:2])))
+        problem = f"its GPU kernel for sqrtsoftplus routing is built for {nearest} experts, but not for {experts}"
+        yield Fault("moe-kernel", "n_routed_experts", problem, f"prune to {nearest} experts")
 
 
 def _moe_kernels(d: Deployment) -> Iterator[Fault]:
