@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
+from mlaquant.eval.examples import placed
+
 if TYPE_CHECKING:
     from mlaquant import DequantizeResult, Generation, QuantizeResult, RewriteReport, SplitResult, Validation
     from mlaquant.engines import Verdict
@@ -141,6 +143,7 @@ def validation_summary(result: Validation) -> Iterator[str]:
     for text in result.texts:
         error = "" if text.kl_standard_error is None else f" (standard error {text.kl_standard_error:.5f})"
         yield f"              {text.kl:.5f}{error} on {counted(text.samples, 'sequence')} of {text.name}"
+    yield f"  For scale   {placed(result.kl)}"
     yield f"  Top-1       {result.top1_agreement:.2%} agreement"
     yield f"  Perplexity  {result.reference_perplexity:.3f} -> {result.perplexity:.3f}"
     if result.replies:

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlaquant.config.evaluation import EvalConfig
 from mlaquant.config.gates import Gates
+from mlaquant.config.generation import RuntimeConfig
 from mlaquant.config.options import File, keywords_from
 from mlaquant.eval.candidates import Candidates
 from mlaquant.eval.comparison import Candidate, Comparison
@@ -75,12 +76,15 @@ def _compare(
     with ExitStack() as stack:
         launched = ALONE
         if config.uses_runtime:
-            from mlaquant.runtime.worker import join_torchrun  # it brings in the runtime's kernels
+            from mlaquant.runtime.session import check_options  # they bring in the runtime's kernels
+            from mlaquant.runtime.worker import join_torchrun
 
             launched = stack.enter_context(join_torchrun(device))
         for index, checkpoint in candidates.readable.items():  # before the reference spends minutes on its replies
             with candidates.attempt(index):
                 require_same_model(checkpoint, candidates.reference)
+                if config.uses_runtime:  # a pruned release may have dropped the MTP layer that --draft asks for
+                    check_options(checkpoint, config.part(RuntimeConfig), launched)
         inputs = EvalInputs(config, candidates.reference, baselines, progress, launched)
         validators = {
             index: Validator(inputs, candidates.names[index], checkpoint, baselines, server)

@@ -1,6 +1,8 @@
 """Several checkpoints and several texts in one run of `validate`."""
 
+import html
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -9,8 +11,11 @@ import torch
 
 from mlaquant import InputError, quantize, validate, validate_all
 from mlaquant.cli.summaries import comparison_summary
+from mlaquant.eval.examples import EXAMPLES, placed
 from mlaquant.eval.metrics import interval_radius, standard_error
 from tests.helpers.oracles import decoded, sequences_of, token_kl, whole_model, with_weights
+from tests.helpers.processes import ROOT
+from tests.helpers.toys import add_mtp_layer
 
 LENGTH = 32
 
@@ -86,3 +91,23 @@ def test_the_command_exits_1_if_some_are_unreadable_and_2_if_all_are(made, toy, 
     assert "absent" in run("validate", *made.given[1:3], *flags, code=2).json["error"]
     with pytest.raises(InputError, match="safetensors"):
         validate(made.given[1], toy())
+
+
+def test_a_checkpoint_without_the_draft_that_is_asked_for_fails_alone(made, toy, tmp_path):
+    drafted = add_mtp_layer(shutil.copytree(toy(), tmp_path / "drafted"))
+    sizes = {"samples": 1, "seq_len": LENGTH, "decode_samples": 1, "decode_tokens": 4}
+    lacking, whole = validate_all([made.given[3], drafted], drafted, text=made.digits, draft="mtp", **sizes).checkpoints
+    assert "has no MTP layer" in lacking.error and whole.validation.decode.draft_acceptance is not None
+
+
+def test_the_reports_set_each_kl_among_examples_that_the_manual_has(made):
+    manual = (ROOT / "docs/benchmarks.md").read_text()
+    assert all(re.search(rf"\b{x.kl:g}\b", manual) for x in EXAMPLES) and list(EXAMPLES) == sorted(EXAMPLES)
+    rows = [*EXAMPLES, *((x.validation.kl, x.name) for x in made.result.checkpoints if x.validation)]
+    for report in ("result.html", "result.md"):
+        section = html.unescape((made.folder / report).read_text()).partition("What the KL means")[2]
+        places = [section.index(name) for _, name in sorted(rows)]
+        assert places == sorted(places)
+    least, second, *_, most = EXAMPLES
+    assert placed(0) == f"below {least.kl:g} ({least.what})" and placed(9) == f"above {most.kl:g} ({most.what})"
+    assert placed(least.kl * 1.01) == f"between {least.kl:g} ({least.what}) and {second.kl:g} ({second.what})"

@@ -6,7 +6,8 @@ from rich.filesize import decimal
 
 from mlaquant.checkpoint.files import REPORT_MARK
 from mlaquant.eval.comparison import Candidate, Comparison
-from mlaquant.eval.report.wording import SMOKE_TEST, built_in_figures, figure, measured_on, verdict
+from mlaquant.eval.examples import MEANING
+from mlaquant.eval.report.wording import SMOKE_TEST, among_examples, built_in_figures, figure, measured_on, verdict
 from mlaquant.eval.results import TaskReport
 from mlaquant.formats.mix import mix_table
 from mlaquant.utils.quoting import code, table
@@ -32,6 +33,9 @@ def markdown(comparison: Comparison) -> str:
     for candidate in comparison.checkpoints:
         if own := list(_details(candidate)):
             parts += [f"### {code(candidate.name)}", *own]
+    if results:
+        rows = [(kl, code(name) if own else name) for kl, name, own in among_examples(comparison.checkpoints)]
+        parts += ["### What the KL means", MEANING, table(("KL", "Checkpoint or example"), *rows)]
     return "\n\n".join(parts) + "\n"
 
 

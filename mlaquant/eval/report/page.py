@@ -13,6 +13,7 @@ from rich.filesize import decimal
 
 from mlaquant.checkpoint.files import REPORT_MARK
 from mlaquant.eval.comparison import Comparison
+from mlaquant.eval.examples import MEANING
 from mlaquant.eval.report import charts, wording
 from mlaquant.eval.report.charts import Axis, Chart, Point, line_chart, percent
 from mlaquant.eval.results import Details, Excerpt, GateResult, Piece, Validation
@@ -47,6 +48,8 @@ def page(comparison: Comparison) -> str:
         results=results,
         charts=_charts(comparison, results),
         verdict=wording.verdict,
+        among_examples=wording.among_examples,
+        meaning=MEANING,
         expert_maps=_ExpertMaps.of,
         passages=_shaded_excerpts,
         task_axis=_task_axis,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlaquant.eval.comparison import Candidate
+from mlaquant.eval.examples import EXAMPLES
 from mlaquant.eval.results import Validation
 
 SMOKE_TEST = (
@@ -51,6 +52,12 @@ def built_in_figures(result: Validation) -> str:
         f"On a short built-in text, the KL is {figure(x.kl)}, and the perplexity goes from "
         f"{figure(x.reference_perplexity, 4)} to {figure(x.perplexity, 4)}."
     )
+
+
+def among_examples(candidates: list[Candidate]) -> list[tuple[str, str, bool]]:
+    """The measured checkpoints and the examples, in order of KL: that, the name, and whether it is a checkpoint."""
+    rows = [(x.validation.kl, figure(x.validation.kl), x.name, True) for x in candidates if x.validation]
+    return [row[1:] for row in sorted(rows + [(x.kl, f"{x.kl:g}", x.what, False) for x in EXAMPLES])]
 
 
 def counted(count: int, noun: str) -> str:
