@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 
-from mlaquant import quantize, validate
+from mlaquant import dequantize, quantize, validate
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from tests.helpers.oracles import decoded, whole_model, with_weights
 from tests.helpers.processes import PIPES, ROOT
@@ -164,6 +164,28 @@ def test_peer_accuracy(load, printed, toy, text, tmp_path):
     assert same["With the rest"] == ours["With the rest"] and not same["Differs in"]
     assert fewer["Quantized bytes"] == f"{4 * 3 * (128 * 128 * 9 // 16 + 4):,}"
     assert "self_attn.kv_b_proj" in fewer["Differs in"] and ".experts." not in fewer["Differs in"]
+
+
+def test_pruning(load, printed, toy, text, data, tmp_path):
+    """Our own choice stands in for the peer's."""
+    shutil.copytree(toy(), source := tmp_path / "models/tiny-mla")
+    (tmp_path / "data").mkdir()
+    for name in ("python-calib", "wikitext2-valid"):
+        shutil.copy(data["calibration"], tmp_path / f"data/{name}.txt")
+    shutil.copy(text, tmp_path / "data/python-eval.txt")
+
+    def run_peer(_, output, __, share, ___, calibration, samples, seq_len):
+        settings = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "format": "int8"}
+        quantize(source, made := tmp_path / output.name, prune=share, method="rtn", **settings)
+        dequantize(made, output)
+
+    module = load("bench_pruning", SEQ_LEN=16, SCORES_SEQ_LEN=16, run_peer=run_peer)
+    flags = [tmp_path, "--samples", 2, "--eval-samples", 2, "--shares", 0.25]
+    scores, peer = (rows_of(printed(module, table, *flags)) for table in ("scores", "peer"))
+    assert len(scores) == 4 and all(0 < float(row["python-calib.txt"].split()[0]) < 1 for row in scores)
+    assert len(peer) == 3 and "a tie" in peer[2]["Above the one before"]
+    (bits,) = column(printed(module, "bits", *flags, "--rows", "int4-g128:25%"), "Bits")
+    assert float(bits) == pytest.approx(0.75 * (4 + 16 / 128), abs=0.01)
 
 
 def test_plan(load, printed, toy, tmp_path, monkeypatch):
