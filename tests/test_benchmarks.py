@@ -92,6 +92,20 @@ def test_calibration_with_each_step_left_out(load, printed, toy, text, data, tmp
     assert len(set(kls.values())) > 1
 
 
+def test_budget_puts_together_what_guided_writes(load, printed, toy, text, data, tmp_path, out):
+    shutil.copytree(toy(), tmp_path / "models/toy")
+    for name, path in (("calibration", data["calibration"]), ("text", text)):
+        (tmp_path / "data").mkdir(exist_ok=True)
+        shutil.copy(path, tmp_path / f"data/{name}.txt")
+    models = {"toy": ("calibration", 4, "text", {})}
+    module = load("bench_budget", SEQ_LEN=32, EVAL_SAMPLES=2, MODELS=models, LADDER=("int3-g128", "int4-g128"))
+    table = printed(module, tmp_path, tmp_path / "work", "--model", "toy", *ON_CPU)
+    quantize(toy(), out, format="int3", group_size=128, scope="all", **data | {"samples": 4, "seq_len": 32})
+    first, *others = rows_of(table)
+    assert float(first["KL"]) == pytest.approx(validate(out, toy(), text=text, samples=2, seq_len=32).kl, rel=0.01)
+    assert any(row["Predicted"] for row in others)
+
+
 def test_calibration_speed(load, printed, toy, text):
     flags = ["--formats", "nvfp4a16", "--methods", "gptq", "sampled", *SHORT, *ON_CPU]
     row, own = rows_of(printed(load("bench_calibration_speed", TOY=SMALL), toy(), text, *flags))

@@ -19,6 +19,7 @@ from mlaquant.checkpoint.files import (
 )
 from mlaquant.checkpoint.pruned import routed_layers
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.checkpoint.side_files.card import CARD
 from mlaquant.checkpoint.side_files.copies import side_checksum
 from mlaquant.checkpoint.side_files.model_files import side_files
@@ -144,6 +145,8 @@ class Manifest:
     """After --prune, for each layer's number: the source's number of each expert. MTP layers are further layers."""
     mix: list[MixRow] = field(default_factory=list)
     """What the recipe's `layer_format` came to."""
+    sensitivity: Sensitivity | None = None
+    """The losses by which a budget's formats were chosen."""
 
     @property
     def shards(self) -> list[str]:

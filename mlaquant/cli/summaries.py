@@ -41,6 +41,7 @@ def recipe_line(recipe: Mapping[str, Any]) -> str:
 
 def fit_line(fit: Fit) -> str:
     line = f"{fit.flags}: {decimal(fit.output_bytes, precision=2)}"
+    line += "" if fit.predicted_kl is None else f", a predicted KL of {fit.predicted_kl:.2g}"
     if fit.weight_bytes_per_card is None:
         return line
     return f"{line}, {fit.weight_bytes_per_card / 2**30:.1f} GiB on each GPU, room for {fit.kv_tokens:,} tokens"

@@ -107,6 +107,17 @@ class BudgetConfig(TargetConfig):
         metavar="SIZE",
         parse=lambda _, size: parse_size("--max-size", size),
     )
+    sensitivity: str | None = option(
+        Section.TARGET,
+        "Take each layer's losses from this earlier output of a job with a budget, and measure nothing.",
+        metavar="FOLDER",
+        blank=False,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sensitivity and not self.has_budget:
+            raise InputError("--sensitivity is for choosing within a budget. Give --fit or --max-size too.")
 
     @property
     def has_budget(self) -> bool:

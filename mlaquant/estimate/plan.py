@@ -31,7 +31,7 @@ from mlaquant.quantization.cost.opening import open_sample, without_counts
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.cost.serving import Serving
 from mlaquant.quantization.cost.work import Work
-from mlaquant.quantization.fit import Fitter
+from mlaquant.quantization.fitter import Fitter
 from mlaquant.quantization.passthrough import Convert, Copy
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
 from mlaquant.quantization.selection import select
@@ -54,8 +54,8 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
     sample = open_sample(source, recipe)
     if sample.nbytes(sample.source.weights.items()) > MAX_SOURCE_BYTES:
         raise InputError(f"{source} describes more than the limit of {MAX_SOURCE_BYTES // 10**12} TB of weights.")
-    fitter = Fitter(sample, recipe)
     try:
+        fitter = Fitter.of(sample, recipe)
         require_sound_config(sample.source.architecture, sample.source.location.name, recipe)
         choices = fitter.listed() if recipe.has_budget else []
         fit = choices[0] if choices else fitter.nearest() if recipe.has_budget else None
@@ -65,6 +65,7 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
     recipe, assumed = _with_format(recipe.override(fit.settings) if fit else recipe, sample)
     assumed += fitter.warnings(fit)
     chooser = Chooser(sample, recipe, machine, streamed=config.stream_source and not sample.from_headers)
+    chooser = replace(chooser, by_layer=bool(choices and fitter.menu))
     try:
         try:
             choice = chooser.choose()
@@ -122,7 +123,8 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
         fits=fit.fits if fit else None,
         choices=choices,
         shortfall=fitter.shortfall() if fit and not fit.fits else None,
-        command=_command(source, recipe) if choices else None,
+        pruned=fitter.pruned() if fit else None,
+        command=_command(source, fitter.recipe if chooser.by_layer else recipe) if choices else None,
         engines=with_commands(planned.engines, fitter.launch(_launch(planned.deployment, sample.source.location), fit)),
         warnings=warnings,
     )
@@ -163,7 +165,7 @@ def _cards(serving: Serving, recipe: Recipe) -> Iterator[GpuFit]:
 
 
 def _command(source: File, recipe: Recipe) -> str:
-    """`quantize` with the settings spelled out. It keeps the budget, which that checks against the real tensors."""
+    """`quantize` with the recipe's settings. It keeps the budget, which that checks against the real tensors."""
     options = QuantizationConfig.options()
     settings = {key: getattr(recipe, key) for key, x in options.items() if getattr(recipe, key) is not x.default}
     settings |= {key: None for key in ("tp", "ep") if settings.get(key) == 1}

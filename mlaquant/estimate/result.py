@@ -69,6 +69,8 @@ class PlanResult:
     """Whether any choice meets --fit and --max-size. All else is for the best that does, or for the nearest."""
     choices: list[Fit]
     """Best first."""
+    pruned: Fit | None
+    """Where nothing fits in 4 bits, what does with the least --prune. It is only offered."""
     shortfall: str | None
     """If nothing fits: by how much, and what would."""
     command: str | None

@@ -170,6 +170,15 @@ class Architecture:
 
     def linear(self, module: str) -> Linear | None:
         """What kind of linear layer a module is, if it is one that can be quantized."""
+        if module not in self._linears:
+            self._linears[module] = self._linear(module)
+        return self._linears[module]
+
+    @cached_property
+    def _linears(self) -> dict[str, Linear | None]:
+        return {}
+
+    def _linear(self, module: str) -> Linear | None:
         layer, local = split_layer(module)
         if layer is None:
             return Linear(Role.HEAD, "outputs") if module == HEAD and not self.tied_head else None

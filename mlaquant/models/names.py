@@ -7,7 +7,7 @@ The common names are those of transformers' modules in a text-only model, with a
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 HEAD, EMBEDDING = "lm_head", "model.embed_tokens"
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -21,6 +21,7 @@ def layer_prefix(layer: int) -> str:
     return f"model.layers.{layer}."
 
 
+@lru_cache(2**16)
 def split_layer(name: str) -> tuple[int | None, str]:
     """The layer that a module or tensor lies in, if any, and its name there."""
     match = _IN_LAYER.fullmatch(name)

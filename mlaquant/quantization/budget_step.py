@@ -1,18 +1,20 @@
 """The job's budget: the settings that it chooses, checked against the exact size of the output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.output.shard_writer import ShardWriter
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Verdict
 from mlaquant.engines.judge import with_commands
 from mlaquant.engines.launch import Launch
 from mlaquant.quantization.cost.opening import sample_at
 from mlaquant.quantization.cost.sample import sample_of
-from mlaquant.quantization.fit import Fit, Fitter
+from mlaquant.quantization.fit import Fit, Judge
+from mlaquant.quantization.fitter import Fitter
 from mlaquant.quantization.plan import Plan, make_plan
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.progress import log
@@ -24,7 +26,7 @@ _CONFIG_ERROR = 0.03
 def require_reachable(location: Location, recipe: Recipe) -> None:
     """Refuse a budget that the config puts out of reach, before any weight is downloaded."""
     try:
-        fitter = Fitter(sample_at(location, recipe), recipe)
+        fitter = Fitter(Judge(sample_at(location, recipe), recipe))
         if next(fitter.choices(), None):
             return
     except InputError:  # the tensors will tell
@@ -43,13 +45,32 @@ class BudgetStep:
 
     @classmethod
     def of(cls, source: Checkpoint, recipe: Recipe) -> "BudgetStep":
-        fitter = Fitter(sample_of(source, recipe), recipe, lambda settings: _file_bytes(make_plan(source, settings)))
-        if not recipe.has_budget:
-            return cls(fitter, None)
+        fitter = Fitter.of(sample_of(source, recipe), recipe, lambda x: _file_bytes(make_plan(source, x)))
+        return cls._best(fitter) if recipe.has_budget else cls(fitter, None)
+
+    @classmethod
+    def _best(cls, fitter: Fitter) -> "BudgetStep":
         if not (fit := next(fitter.choices(), None)):
             raise InputError(fitter.shortfall())
-        log.info("These settings lose least of those that fit: %s", fit.flags)
         return cls(fitter, fit)
+
+    def given(self, sensitivity: Sensitivity) -> "BudgetStep":
+        """The choice by these losses."""
+        return self._best(replace(self.fitter, sensitivity=sensitivity))
+
+    @property
+    def is_by_layer(self) -> bool:
+        return bool(self.fit and self.fitter.menu)
+
+    @property
+    def to_measure(self) -> list[str]:
+        """The scheme groups whose losses would better the choice."""
+        menu = self.fitter.menu if self.fit and not self.fitter.sensitivity else None
+        return list(menu.measured()) if menu else []
+
+    def announce(self) -> None:
+        if self.fit:
+            log.info("This loses least of what fits: %s", self.fit.flags)
 
     @property
     def recipe(self) -> Recipe:

@@ -154,11 +154,12 @@ class Calibrated:
 
     @cached_property
     def _tokens(self) -> Tokens:
+        return self._tokens_of(self.sequences.ids)
+
+    def _tokens_of(self, ids: torch.Tensor) -> Tokens:
         vocabulary = self.source.weights[f"{EMBEDDING}.weight"].shape[0]
         least = STATE_TOKENS if self.source.architecture.recurrent_layers else 1
-        return Tokens(
-            self.sequences.ids, vocabulary, self.recipe.seed or 0, self.recipe.chosen_method in SOLVERS, least
-        )
+        return Tokens(ids, vocabulary, self.recipe.seed or 0, self.recipe.chosen_method in SOLVERS, least)
 
     def prepared(self, manifest: Manifest, folder: Path, output_bytes: int) -> AbstractContextManager[StageWriter]:
         """Refuse what will not fit, before any work. The work folder stays only if the job can go on from it."""

@@ -1,6 +1,7 @@
 """The method of a job whose recipe leaves it open, and the amount of text. `quantize` and `plan` both ask here."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
@@ -22,6 +23,7 @@ from mlaquant.utils.progress import duration
 
 SELF_BY_DEFAULT = ("cuda",)
 """The kinds of device on which a job without data calibrates, whatever its settings."""
+_LONGEST_ON_CPU = 12 * 3600
 _RECORDED = "The output keeps the method that it recorded; --calibration {} with --overwrite makes it anew."
 
 
@@ -62,6 +64,8 @@ class Chooser:
     streamed: bool = False
     """Whether the source's shards pass through the disk a few at a time."""
     needs_load: bool = False
+    by_layer: bool = False
+    """Whether a budget's formats are chosen by layer."""
     earlier: Manifest | None = None
     """Of the output that the job goes on with."""
     require_disk: Callable[[Work, Needs], None] = lambda *_: None
@@ -83,7 +87,9 @@ class Chooser:
         plan = make_plan(self.sample.source, choice.applied(self.recipe), self.needs_load)
         if not plan.recipe.calibration:
             return Work(self.sample, plan)
-        return Work(self.sample, plan, within_data(plan.recipe, choice.samples, choice.seq_len), choice.seq_len)
+        samples = within_data(plan.recipe, choice.samples, choice.seq_len)
+        measures = self.by_layer and not plan.recipe.sensitivity and plan.recipe.chosen_method == "guided"
+        return Work(self.sample, plan, samples, choice.seq_len, measures)
 
     def needs(self, work: Work) -> Needs:
         return needs(work, self.machine, self.streamed)
@@ -118,7 +124,12 @@ class Chooser:
         for step in rounded:
             if step.scheme.format.attention_collapses and Role.ATTENTION in map(role, step.matrices):
                 return f"{step.scheme.format.title} attention can make some texts collapse without calibration."
-        return "That is the default on a GPU." if self.machine.kind in SELF_BY_DEFAULT else None
+        if self.machine.kind in SELF_BY_DEFAULT:
+            return "That is the default on a GPU."
+        with suppress(MlaquantError):
+            if self.by_layer and self.needs(self.work(self._own_text(""))).estimated_seconds <= _LONGEST_ON_CPU:
+                return "A budget's formats are chosen by what each layer loses, and that is measured."
+        return None
 
     def _search(self, reason: str) -> Choice:
         replace(self.recipe, method="search").require_data(self.sample.source.architecture.family)

@@ -20,6 +20,7 @@ from mlaquant.checkpoint.output.folder import (
 )
 from mlaquant.checkpoint.output.writer import Job, Written, write_output
 from mlaquant.checkpoint.reader import Checkpoint
+from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.checkpoint.side_files.card import CARD, copied_card, without_our_part
 from mlaquant.checkpoint.side_files.model_files import side_files
 from mlaquant.checkpoint.streaming import StreamedLocation
@@ -48,6 +49,7 @@ class Conversion:
     configs: dict[str, dict[str, Any]]
     calibrated: "Calibrated | None" = None
     mix: Sequence[MixRow] = ()
+    sensitivity: Sensitivity | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ def _lead(
     manifest = Manifest(conversion.command, conversion.recipe, SourceIdentity.of(conversion.source), files)
     manifest.mix = list(conversion.mix)
     manifest.kept_experts = {str(layer): list(kept) for layer, kept in conversion.source.kept_experts.items()}
+    manifest.sensitivity = conversion.sensitivity
     if calibrated:
         manifest.files.append(EXPERT_LOAD)
         manifest.calibration = calibrated.record

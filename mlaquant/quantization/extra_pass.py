@@ -5,15 +5,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mlaquant.checkpoint.files import digest_of, write_whole
-from mlaquant.checkpoint.manifest import SourceIdentity
+from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
 from mlaquant.checkpoint.output import locked
+from mlaquant.checkpoint.output.folder import STAGING
 from mlaquant.quantization.calibrated import BACKWARD_COST, C, Calibrated
+from mlaquant.quantization.pruning import removed_share
 from mlaquant.quantization.scratch import expect
-from mlaquant.utils.errors import explained
+from mlaquant.utils.errors import InputError, explained
 from mlaquant.version import VERSION
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,28 @@ class ExtraPass(Calibrated):
                         write_whole(paths[layer], stored.encode())
                 self.progress.advance(BACKWARD_COST, f"layer {layer}")
         return [result for (result,) in results]
+
+
+def recorded(job: Calibrated, output: Path, overwrite: bool, read: Callable[[Manifest], T | None]) -> T | None:
+    """What `read` finds in an earlier run on the same weights and text. Another output is refused before any work."""
+    source, data, earlier = SourceIdentity.of(job.source), job.record, Manifest.load(output)
+    keys = ["request" if "request" in data else "digest", "samples", "seq_len"]
+    keys += ["self_text"] if data.get("self_text") else []
+    for manifest in filter(None, (earlier, Manifest.load(output / STAGING))):
+        if (
+            manifest.recipe.get("prune") == removed_share(job.source)
+            and manifest.source.fingerprint == source.fingerprint
+            and (manifest.source.touched == source.touched or not overwrite)  # then the writer looks closer
+            and all((manifest.calibration or data).get(key) == data[key] for key in keys)
+            and (found := read(manifest))
+        ):
+            return found
+    if earlier and not overwrite:
+        raise InputError(
+            f"{output} holds an earlier output, but it had another source, budget, --prune or calibration data. "
+            "Pass --overwrite to replace it, or choose another folder."
+        )
+    return None
 
 
 def _stored(path: Path) -> Any:

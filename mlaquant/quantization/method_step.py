@@ -35,10 +35,10 @@ class MethodStep:
     config: JobConfig
     machine: Machine
 
-    def choose(self, recipe: Recipe, needs_load: bool) -> Choice:
+    def choose(self, recipe: Recipe, needs_load: bool, by_layer: bool) -> Choice:
         """Choose, and say what was chosen."""
         streamed = self.config.stream_source and bool(self.source.location.repo)
-        chooser = Chooser(sample_of(self.source, recipe), recipe, self.machine, streamed, needs_load)
+        chooser = Chooser(sample_of(self.source, recipe), recipe, self.machine, streamed, needs_load, by_layer)
         try:
             earlier = self._earlier(chooser.sample, recipe)
             chooser = replace(chooser, earlier=earlier, require_disk=self._require_disk)

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from mlaquant.calibrate.saliency import Saliency
 from mlaquant.checkpoint.files import MANIFEST
-from mlaquant.checkpoint.manifest import Manifest, SourceIdentity
-from mlaquant.checkpoint.output.folder import STAGING
+from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.pruned import Kept, without_experts
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.quantization.calibrated import Calibrated
-from mlaquant.quantization.extra_pass import ExtraPass
-from mlaquant.quantization.pruning import best_experts, removed_share, scored_drafts
+from mlaquant.quantization.extra_pass import ExtraPass, recorded
+from mlaquant.quantization.pruning import best_experts, scored_drafts
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.progress import log
 
@@ -31,31 +30,18 @@ class PruneStep:
     overwrite: bool
 
     def recorded(self) -> Kept | None:
-        """The choice of an earlier run on the same weights and text. Another output is refused before any work."""
-        source, data, earlier = SourceIdentity.of(self.job.source), self.job.record, Manifest.load(self.output)
-        keys = ["request" if "request" in data else "digest", "samples", "seq_len"]
-        keys += ["self_text"] if data.get("self_text") else []
-        for manifest in filter(None, (earlier, Manifest.load(self.output / STAGING))):
-            if (
-                manifest.recipe.get("prune") == removed_share(self.job.source)
-                and manifest.source.fingerprint == source.fingerprint
-                and (manifest.source.touched == source.touched or not self.overwrite)  # then the writer looks closer
-                and all((manifest.calibration or {}).get(key) == data[key] for key in keys)
-            ):
-                if kept := manifest.kept_of(self.job.source.unpruned, self.job.source.architecture.experts):
-                    return kept
-                if not self.overwrite:
-                    raise InputError(f"{self.output / MANIFEST} has damaged 'kept_experts'. Pass --overwrite.")
-        if earlier and not self.overwrite:
-            raise InputError(
-                f"{self.output} holds an earlier output, but it had another source, --prune or calibration data. "
-                "Pass --overwrite to replace it, or choose another folder."
-            )
-        return None
+        """The choice of an earlier run."""
+        return recorded(self.job, self.output, self.overwrite, self._read)
 
-    def pruned(self, recorded: Kept | None) -> Checkpoint:
+    def _read(self, manifest: Manifest) -> Kept | None:
+        kept = manifest.kept_of(self.job.source.unpruned, self.job.source.architecture.experts)
+        if not kept and not self.overwrite:
+            raise InputError(f"{self.output / MANIFEST} has damaged 'kept_experts'. Pass --overwrite.")
+        return kept
+
+    def pruned(self, earlier: Kept | None) -> Checkpoint:
         """The source that the job goes on from. All ranks call it."""
-        return without_experts(self.job.source.unpruned, recorded or self._choose())
+        return without_experts(self.job.source.unpruned, earlier or self._choose())
 
     def _choose(self) -> Kept:
         job, source = self.job, self.job.source.unpruned

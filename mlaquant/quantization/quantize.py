@@ -14,6 +14,7 @@ from mlaquant.checkpoint.location import Location, locate
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.output.folder import check_destination
 from mlaquant.checkpoint.reader import Checkpoint, read_config
+from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.config.data import SELF
 from mlaquant.config.gates import Gates
 from mlaquant.config.job import JobConfig
@@ -99,8 +100,8 @@ class _Job:
         """Refuse what the source's config.json rules out, before any weight is downloaded."""
         check_destination(self._folder, location.folder)
         earlier = None if self._config.overwrite else Manifest.load(self._folder)
-        if earlier and earlier.recipe.get("layout") == MODELOPT:  # an output keeps its layout, unless one is named
-            self._recipe = self._recipe.preferring_modelopt()
+        if earlier and earlier.recipe.get("layout") == MODELOPT and not self._recipe.has_budget:
+            self._recipe = self._recipe.preferring_modelopt()  # an output keeps its layout, unless one is named
         self._source_config, architecture = read_config(location, self._recipe.family)
         self._recipe.require_data(architecture.family)
         if self._config.rename_to is None:
@@ -129,7 +130,7 @@ class _Job:
         self._recipe = self._budget.recipe
         self._method = MethodStep(source, self._folder, self._config, machine)
         self._choice = self._ranks.broadcast(
-            self._on_rank_0(lambda: self._method.choose(self._recipe, self._needs_load))
+            self._on_rank_0(lambda: self._method.choose(self._recipe, self._needs_load, self._budget.is_by_layer))
         )
         plan = self._chosen_plan(source)
         self._on_rank_0(lambda: self._preflight(plan, progress))
@@ -140,6 +141,7 @@ class _Job:
         if self._config.overwrite:
             self._on_rank_0(lambda: record_card(self._folder, plan.conversion.source.location.folder))
         try:
+            plan = self._measured(plan, progress)
             return plan, self._write(plan, self._config.overwrite, progress)
         except Exception as error:
             if not (fallback := self._method.fallback(self._choice, error)):
@@ -182,13 +184,36 @@ class _Job:
         step = PruneStep(self._calibration(plan, progress), self._folder, self._config.overwrite)
         return step.pruned(self._ranks.broadcast(self._on_rank_0(step.recorded)))
 
+    def _measured(self, plan: Plan, progress: Progress) -> Plan:
+        """The plan with the budget's formats chosen by their measured losses, in a job that runs `guided`."""
+        if not (groups := self._budget.to_measure) or plan.recipe.chosen_method != "guided":
+            return plan
+        from mlaquant.quantization.extra_pass import recorded
+        from mlaquant.quantization.measuring import measure
+
+        def read(manifest: Manifest) -> Sensitivity | None:
+            return (
+                manifest.sensitivity if manifest.sensitivity and set(groups) <= {*manifest.sensitivity.losses} else None
+            )
+
+        job = self._calibration(plan, progress)
+        earlier = self._on_rank_0(lambda: recorded(job, self._folder, self._config.overwrite, read))
+        self._budget = self._budget.given(self._ranks.broadcast(earlier) or measure(job, groups, self._folder))
+        self._recipe = self._budget.recipe
+        plan = self._chosen_plan(plan.conversion.source)
+        if not plan.recipe.calibration:  # no weight is rounded after all
+            job.clean_up()
+        self._on_rank_0(lambda: require_sound_plan(plan))
+        return plan
+
     def _chosen_plan(self, source: Checkpoint) -> Plan:
         plan = make_plan(source, self._choice.applied(self._recipe), self._needs_load)
         plan = replace(plan, warnings=[*self._choice.warnings, *self._budget.warnings, *plan.warnings])
         return plan if self._config.rename_to is None else _renamed(plan, self._config.rename_to)
 
     def _write(self, plan: Plan, overwrite: bool, progress: Progress) -> QuantizeResult:
-        config, conversion = self._config, plan.conversion
+        config, conversion = self._config, replace(plan.conversion, sensitivity=self._budget.fitter.sensitivity)
+        self._budget.announce()
         if plan.recipe.calibration:
             conversion = replace(conversion, calibrated=self._calibration(plan, progress))
         for warning in plan.warnings:

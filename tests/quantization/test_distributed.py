@@ -107,6 +107,7 @@ def shared(python, toy, data, tmp_path_factory):
         "resumed": data | {"method": "gptq"},
         **{way: data | {"calibration": "self", "self_text": way, "method": "gptq"} for way in ("sampled", "streamed")},
         "pruned": data | {"calibration": "self", "method": "gptq", "prune": "40%"},
+        "budget": data | {"max_size": "1.2MB"},
         "other recipe": {"by_rank": {1: {"scope": "all"}}},
         "other folder": {"by_rank": {1: {"output": folder / "elsewhere"}}},
         "one sequence": data | {"samples": 1},
@@ -153,6 +154,14 @@ def test_the_models_own_text_is_that_of_one_rank(shared, out, way):
     quantize(**shared.jobs[way] | {"output": out})
     together, alone = (json_of(x / "mlaquant.json")["calibration"] for x in (shared.folder / way, out))
     assert together == alone and alone["self_text"] == way
+
+
+def test_the_ranks_measure_the_losses_that_one_does(shared, out):
+    quantize(**shared.jobs["budget"] | {"output": out})
+    together, alone = (json_of(x / "mlaquant.json")["sensitivity"] for x in (shared.folder / "budget", out))
+    assert together["curve"] == pytest.approx(alone["curve"], rel=0.05, abs=1e-4)
+    for group, losses in alone["losses"].items():  # each rank solves a few of its own experts
+        assert together["losses"][group] == pytest.approx(losses, rel=0.3)
 
 
 def test_the_ranks_prune_the_experts_that_one_does(shared, out):

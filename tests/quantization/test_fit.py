@@ -73,17 +73,21 @@ def test_a_recipe_holds_a_budget(tmp_path):
 
 
 def test_the_size_is_never_exceeded_down_to_the_least_that_is_named(toy, tmp_path):
-    quantize(toy(), tmp_path / "plain", method="rtn")
-    sizes, budget = [], written(tmp_path / "plain")
+    def size_within(budget):
+        assert quantize(toy(), tmp_path / str(budget), method="rtn", max_size=budget).passed
+        return written(tmp_path / str(budget))
+
     with pytest.raises(InputError, match="least size") as refusal:
-        while True:
-            result = quantize(toy(), out := tmp_path / str(budget), method="rtn", max_size=budget)
-            assert result.passed and written(out) <= budget
-            sizes.append(written(out))
-            budget = sizes[-1] - 1
-    assert not out.exists() and len(sizes) > 3 and sizes[0] == written(tmp_path / "plain")
-    least, exact = re.search(r"is (.*) \(([\d,]+) bytes", str(refusal.value)).groups()
-    assert int(exact.replace(",", "")) == sizes[-1] <= Recipe(max_size=least).max_size
+        size_within(1000)
+    rounded, exact = re.search(r"is (.*) \(([\d,]+) bytes", str(refusal.value)).groups()
+    least = int(exact.replace(",", ""))
+    assert size_within(least) == least <= Recipe(max_size=rounded).max_size
+    with pytest.raises(InputError, match="least size"):
+        size_within(least - 1)
+    assert [x.name for x in tmp_path.iterdir()] == [str(least)]
+    for budget in (int(1.2 * least), int(1.9 * least)):
+        assert 0.97 * budget < (size := size_within(budget)) <= budget
+        assert size_within(size - 1) < size
 
 
 def test_what_is_given_stays(toy):
@@ -133,10 +137,13 @@ def test_plan_gives_the_room_left_and_both_commands(config, run):
 
 
 def test_where_nothing_fits_plan_says_what_would(config):
-    planned = plan(config, fit="40GiB", context="1M")
+    asked = {"engine": ["sglang"], "context": "1M"}
+    planned = plan(config, fit="40GiB", **asked)
     assert planned.fits is False
-    context, gpus = re.search(r"short.* --context (\w+), or with (.*)\.", planned.shortfall).groups()
-    assert plan(config, fit="40GiB", context=context).fits and plan(config, fit=gpus, context="1M").fits
+    context, gpus = re.search(r"short.* --context (\w+), or with (.*?)\.", planned.shortfall).groups()
+    assert plan(config, fit="40GiB", **asked | {"context": context}).fits and plan(config, fit=gpus, **asked).fits
+    assert planned.pruned.flags in planned.shortfall and not planned.recipe.get("prune")
+    assert plan(config, fit="40GiB", prune=planned.pruned.settings["prune"], **asked).fits
     assert "163,840 tokens" in " ".join(planned.warnings)
 
 

@@ -127,6 +127,10 @@ class Machine:
         return min(whole, self.memory.limit or whole)
 
 
+_MEASURING = 0.6
+"""The time of the measuring pass, over that of `guided`."""
+
+
 @dataclass(frozen=True)
 class _SelfText:
     """What writing the model's own text takes."""
@@ -141,6 +145,7 @@ def streaming(work: Work) -> Streaming:
     sizes = work.layer_bytes
     layers = [sizes[layer] for layer in sorted(x for x in sizes if x is not None)]
     held, downloaded = estimate_streaming(layers, sizes[None], work.sample.shard_bytes, work.guided)
+    downloaded *= 1 + work.measures
     return Streaming(work.sample.shard_bytes, held, downloaded + work.source_bytes * (work.writes_text + work.prunes))
 
 
@@ -174,7 +179,8 @@ def needs(work: Work, machine: Machine, is_streamed: bool) -> Needs:
         held, least = max(held, footprint.taken(budget)), max(least, footprint.least)
         saved = work_bytes(work.sizes, work.tokens, work.guided, budget.on_device, machine.ranks, kind)
         if work.guided:
-            traffic += work.source_bytes + 2 * saved * machine.ranks
+            traffic += (work.source_bytes + 2 * saved * machine.ranks) * (1 + work.measures)
+            traffic += work.source_bytes * work.measures
     if streamed:
         traffic += streamed.downloaded_bytes
 
@@ -219,10 +225,11 @@ def _computing_seconds(work: Work, kind: str) -> float:
     rates, recipe = RATES[kind], work.plan.recipe
     search = rates.searches.get(recipe.scheme.format, rates.search)
     seconds = work.rounded_weights / (rates.rtn if recipe.chosen_method == "rtn" else search)
-    passes = 1 + work.guided + work.prunes
+    passes = 1 + work.guided + work.prunes + 2 * work.measures
     if work.prunes:  # a job without data has no tokens to trace a derived family with
         seconds += work.forward_operations / rates.token_operations
     seconds += passes * work.decoded_weights / rates.decoded + work.converted_weights / rates.converted
     if work.samples:
-        seconds += work.token_operations / rates.token_operations + work.solver_operations / rates.solver_operations
+        solving = work.token_operations / rates.token_operations + work.solver_operations / rates.solver_operations
+        seconds += solving * (1 + _MEASURING * work.measures)
     return seconds

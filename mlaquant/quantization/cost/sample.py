@@ -6,7 +6,7 @@ one format for all experts of a layer, so what becomes of one becomes of all.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mlaquant.checkpoint.pruned import layer_of
 from mlaquant.checkpoint.reader import Checkpoint
@@ -29,9 +29,15 @@ class Sample:
     from_headers: bool
     shard_bytes: int
     notes: list[str]
+    _copies: dict[str, float] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def copies(self, name: str) -> float:
         """How many tensors or modules of the whole model one of the sample stands for, by either of its names."""
+        if name not in self._copies:  # a budget asks again for each format
+            self._copies[name] = self._counted(name)
+        return self._copies[name]
+
+    def _counted(self, name: str) -> float:
         architecture, family = self.source.architecture, self.source.architecture.family
         name = family.naming.common(name)
         routed = _OF_EXPERT.search(name) or name.endswith(family.stacked or ())

@@ -1,6 +1,7 @@
 """What serving a result takes on each GPU, in the layouts that the engines' rules allow."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -51,14 +52,24 @@ def context_of(recipe: Recipe, architecture: Architecture) -> int:
     return int(recipe.context or min(CACHED_TOKENS, longest_context(architecture) or CACHED_TOKENS))
 
 
-@dataclass
-class _Weights:
-    routed: int = 0
-    divided: int = 0
-    whole: int = 0
+def _spread(architecture: Architecture, module: str) -> str | None:
+    """The field of a `Layout` by which a module is divided, if any."""
+    linear = architecture.linear(module)
+    if linear.role is Role.EXPERT if linear else architecture.mtp_prefix(module) and ".experts." in module:
+        return "gpus"
+    is_cut = linear.split if linear else module == EMBEDDING or _is_mixer(module, architecture.role(module))
+    return "tp" if is_cut else None
+
+
+def gpus_sharing(architecture: Architecture, module: str, layout: Layout) -> int:
+    return layout._asdict().get(_spread(architecture, module) or "", 1)  # type: ignore[no-any-return]
+
+
+class _Weights(Counter[str | None]):
+    """Bytes by their `_spread`."""
 
     def on_one_gpu(self, layout: Layout) -> int:
-        return self.whole + self.divided // layout.tp + self.routed // layout.gpus
+        return self[None] + self["tp"] // layout.tp + self["gpus"] // layout.gpus
 
 
 @dataclass(frozen=True)
@@ -75,13 +86,7 @@ class Serving:
             if is_looked_up(name):  # engines keep these in the host's memory
                 continue
             module = module_of(name)
-            linear, weights = architecture.linear(module), drafts if architecture.mtp_prefix(module) else model
-            if linear.role is Role.EXPERT if linear else weights is drafts and ".experts." in module:
-                weights.routed += size
-            elif linear.split if linear else module == EMBEDDING or _is_mixer(module, architecture.role(module)):
-                weights.divided += size
-            else:
-                weights.whole += size
+            (drafts if architecture.mtp_prefix(module) else model)[_spread(architecture, module)] += size
         return cls(work.plan.deployment, model, drafts)
 
     def needed(self, layout: Layout, tokens: int, speculating: bool = False) -> int:

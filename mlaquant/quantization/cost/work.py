@@ -33,6 +33,8 @@ class Work:
     samples: int = 0
     length: int = 0
     """The tokens in a calibration sequence."""
+    measures: bool = False
+    """Whether the measuring pass runs first."""
 
     @property
     def guided(self) -> bool:
