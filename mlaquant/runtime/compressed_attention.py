@@ -114,7 +114,8 @@ class CompressedAttention(PagedAttention):
         groups = keys(hidden, self._input_norm, ctx, cache)
         q = ctx.kernels.linear(q_lora, self._index_q_proj, self._q_norm, fp32=True).unflatten(1, (own.n_heads, -1))
         weights = ctx.kernels.linear(hidden, self._index_weights, self._input_norm, fp32=True)
-        return groups.narrowed(cache.best(_rotate_(q, turns), weights, own.topk, groups, ctx), groups.seq_lens)
+        best = cache.best(_rotate_(q, turns), weights, own.topk, groups, ctx)
+        return groups.narrowed(best, groups.seq_lens.clamp_max(own.topk))
 
 
 def _turns(cos_sin: Tensor, positions: Tensor) -> Tensor:

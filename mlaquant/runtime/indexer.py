@@ -135,9 +135,8 @@ def _best_groups(
     members = torch.arange(config.pool, device=best.device)
     places = torch.cat([best, complete.long()], 1)[..., None] * config.pool + members
     wanted = torch.cat([best < complete, torch.full_like(complete, config.with_tail, dtype=torch.bool)], 1)[..., None]
-    wanted = (wanted & (places <= ctx.positions[:, None, None]) & (places % ctx.ranks.size == ctx.ranks.rank)).flatten(
-        1
-    )
+    is_here = (places <= ctx.positions[:, None, None]) & (places % ctx.ranks.size == ctx.ranks.rank)
+    wanted = (wanted & is_here).flatten(1)
     order = wanted.int().argsort(dim=1, descending=True, stable=True)
     entries = (places.flatten(1) * wanted).gather(1, order) // ctx.ranks.size
     return ctx.metadata.narrowed(entries, wanted.sum(1, dtype=torch.int32))

@@ -61,12 +61,8 @@ class _Latent:
 
 class Mlp:
     def __init__(self, weights: Weights, config: ModelConfig, index: int, placement: ExpertPlacement) -> None:
-        layer, hidden_size, shared_size = (
-            layer_prefix(index),
-            config.hidden_size,
-            config.shared_expert_intermediate_size,
-        )
-        norm = f"{layer}post_attention_layernorm"
+        layer, hidden_size = layer_prefix(index), config.hidden_size
+        norm, shared_size = f"{layer}post_attention_layernorm", config.shared_expert_intermediate_size
         self._norm = weights.norm(norm, hidden_size, config.rms_norm_eps) if config.norms_inputs else None
         self.config, self._dense, self._experts, self._shared_gate, self._latent = config, None, None, None, None
         if weights.has(f"{layer}mlp.gate_proj.weight"):
@@ -78,9 +74,8 @@ class Mlp:
             self._shared_gate = weights.linear(layer, {"mlp.shared_expert_gate": 1}, hidden_size)
         if "latent_moe_use_norm" in config.fields and "attn_res_block_size" in config.fields:
             self._latent = _Latent(weights, config, f"{layer}mlp.routed_expert_")
-        is_alike = shared_size == weights.checkpoint.architecture.expert_width and not (
-            self._latent or config.compresses
-        )
+        is_apart = self._latent or config.compresses
+        is_alike = shared_size == weights.checkpoint.architecture.expert_width and not is_apart
         self._experts = Experts(weights, layer, placement, shared if is_alike else None, config.activation)
         if shared_size and not self._experts.fuses_shared:
             self._dense = MlpWeights.dense(weights, shared, hidden_size, shared_size)

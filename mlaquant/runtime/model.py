@@ -56,8 +56,9 @@ class Model:
     def forward(self, ctx: ForwardContext, caches: Sequence[list[Any]], states: Tensor | None) -> Piecewise[Tensor]:
         """Return the final hidden states, after the last norm, and behind them the `tap`'s. Padding has zeros."""
         kernels, config, padding = ctx.kernels, self.config, ctx.positions[:, None] < 0
+        streams = self._begin(ctx, states, padding)
         sliding_ctx = ctx.with_sliding_window(config.sliding_window.size) if config.sliding_window else ctx
-        tapped_layers, tapped, streams = self.tap.layers if self.tap else (), list[Tensor](), self._begin(ctx, states)
+        tapped_layers, tapped = self.tap.layers if self.tap else (), list[Tensor]()
         read = Tensor.clone if self.tap and self.tap.streams else self._residual.between
         for index, (layer, layer_caches) in enumerate(zip(self._layers, caches, strict=True)):
             if index in tapped_layers:
@@ -77,10 +78,10 @@ class Model:
         logits = kernels.linear(states[:, : self.config.hidden_size].contiguous(), self.head, fp32=True)
         return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)
 
-    def _begin(self, ctx: ForwardContext, states: Tensor | None) -> Tensor:
+    def _begin(self, ctx: ForwardContext, states: Tensor | None, padding: Tensor) -> Tensor:
         """The first layer's input, in float32."""
         hidden = self.embedding.index_select(0, ctx.ids).float().mul_(self.config.embedding_multiplier)
-        return self._residual.begin(hidden.masked_fill_(ctx.positions[:, None] < 0, 0))
+        return self._residual.begin(hidden.masked_fill_(padding, 0))
 
     def _read_norm(self, module: str) -> Norm:
         return self.weights.norm(module, self.config.hidden_size, self.config.rms_norm_eps)

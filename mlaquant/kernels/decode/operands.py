@@ -124,7 +124,7 @@ class AttentionMetadata(NamedTuple):
         blocks = self.block_table[self.rows].gather(1, places // self.block_size)
         slots = blocks * self.block_size + (places % self.block_size).int()
         rows = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-        return AttentionMetadata(slots, rows, counts.clamp_max(places.shape[1]), block_size=1)
+        return AttentionMetadata(slots, rows, counts, block_size=1)
 
 
 class AttentionOutput(NamedTuple):

@@ -80,9 +80,9 @@ class MtpModel(Model):
         self._residual = (Residual.of if self._has_streams else Residual)(weights, config)
         self._layers = self._read_layers([index], None)
 
-    def _begin(self, ctx: ForwardContext, states: Tensor | None) -> Tensor:
+    def _begin(self, ctx: ForwardContext, states: Tensor | None, padding: Tensor) -> Tensor:
         assert states is not None
-        kernels, padding = ctx.kernels, ctx.positions[:, None] < 0
+        kernels = ctx.kernels
         token = kernels.normalize(self.embedding.index_select(0, ctx.ids).float(), self._enorm)
         states = kernels.normalize(states.view(-1, len(self._hnorm.weight)), self._hnorm)
         if not self._has_streams:
