@@ -55,6 +55,8 @@ def row_bytes(architecture: Architecture, length: int, device: str) -> int:
         width = heads * (number("qk_nope_head_dim") + number("qk_rope_head_dim") + number("v_head_dim"))
     cache = length * len(architecture.cached_layers) * width * (2 if native and device == "cuda" else 4)
     states = len(architecture.recurrent_layers) * 4 * 128 * 4 * architecture.hidden  # heads of 128, in float32
+    ratios = (architecture.config.entry("compress_ratios", layer) for layer in architecture.cached_layers)
+    states += sum(x for x in ratios if isinstance(x, int)) * 2 * size * 4  # a group's values and scores, until it ends
     return cache + states + 16 * number("vocab_size")
 
 

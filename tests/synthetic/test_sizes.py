@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
@@ -24,6 +25,15 @@ def test_a_row_takes_what_the_runtime_allocates(toy, family):
     (runner := runner_for(PackedCopy(source, torch.device("cpu")))).reserve(1, 128)
     allocated = sum(cache.entries.nbytes for caches in runner.kv_caches for cache in caches)
     assert row_bytes(source.architecture, 128, "cpu") - row_bytes(source.architecture, 0, "cpu") == allocated
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "kimi_linear", "qwen3_5_moe"])
+def test_a_row_has_room_for_its_states(release, monkeypatch, name):
+    monkeypatch.setattr("mlaquant.runtime.weights.working_dtype", lambda _: torch.bfloat16)
+    source = open_checkpoint(locate(release(name)))
+    (runner := runner_for(PackedCopy(source, torch.device("cpu")))).reserve(1, 256)
+    tensors = (getattr(x, "entries", x) for x in tree_leaves(runner.kv_caches))
+    assert 0 < sum(x.nbytes for x in tensors if torch.is_tensor(x)) < row_bytes(source.architecture, 256, "cuda")
 
 
 def test_a_gpus_batch_follows_its_memory_and_a_cpus_does_not(toy):
