@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from statistics import fmean, median_low
 from typing import TYPE_CHECKING, Any
 
@@ -204,6 +205,10 @@ def _decode_summary(report: DecodeReport) -> Iterator[str]:
     yield "  By step     " + ", ".join(
         f"{start}{f'-{end - 1}' if end - start > 1 else ''}: {fmean(report.kl_by_step[start:end]):.5f}"
         for start, end in zip(starts, [*starts[1:], steps], strict=True)
+    )
+    yield "  By prompt   " + ", ".join(
+        f"up to {lengths[end - 1]} tokens: {fmean(report.kl_by_prompt[start:end]):.5f}"
+        for start, end in pairwise(sorted({len(lengths) * quarter // 4 for quarter in range(5)}))
     )
     yield f"  Top-1       {report.top1_agreement:.2%} agreement"
     parted = [step for step in report.first_differences if step is not None]

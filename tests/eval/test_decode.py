@@ -93,6 +93,8 @@ def test_a_fault_in_the_cache_shows_at_its_step_and_not_when_teacher_forced(pair
     by_step = done.json["decode"]["kl_by_step"]
     assert done.json["kl"] == 0 and by_step[:4] == [0] * 4 and min(by_step[4:]) > 0.1
     assert f"0: 0.00000, 1-3: 0.00000, 4-5: {sum(by_step[4:]) / 2:.5f}" in done.err
+    short, long = done.json["decode"]["kl_by_prompt"]
+    assert f"up to 5 tokens: {short:.5f}, up to 9 tokens: {long:.5f}" in done.err
     assert "2 of 2 answers are the same" in done.err
 
 
