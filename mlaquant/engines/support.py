@@ -45,7 +45,7 @@ class Support:
 
 _INT8 = Support(vllm_triton=True, sglang_linear_tile=64, sglang_reads_top_format=True)
 # Humming pads a matrix to its tiles. Groups of 32 or more keep each rank's codes in whole words.
-_HUMMING = Support(sglang_experts=None, vllm_advice="runs only in the Humming kernels, which need an NVIDIA GPU")
+_HUMMING = Support(sglang_experts=None, vllm_advice="2, 3, 5 and 6 bits need its Humming kernels, and an NVIDIA GPU")
 
 SUPPORT: dict[str, Support] = {
     "nvfp4": Support(marlin_tile=64, absorbs=False, kt_method="NVFP4", kt_layout=MODELOPT, kt_static_inputs=True),
@@ -54,7 +54,7 @@ SUPPORT: dict[str, Support] = {
     **dict.fromkeys(("int2", "int3", "int5", "int6"), _HUMMING),
     "w4a8": Support(
         vllm_expert_tile=256,
-        vllm_advice="is meant for Hopper, the only GPU on which it takes linears in that format",
+        vllm_advice="W4A8 is meant for Hopper, the only GPU on which it takes linears in that format",
         sglang_experts="CUTLASS",
         sglang_linears=False,
         sglang_advice="needs Hopper, and rounds the activations of a whole batch with one scale",

@@ -203,8 +203,7 @@ class Fitter:
             found = found if found and found.fit.fits else judge(menu.smallest())
         except InputError:  # the engines do not take these choices together
             return None
-        before, after = (deployment_verdicts(x.serving.deployment) for x in (base, found))
-        is_as_sure = all(after[x].loads or not before[x].loads for x in engines)
+        is_as_sure = menu.is_as_sure(deployment_verdicts(found.serving.deployment))
         return found if is_as_sure or recipe.allow_unloadable or not base.fit.fits else None
 
 

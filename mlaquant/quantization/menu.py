@@ -14,7 +14,7 @@ from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.config.options import Default
 from mlaquant.config.recipe import Recipe
-from mlaquant.engines import Deployment, group_verdicts, needs_one_format
+from mlaquant.engines import Deployment, Verdict, deployment_verdicts, group_verdicts, needs_one_format
 from mlaquant.engines.support import support_for
 from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.fp8 import FP8
@@ -114,7 +114,7 @@ class Menu:
             key = scheme, part.role, frozenset((re.sub(r"\d+", "", module), x) for module, x in shapes.items())
             if key not in verdicts:  # layers are alike
                 found = group_verdicts(self.deployment, shapes, scheme)
-                verdicts[key] = all(found[engine].loads is not False for engine in self.engines)
+                verdicts[key] = self.is_as_sure(found)
             return verdicts[key] and not any(misfit(*item, scheme) for item in part.matrices.items())
 
         first = next((part for part in self.parts if part.role is Role.EXPERT), None)
@@ -124,6 +124,15 @@ class Menu:
             known = (x for x in wished if len(wished) == 1 or self._loss(part, x) is not None)
             options.append([x for x in known if is_taken(part, x)] or [self._uniform(part)])
         return options
+
+    def is_as_sure(self, found: Mapping[str, Verdict]) -> bool:
+        """Whether no engine refuses, and each that is known to load the uniform choice is known to load this."""
+        return all(found[x].loads or (found[x].loads is None and x not in self._sure) for x in self.engines)
+
+    @cached_property
+    def _sure(self) -> list[str]:
+        found = {} if self.recipe.allow_unloadable else deployment_verdicts(self.deployment)
+        return [engine for engine, verdict in found.items() if verdict.loads]
 
     @property
     def is_open(self) -> bool:

@@ -43,7 +43,7 @@ def _format_faults(d: Deployment) -> Iterator[Fault]:
     """Of one scheme."""
     support, title, first = d.support, d.scheme.format.title, next(iter(d.quantized))
     if not support.sglang_experts:
-        problem = f"it has no kernels for {title}, only for integers of 4 and 8 bits"
+        problem = "it has kernels only for integers of 4 and 8 bits"
         yield Fault("moe-kernel", first, problem, "use vLLM, or quantize to INT4")
         return
     if not support.sglang_linears and (

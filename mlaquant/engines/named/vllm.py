@@ -26,8 +26,7 @@ def _faults(d: Deployment) -> Iterator[Fault]:
         yield from balancing_faults(d, VLLM)
     for part in d.parts:
         if advice := part.support.vllm_advice:
-            effect = f"{part.scheme.format.title} {advice}"
-            yield Fault("moe-kernel", next(iter(part.quantized)), effect, "use another format elsewhere", blocks=False)
+            yield Fault("moe-kernel", next(iter(part.quantized)), advice, "use another format elsewhere", blocks=False)
         if part.routed:
             yield from _balancing_backend(part) if _balances(d) and not d.mixed_experts else ()
             yield from _moe_kernels(part)
