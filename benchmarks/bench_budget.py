@@ -3,7 +3,8 @@
 FOLDER is as for bench_calibration.py, whose texts and amounts these are. WORK keeps what is done, for a second run.
 
 One `quantize --max-size` measures the losses. `guided` solves a matrix alike whatever the others' formats are, so one
-more pass then solves each in all the formats that the rows need, and the rows are put together from those.
+more pass then solves each in all the formats that the rows need, and the rows are put together from those. The times
+are right only with OMP_NUM_THREADS=1.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import logging
 import shutil
 import time
 from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -60,6 +63,8 @@ def rows_for(source: str, common: dict, measured: Path) -> dict[str, dict]:
         if high and low != "int4-g128":
             first = {group: high for group in groups if int(group.split(".")[2]) < layers // 2}
             add(f"{low} with half of the layers in {high}", uniform(low) | {"layer_format": first}, (["vllm"],))
+    first = {group: "int8-g128" for group in groups if int(group.split(".")[2]) < layers // 4}
+    add("nvfp4a16 with a quarter of the layers in int8-g128", uniform("nvfp4a16") | {"layer_format": first}, ([],))
     return rows
 
 
@@ -67,7 +72,7 @@ class SolvedOnce:
     """Stands in for the rounding of `rtn` and for `guided`'s solver. A matrix is known by its first row."""
 
     def __init__(self) -> None:
-        self.wanted, self.solved = defaultdict(set), {}
+        self.wanted, self.solved, self.extra_seconds = defaultdict(set), {}, 0
 
     @staticmethod
     def keys(weight: torch.Tensor) -> list[bytes]:
@@ -81,7 +86,9 @@ class SolvedOnce:
     def solve(self, weight, inputs, outputs, scheme, fallbacks) -> Quantized:
         keys = self.keys(weight)
         for label in self.wanted[keys[0]] | {scheme.label}:
+            began = time.thread_time()
             result = solver.solve(weight, inputs, outputs, labelled_scheme(label), fallbacks)
+            self.extra_seconds += (time.thread_time() - began) * (label != scheme.label)
             self.solved |= {(key, label): [x[index].cpu() for x in result] for index, key in enumerate(keys)}
         return self.look_up(weight, None, None, scheme)
 
@@ -91,20 +98,21 @@ class SolvedOnce:
         return Quantized(codes.to(weight.device), scales.to(weight.device), global_scales)
 
 
-def timed_measuring(source: str, work: Path, settings: dict) -> None:
-    """The one job with a budget. It notes the processor time of its measuring pass, and of the rest."""
-    seconds, began, measure = {}, time.process_time(), measuring.measure
+def measure_only(source: str, folder: Path, common: dict, data: dict) -> float:
+    """The processor time of a job's measuring pass. `folder` gets an output by `rtn` that holds the losses."""
+    size = plan(source, **uniform("nvfp4a16"), **common).output_bytes
+    found, began, measure = [], time.process_time(), measuring.measure
 
-    def timed(*arguments):
-        found = measure(*arguments)
-        seconds["measuring"] = time.process_time() - began
-        return found
+    def and_stop(*arguments):
+        found.append(measure(*arguments))
+        raise KeyboardInterrupt
 
-    with patch.object(measuring, "measure", timed):
-        quantize(source, work / "measured", **settings)
-    if seconds:
-        seconds["guided"] = time.process_time() - began - seconds["measuring"]
-        (work / "seconds.json").write_text(json.dumps(seconds))
+    with patch.object(measuring, "measure", and_stop), suppress(KeyboardInterrupt):
+        quantize(source, folder, max_size=size, engine=["vllm"], **common, **data)
+    seconds, (sensitivity,) = time.process_time() - began, found
+    quantize(source, folder, method="rtn", **common)
+    replace(Manifest.load(folder), sensitivity=sensitivity).save(folder)
+    return seconds
 
 
 def main() -> None:
@@ -122,8 +130,9 @@ def main() -> None:
     logging.getLogger("mlaquant").setLevel(logging.ERROR)  # the rows that stand in as `rtn` would be warned of
     work.mkdir(parents=True, exist_ok=True)
 
-    size = plan(source, **uniform("nvfp4a16"), **common).output_bytes
-    timed_measuring(source, work, {"max_size": size, "engine": ["vllm"]} | common | data | device)
+    if not Manifest.load(work / "measured"):
+        seconds = measure_only(source, work / "measured", common | device, data)
+        print(f"Processor seconds of the measuring pass: {seconds:.0f}", flush=True)
     rows, once = rows_for(source, common, work / "measured"), SolvedOnce()
     predicted = {name: settings.pop("kl", None) for name, settings in rows.items()}
     common = common | device
@@ -138,19 +147,23 @@ def main() -> None:
     if todo := [name for name in rows if name not in results]:
         for name in todo:
             write(name, once.note)
+        shutil.rmtree(work / "row")
+        began = time.process_time()
         with patch.object(calibrated, "solve", once.solve):
-            shutil.rmtree(work / "row")
             quantize(source, work / "row", **uniform("nvfp4a16"), **common, **data)
+        print(f"Processor seconds of guided: {time.process_time() - began - once.extra_seconds:.0f}", flush=True)
     for name in todo:
         protocol = {"text": options.folder / "data" / f"{text}.txt", "samples": EVAL_SAMPLES, "seq_len": SEQ_LEN}
-        found = validate(folder := write(name, once.look_up), reference=source, **protocol, **device)
-        results[name] = size_of(folder), found.kl, found.kl_standard_error, predicted[name]
+        found = validate(
+            folder := write(name, once.look_up), reference=source, cache=work / "cache", **protocol, **device
+        )
+        results[name] = size_of(folder), found.kl, found.kl_standard_error
         stored.write_text(json.dumps(results, indent=1))
 
     print("| Row | Bytes | KL | Standard error | Predicted |\n|---|---|---|---|---|")
-    for name, (size, kl, error, guess) in results.items():
+    for name, guess in predicted.items():
+        size, kl, error = results[name]
         print(f"| {name} | {size:,} | {kl:.3g} | {error:.2g} | {f'{guess:.3g}' if guess else ''} |")
-    print("Processor seconds:", (work / "seconds.json").read_text())
 
 
 if __name__ == "__main__":
