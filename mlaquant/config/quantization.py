@@ -73,7 +73,8 @@ class QuantizationConfig(BudgetConfig):
     )
     rest: str | None = option(
         Section.OUTPUT,
-        "The type of attention, shared and dense linears outside the scope. [default: unchanged, or bf16 if quantized]",
+        "The type of attention, shared and dense linears outside the scope. "
+        "[default: unchanged; bf16 if they are quantized, unless in FP8 that each --engine takes]",
         choices=tuple(REST_FORMATS),
     )
     kv_cache: str | None = option(

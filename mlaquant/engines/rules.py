@@ -66,7 +66,7 @@ def parallel_faults(d: Deployment, mlp_ranks: int, expert_ranks: int) -> Iterato
             blocks[module] = f"{module} has {size / ranks:g} {linear.split} on each of {ranks} ranks"
     if blocks:
         problem = f"{first_of(blocks.values())}, which FP8 blocks of {BLOCK} do not divide"
-        problem += " (use --exclude, or drop --rest)" if d.quantized and not d.is_mix else ""
+        problem += " (use --exclude, or --rest bf16)" if d.quantized and not d.is_mix else ""
         yield Fault("fp8-blocks", next(iter(blocks)), problem, f"{_OTHER_SIZE}, or store these in BF16")
 
 

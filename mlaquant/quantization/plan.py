@@ -1,6 +1,7 @@
 """Deciding, from the headers alone, what becomes of every tensor, and refusing what cannot work."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,6 +45,8 @@ class Plan:
     """The steps that write the matrices of --format and --layer-format."""
     rest_matrices: int
     """How many --rest turns into FP8 or BF16."""
+    rounds_rest: bool
+    """Whether it rounds any of those to FP8."""
     kept: dict[str, tuple[Role, str]]
     """Each tensor that is copied, with its role and the reason."""
     engines: dict[str, Verdict]
@@ -93,12 +96,29 @@ def make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool = False) -> P
     """
     in_text = source.architecture.family.naming.in_text
     try:
-        plan = _make_plan(source, recipe, needs_load)
+        plan = _keeping_fp8(source, recipe, needs_load)
     except InputError as error:
         raise InputError(in_text(str(error))) from error
     for verdict in plan.engines.values():
         verdict.problems, verdict.notes = list(map(in_text, verdict.problems)), list(map(in_text, verdict.notes))
     return replace(plan, warnings=list(map(in_text, plan.warnings)))
+
+
+def _keeping_fp8(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
+    """A source's FP8 linears stand for --rest fp8, if that rounds nothing and the named engines take it as well.
+
+    With none named they become BF16, which every engine loads at any parallel size. A budget weighs both itself.
+    """
+    kept = None
+    if recipe.engine and not (recipe.rest or recipe.has_budget) and sources.has_fp8_linears(source):
+        with suppress(InputError):
+            kept = _make_plan(source, replace(recipe, rest=FP8.name), needs_load)
+    if not kept or kept.rounds_rest:
+        return _make_plan(source, recipe, needs_load)
+    if not (doubtful := [name for name in recipe.engine if not kept.engines[name].loads]):
+        return kept
+    plain, rank = _make_plan(source, recipe, needs_load), [False, None, True].index
+    return plain if any(rank(plain.engines[x].loads) > rank(kept.engines[x].loads) for x in doubtful) else kept
 
 
 def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
@@ -161,6 +181,7 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
         schemes=schemes,
         quantized=quantized,
         rest_matrices=len(rest),
+        rounds_rest=any(isinstance(x, Encode) and next(iter(x.group)) in rest for x in steps),
         kept={x: (roles[module_of(x)], reasons.get(module_of(x), "biases and other vectors")) for x in copied},
         engines=engines,
         warnings=warnings,

@@ -46,6 +46,10 @@ def first_four_bit(source: Checkpoint) -> Packed | None:
     return next((x for x in source.weights.values() if isinstance(x, Packed) and x.is_narrow), None)
 
 
+def has_fp8_linears(source: Checkpoint) -> bool:
+    return any(isinstance(x, Packed) and x.format.is_fp8 and ".experts." not in n for n, x in source.weights.items())
+
+
 def without_idle_data(recipe: Recipe, measures: bool) -> tuple[Recipe, list[str]]:
     """The recipe for a job that rounds no weight, and a warning if it had data, which stays only if it `measures`."""
     if not recipe.calibration:

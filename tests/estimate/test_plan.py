@@ -199,7 +199,7 @@ def test_cards_hold_the_weights_in_a_layout_that_loads(bare):
     assert {(x.tp, x.count) for x in plan(bare(V3), tp=2, ep=16).cards} == {(2, 16)}
 
     narrow = bare(V3 | {"moe_intermediate_size": 1408})  # 352 on each of 4 ranks, which SGLang's kernels refuse
-    either, wanted = ({x.card: x for x in plan(narrow, engine=x).cards}["H200"] for x in ([], ["sglang"]))
+    either, wanted = ({x.card: x for x in plan(narrow, engine=x, rest="bf16").cards}["H200"] for x in ([], ["sglang"]))
     assert (either.tp, either.ep, either.engines) == (4, 1, ["vllm"])
     assert (wanted.tp, wanted.ep) == (4, 4) and "sglang" in wanted.engines
 

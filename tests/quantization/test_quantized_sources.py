@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from mlaquant import check, dequantize, quantize
+from mlaquant import check, dequantize, plan, quantize
 from mlaquant.formats import fp8, mxfp4
 from tests.helpers.oracles import decode_nvfp4, relative_error
 from tests.helpers.releases import make_release, plain_tensors, to_fp8, to_mxfp4
@@ -87,9 +87,27 @@ def test_an_fp8_source_gives_what_its_exact_values_would(released, tmp_path, for
     assert ours["model.layers.0.self_attn.kv_a_proj_with_mqa.weight"].dtype == torch.bfloat16
 
 
-def test_rest_fp8_keeps_the_blocks(released, out):
+@pytest.mark.parametrize(
+    "name, settings, rest",
+    [
+        ("deepseek_v32", {"format": "int4"}, "fp8"),
+        ("deepseek_v4", {"format": "nvfp4a16"}, "fp8"),
+        ("deepseek_v32", {"format": "int4", "engine": ["ktransformers"]}, None),
+        ("deepseek_v32", {"layout": "modelopt"}, None),
+        ("deepseek_v32", {"tp": 2, "ep": 2}, None),
+        ("deepseek_v32", {"rest": "bf16"}, "bf16"),
+        ("deepseek_v32", {"engine": []}, None),
+    ],
+    ids=str,
+)
+def test_fp8_is_kept_for_an_engine_where_that_rounds_nothing_and_loads(released, name, settings, rest):
+    assert plan(released(name), **{"engine": ["vllm"]} | settings).recipe.get("rest") == rest
+
+
+@pytest.mark.parametrize("settings", [{"rest": "fp8"}, {"engine": ["vllm", "sglang"]}], ids=str)
+def test_a_sources_fp8_keeps_its_blocks(released, out, settings):
     source = released("deepseek_v32", intermediate_size=192)
-    quantize(source, out, rest="fp8")
+    quantize(source, out, **settings)
     before, after = tensors_of(source), tensors_of(out)
     for module in (
         "0.self_attn.kv_a_proj_with_mqa",

@@ -60,7 +60,7 @@ def _format_faults(d: Deployment) -> Iterator[Fault]:
         problem = f"sglang-kt reads {title} only as W4A4 in the {support.kt_layout} layout (use --format int4)"
         yield Fault(KTRANSFORMERS, "quantization_config", problem, to_int4)
     elif d.in_fp8:
-        problem = f"sglang-kt reads no FP8 linears beside {title} (drop --rest fp8)"
+        problem = f"sglang-kt reads no FP8 linears beside {title} (use --rest bf16)"
         yield Fault(KTRANSFORMERS, next(iter(d.in_fp8)), problem, "store these in BF16")
     elif d.routed and support.kt_group_size not in (None, scheme.group_size):
         problem = f"its AVX-512 kernel computes {title} groups of {scheme.group_size} wrongly"

@@ -60,7 +60,7 @@ def _nvfp4_faults(d: Deployment) -> Iterator[Fault]:
     elif drafts:
         yield _not_run(drafts[0], "this family's MTP layer in NVFP4")
     if d.in_fp8 and d.scheme.layout == MODELOPT:
-        problem = "its converter fails on FP8 beside NVFP4 in the modelopt layout (drop --rest fp8)"
+        problem = "its converter fails on FP8 beside NVFP4 in the modelopt layout (use --rest bf16)"
         yield Fault(LLAMA_CPP, next(iter(d.in_fp8)), problem, "use the compressed-tensors layout")
     elif d.in_fp8:
         advice = "its converter turns the FP8 matrices into BF16"
@@ -76,7 +76,7 @@ def _int4_faults(d: Deployment) -> Iterator[Fault]:
         problem = f"its converter fails on the INT4 experts of {d.architecture.family.title} (use --format nvfp4a16)"
         yield Fault(LLAMA_CPP, d.routed[0], problem, "quantize to NVFP4")
     elif d.in_fp8:
-        problem = "its converter fails on FP8 beside INT4 (drop --rest fp8)"
+        problem = "its converter fails on FP8 beside INT4 (use --rest bf16)"
         yield Fault(LLAMA_CPP, next(iter(d.in_fp8)), problem, "store these in BF16")
     elif d.kv_cache and not d.architecture.family.is_mla:
         problem = "its converter fails on KV cache scales beside INT4 (drop --kv-cache)"
