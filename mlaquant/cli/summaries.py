@@ -94,7 +94,7 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
     if result.rest_matrices:
         yield f"  Rest        {result.rest_matrices} more matrices in {result.recipe['rest'].upper()}"
     if result.carried_matrices:
-        yield f"  Carried     {result.carried_matrices:,} matrices keep the source's 4-bit codes"
+        yield f"  Carried     {result.carried_matrices:,} matrices keep the source's codes"
     if result.decoded_matrices:
         yield f"  Decoded     {result.decoded_matrices:,} quantized matrices outside the scope are now BF16"
     if data := result.calibration:

@@ -35,7 +35,7 @@ class DequantizeResult:
 def dequantize(
     checkpoint: File, output: File, *, device: str = "auto", overwrite: bool = False, progress: Progress | None = None
 ) -> DequantizeResult:
-    """Decode every NVFP4, INT4, MXFP4 or FP8 matrix to BF16, and copy the other tensors bit for bit."""
+    """Decode every quantized matrix to BF16, and copy the other tensors bit for bit."""
     folder, where, location = Path(output).expanduser(), resolve_device(device), locate(checkpoint)
     check_destination(folder, location.folder)
     source = open_checkpoint(location)

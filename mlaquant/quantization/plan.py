@@ -54,7 +54,7 @@ class Plan:
     recipe: Recipe
     """The one to run: without its calibration data, where that has nothing to do."""
     carried_matrices: int
-    """How many 4-bit matrices of the source keep their codes."""
+    """How many quantized matrices of the source keep their codes."""
     decoded_matrices: int
     """How many quantized matrices of the source become BF16."""
     deployment: Deployment
