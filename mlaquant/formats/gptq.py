@@ -98,7 +98,7 @@ class Awq(Gptq):
         return codes[0] if 8 * codes[1] == rows else 0
 
     def _by_output(self, words: Tensor) -> Tensor:
-        return super()._by_output(words).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+        return super()._by_output(words).reshape(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
 
     def _codes(self, words: Tensor) -> Tensor:
         return self._by_output(words).T

@@ -27,7 +27,7 @@ WORD = 32
 class Integer(Format):
     number_type = "int"
     packing = "pack-quantized"
-    group_sizes = (32, 64, 128)
+    group_sizes: tuple[int, ...] = (32, 64, 128)
     other_parts = ("weight_shape", "weight_zero_point")
     # Clipping a group's largest weights lowers its plain squared error, but can raise the KL.
     emphasis = 0.6
