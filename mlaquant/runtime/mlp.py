@@ -42,7 +42,8 @@ class _Router:
         if not self._config.compresses:
             return ctx.kernels.route(logits, self._bias, router, ctx.positions, shared)
         scores = _SCORES[self._config.fields["scoring_func"]](logits)  # V4's, whose first layers go by the token's id
-        experts = (scores + self._bias).topk(router.top_k).indices if self._table is None else self._table[ctx.ids]
+        biased = scores if self._bias is None else scores + self._bias
+        experts = biased.topk(router.top_k).indices if self._table is None else self._table[ctx.ids]
         weights = scores.gather(1, experts)
         weights *= router.scaling_factor / (weights.sum(1, keepdim=True) + 1e-20)
         experts.masked_fill_(ctx.positions[:, None] < 0, -1)
