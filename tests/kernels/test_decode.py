@@ -7,7 +7,6 @@ import torch
 
 from mlaquant.formats.activations import Rule
 from mlaquant.kernels.decode import attention, gemv
-from mlaquant.kernels.decode.gpu import TritonKernels
 from mlaquant.kernels.decode.operands import (
     AttentionMetadata,
     AttentionOutput,
@@ -19,30 +18,17 @@ from mlaquant.kernels.decode.operands import (
     RouterConfig,
     Routes,
 )
-from mlaquant.kernels.decode.reference import ReferenceKernels, swiglu
+from mlaquant.kernels.decode.reference import swiglu
+from tests.helpers.kernels import DEVICE, DTYPE, FAST, ON_GPU, REFERENCE, close
 from tests.helpers.matrices import FORMATS, in_float64, random_matrix
 from tests.helpers.oracles import relative_error
 
-ON_GPU = torch.cuda.is_available()
-DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
-TOLERANCE = 1e-2 if ON_GPU else 1e-5
-REFERENCE, FAST = ReferenceKernels(DTYPE), TritonKernels(DTYPE)
+pytestmark = pytest.mark.usefixtures("seeded")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        yield
 
 
 def random_norm(width):
     return Norm((torch.rand(width) + 0.5).bfloat16(), 1e-5)
-
-
-def close(got, expected, tolerance=TOLERANCE):
-    assert got.shape == expected.shape and relative_error(got.cpu(), expected.cpu()) < tolerance
 
 
 @pytest.mark.parametrize("tokens", [2, 19])

@@ -5,10 +5,11 @@ import torch
 from torch.nn.functional import conv1d, normalize, silu, softplus
 
 from mlaquant.kernels.decode.operands import Chunks, DeltaRule, History, Norm
-from tests.kernels.test_decode import FAST, ON_GPU, REFERENCE, close, seeded  # noqa: F401
+from tests.helpers.kernels import FAST, ON_GPU, REFERENCE, close
 
 K_DIM, V_DIM = (128, 128) if ON_GPU else (12, 20)
 HEADS, TAPS = 2, 4
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 def by_definition(inputs, gates, rule):
