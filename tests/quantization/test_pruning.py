@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from mlaquant import InputError, dequantize, plan, quantize, validate
+from mlaquant import InputError, check, dequantize, plan, quantize, validate
 from mlaquant.calibrate import passes
 from mlaquant.calibrate.saliency import Saliency
 from mlaquant.checkpoint.location import locate
@@ -165,6 +165,15 @@ def test_validate_finds_the_experts_of_another_tools_pruning(parent, text, tmp_p
         tensors["model.layers.2.mlp.gate.weight"].normal_(0, 0.1)
     with pytest.raises(InputError, match=r"not made from.*layers\.2\.mlp\.gate\.weight"):
         validate(other, parent, text=text, **SIZES)
+
+
+def test_an_mtp_layer_that_another_tool_did_not_prune_is_left_out(parent, tmp_path, out):
+    other = prune_files(parent, tmp_path / "other", {x: [0, 1, 2, 4, 5, 6] for x in (1, 2)})
+    result = quantize(other, out, method="rtn")
+    assert result.check.passed and any("still has 8 experts" in warning for warning in result.warnings)
+    assert not json_of(out / "config.json")["num_nextn_predict_layers"]
+    assert {name.split(".")[2] for name in tensors_of(out) if ".layers." in name} == {"0", "1", "2"}
+    assert not check(other).passed
 
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "kimi_k25", "qwen3_5_moe"])

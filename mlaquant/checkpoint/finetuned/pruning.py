@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from mlaquant.checkpoint.finetuned.saved import Saved
+from mlaquant.checkpoint.finetuned.saved import Change, Saved
 from mlaquant.formats.tensors import TensorRef
-from mlaquant.models import misfit_routing
+from mlaquant.models import layer_prefix, misfit_routing, split_layer
 from mlaquant.utils.engine_names import ENGINES
 
 _PER_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "hybrid_layer_pattern", "moe_layer_freq")
@@ -33,6 +33,21 @@ def follow_experts(saved: Saved, layers: Mapping[int, Mapping[str, TensorRef]]) 
     read = family.expert_keys_read(text)
     for key in stated:
         saved.set(key, rows[0], f"the weights have {rows[0]} experts", ENGINES if key in read else ())
+
+
+def drop_unpruned_drafts(saved: Saved) -> None:
+    """llm-compressor copies the MTP layers of a model that it prunes. Engines build them with the config's count."""
+    architecture, family = saved.architecture, saved.architecture.family
+    routers = ((layer, held.get(f"{x}.weight")) for layer, held in saved.layers().items() for x in family.routers)
+    rows = {layer: router.shape[0] for layer, router in routers if router and router.shape}
+    in_drafts = [rows.pop(layer) for layer in list(rows) if layer >= architecture.layers]
+    if architecture.config.number(family.draft_count_key) or {*rows.values()} != {architecture.experts}:
+        return
+    if in_drafts and min(in_drafts) > architecture.experts:
+        layers = {name: split_layer(family.naming.common(name))[0] or 0 for name in saved.tensors}
+        saved.tensors = {name: x for name, x in saved.tensors.items() if layers[name] < architecture.layers}
+        found = f"is an MTP layer that still has {in_drafts[0]} experts, where pruning left {architecture.experts}"
+        saved.changes.append(Change(f"{layer_prefix(architecture.layers)}*", found, "it is left out"))
 
 
 def follow_layers(saved: Saved, layers: Mapping[int, Mapping[str, TensorRef]]) -> None:

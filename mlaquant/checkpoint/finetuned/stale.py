@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mlaquant.checkpoint.finetuned.pruning import follow_experts, follow_layers
+from mlaquant.checkpoint.finetuned.pruning import drop_unpruned_drafts, follow_experts, follow_layers
 from mlaquant.checkpoint.finetuned.renaming import follow_towers, rename
 from mlaquant.checkpoint.finetuned.saved import Change, Saved
 from mlaquant.checkpoint.tensor_io import TensorIO
@@ -41,6 +41,7 @@ def as_released(config: dict[str, Any], tensors: Mapping[str, TensorRef], origin
 
 def follow_weights(saved: Saved) -> None:
     """The other keys, which `check` judges as they stand."""
+    drop_unpruned_drafts(saved)
     family, layers = saved.architecture.family, saved.layers()
     _tables(saved)
     _quantization(saved)
