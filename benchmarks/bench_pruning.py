@@ -27,7 +27,7 @@ from mlaquant.quantization.pruning import best_experts
 
 SCORES_SEQ_LEN = 256
 PYTHON, WIKITEXT = ("python-calib.txt", "python-eval.txt"), ("wikitext2-valid.txt", "wikitext2-test.txt")
-ROWS = ["int4-g128", "int3-g128", "int4-g128:25%", "int3-g128:25%", "int2-g128", "int4-g128:50%", "int2-g128:25%"]
+ROWS = ["int4-g128", "int3-g128", "int4-g128:25%", "int2-g128"]
 Row = list[str]
 
 
