@@ -44,6 +44,7 @@ def baseline(family: str) -> Case:
 TENSORS, MLP, ALL, FP8_REST = {"layout": "compressed-tensors"}, {"scope": "mlp"}, {"scope": "all"}, {"rest": "fp8"}
 DEFAULT, MODELOPT = {"format": "nvfp4a16"}, {"layout": "modelopt"}
 NVFP4, INT4, W4A4 = DEFAULT | MODELOPT, {"format": "int4"}, {"format": "nvfp4"} | MODELOPT
+INT8 = {"format": "int8"}
 FP8_CACHE, MTP, TWO_RANKS = {"kv_cache": "fp8"}, {"quantize_mtp": True}, {"ranks": 2, "ranks_per_node": 2}
 FORMATS = {
     "nvfp4": ("NVFP4, modelopt layout", NVFP4),
@@ -68,6 +69,64 @@ FAMILIES = {
     "qwen3_5_moe": "Qwen3.5",
     "granitemoe": "Granite",
 }
+LARGE, LARGE_SIZES = "deepseek_v3-large", {"num_hidden_layers": 6, "hidden_size": 256, "moe_intermediate_size": 256}
+"""It stands for a family: V3 with a layer of experts for each format of a mix, and the least sizes of vLLM's W4A8."""
+
+
+def mix(experts: str, **others: str) -> dict:
+    """`experts` has a label for each layer from 1 on. In the other globs, `__` stands for a dot."""
+    labels = {f"model.layers.{layer}.*.experts": label for layer, label in enumerate(experts.split(), 1)}
+    return {"layer_format": labels | {f"*.{glob.replace('__', '.')}": label for glob, label in others.items()}}
+
+
+WEIGHTS_MIX = mix(
+    "int4-g32 int8-g64 nvfp4a16 int4-g128 bf16",
+    layers__0__mlp__gate_proj="int8-g128",
+    layers__0__mlp__down_proj="nvfp4a16",
+    shared_experts="int4-g64",
+    layers__1__mlp__shared_experts="int8-g32",
+    layers__2__mlp__shared_experts__down_proj="bf16",
+    layers__3__mlp__shared_experts__up_proj="nvfp4a16",
+    o_proj="int8-g128",
+    q_b_proj="int4-g32",
+    layers__1__self_attn="int8-g32",
+    layers__2__self_attn__q_a_proj="nvfp4a16",
+    layers__3__self_attn__q_a_proj="int4-g64",
+)
+FULL_MIX = mix(
+    "int4-g64 int8-g128 nvfp4a16 fp8 bf16",
+    layers__0__mlp__gate_proj="fp8",
+    layers__0__mlp__down_proj="int4-g128",
+    shared_experts="int8-g32",
+    layers__1__mlp__shared_experts="fp8",
+    layers__2__mlp__shared_experts__up_proj="fp8",
+    layers__3__mlp__shared_experts__down_proj="fp8",
+    o_proj="fp8",
+    q_b_proj="nvfp4a16",
+    layers__1__self_attn="fp8",
+    layers__2__self_attn__q_a_proj="fp8",
+    layers__3__self_attn__o_proj="int4-g32",
+)
+NARROW_MIX = mix(
+    "int3-g128 int2-g32 int5-g64 int6-g32 int4-g32",
+    layers__0__mlp="int5-g32",
+    shared_experts="int6-g128",
+    layers__1__mlp__shared_experts="int3-g32",
+    o_proj="int3-g64",
+    layers__2__self_attn="int6-g64",
+    layers__3__self_attn__q_a_proj="int2-g64",
+)
+# FP8 takes the target `Linear`, so the config names every other matrix, and a name that an engine lacks shows.
+BY_NAME = INT8 | ALL | mix("fp8")
+FAMILY_MIXES = {
+    **dict.fromkeys(("deepseek_v2", "kimi_k25", "kimi_k3", "glm4_moe_lite", "glm_5", "mimo_v2_flash"), BY_NAME),
+    **dict.fromkeys(("qwen3_moe", "qwen3_5_moe"), BY_NAME),
+    "kimi_linear": INT8 | ALL | mix("fp8", shared_experts="bf16"),
+    "glm4_moe": INT8 | ALL | mix("int4", shared_experts="fp8"),
+    "granitemoe": INT8 | ALL | mix("nvfp4a16", layers__0__self_attn__o_proj="fp8"),
+}
+"""Kimi K2 has the class of V3, and V3.2 the code of GLM-5. V4 takes no mix."""
+W4A8, PORTABLE, NARROW = {"format": "w4a8"}, "A mix of INT4, INT8, NVFP4, FP8 and BF16", "INT2, INT3, INT5 and INT6"
 
 _CASES = [
     *(Case(name, title, options) for name, (title, options) in FORMATS.items()),
@@ -102,6 +161,23 @@ _CASES = [
         INT4,
         split=TWO_RANKS | {"placement": "round-robin"},
     ),
+    Case("int8", "INT8", INT8 | ALL),
+    Case("fp8", "Block FP8", {"format": "fp8"} | ALL),
+    Case("w4a8", "W4A8", W4A8, LARGE),
+    Case("w4a8-all", "W4A8 with `--scope all`", W4A8 | ALL, LARGE),
+    Case("mix-weights", PORTABLE, WEIGHTS_MIX, LARGE),
+    Case("mix-fp8", PORTABLE, FULL_MIX, LARGE),
+    Case("mix-fp8-tp2", "Such a mix with `--tp 2`", FULL_MIX | {"tp": 2}, LARGE),
+    Case("mix-weights-ep2", "Such a mix with `--tp 2 --ep 2`", WEIGHTS_MIX | {"tp": 2, "ep": 2}, LARGE),
+    Case("mix-narrow", NARROW, NARROW_MIX, LARGE),
+    Case("mix-narrow-tp2", None, NARROW_MIX | {"tp": 2}, LARGE),
+    Case("mix-w4a8", "W4A8 beside other formats", mix("w4a8 int8 w4a8 int4 fp8", o_proj="int8"), LARGE),
+    Case("budget", "What `--max-size` chose", {"max_size": "17MB"}, LARGE),
+    Case("budget-narrow", None, {"max_size": "11MB", "engine": ["vllm"]}, LARGE, only="vllm"),
+    Case("mix-draft", "A mix with MTP speculation", INT4 | ALL | mix("int8", shared_experts="fp8"), draft=True),
+    Case("int8-head", "`lm_head` in INT8", INT4 | {"layer_format": {"lm_head": "int8"}}),
+    *(Case(f"{x}-mix", "A mix in the other families", options, x) for x, options in FAMILY_MIXES.items()),
+    Case("glm4_moe-mix-shared", None, INT4 | MLP | mix("int8"), "glm4_moe"),
     *(Case(f"{family}-nvfp4", title, DEFAULT, family) for family, title in FAMILIES.items()),
     *(Case(f"{x}-int4-all", title, INT4 | ALL, x) for x, title in FAMILIES.items() if x != "deepseek_v4"),
     *(Case(f"{x}-int4", title, INT4, x, only="ktransformers") for x, title in FAMILIES.items() if x != "deepseek_v4"),
@@ -110,6 +186,7 @@ _CASES = [
     Case("inverted-global-scale", None, NVFP4, damage="invert_global_scales"),
     Case("wrong-ignore-list", None, NVFP4 | MLP, damage="ignore_dense_mlp"),
     Case("int4-swapped-nibbles", None, INT4, damage="swap_nibbles"),
+    Case("mix-swapped-nibbles", None, WEIGHTS_MIX, LARGE, damage="swap_nibbles"),
     Case("w4a4-inverted-global-scale", None, W4A4, damage="invert_global_scales", only="ktransformers"),
     Case("int4-wrong-ignore-list", None, INT4 | MLP, damage="ignore_dense_mlp", only="ktransformers"),
 ]

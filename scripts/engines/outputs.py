@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines import damage
-from engines.cases import Case
+from engines.cases import LARGE, LARGE_SIZES, Case
 from transformers.utils.logging import disable_progress_bar
 
 from mlaquant import InputError, quantize, split
@@ -76,11 +76,14 @@ class Outputs:
     def source(self, case: Case) -> Path:
         if self._model and case.family == "deepseek_v3":
             return Path(self._model).resolve()
-        folder, sizes = self.work / f"source-{case.family}{'-mtp' * case.draft}", _SIZES.get(case.family, {})
+        folder, family = self.work / f"source-{case.family}{'-mtp' * case.draft}", case.family
+        sizes = _SIZES.get(family, {})
+        if family == LARGE:
+            family, sizes = "deepseek_v3", _SIZES["deepseek_v3"] | LARGE_SIZES
         if not folder.exists():
             folder.mkdir()
-            if case.family in toys.FAMILIES:
-                toys.make_toy(folder, case.family, **sizes)
+            if family in toys.FAMILIES:
+                toys.make_toy(folder, family, **sizes)
                 with toys.editing_json(folder / "config.json") as config:
                     config.pop("layer_types", None)  # no release has it, and sglang-kt refuses V3.2's
             else:

@@ -29,9 +29,14 @@ def works(cases):
 
 
 @pytest.fixture
-def verdicts(toy, release, tmp_path):
+def verdicts(cases, toy, release, tmp_path):
     def get(case):
-        source = toy(case.family) if case.family in FAMILIES else release(case.family, quantized=False)
+        if case.family == cases.LARGE:  # this and the next with whole FP8 blocks
+            source = toy(**cases.LARGE_SIZES, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+        elif case.family == "kimi_k3":
+            source = release(case.family, quantized=False, routed_expert_hidden_size=128)
+        else:
+            source = toy(case.family) if case.family in FAMILIES else release(case.family, quantized=False)
         if case.draft:
             source = add_mtp_layer(shutil.copytree(source, tmp_path / "drafted", dirs_exist_ok=True))
         sizes = {"tp": case.ranks, "ep": case.ranks} if case.split else {}
@@ -52,6 +57,14 @@ def test_a_format_is_said_to_load_only_where_the_engine_took_it(cases, works, ve
     said = [(engine, name) for name in cases.FORMATS for engine, x in verdicts(cases.CASES[name]).items() if x.loads]
     tried = {engine for engine, _ in works}
     assert {"vllm", "sglang"} <= tried and not [key for key in said if key[0] in tried and not any(works[key])]
+
+
+def test_a_mix_is_said_to_load_where_the_servers_took_it(cases, works, verdicts):
+    names = [name for name, case in cases.CASES.items() if "layer_format" in case.options and not case.damage]
+    for name in (name for name in names if cases.CASES[name].family == cases.LARGE):
+        found = verdicts(cases.CASES[name])
+        for engine in ("vllm", "sglang"):
+            assert found[engine].loads is any(works[engine, name]), (engine, name)
 
 
 def test_a_class_is_listed_for_the_engines_that_took_it(cases, works):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from copy import copy
-from functools import partialmethod
+from functools import partial, partialmethod
 from types import MethodType, SimpleNamespace
 from unittest import mock
 
@@ -14,9 +14,10 @@ from engines.sglang_cpu.launch import everywhere
 from sglang.srt import runtime_context
 from sglang.srt.environ import envs
 from sglang.srt.hardware_backend.gpu.quantization import gptq_kernels
-from sglang.srt.layers.moe import fused_moe_native
+from sglang.srt.layers.moe import cutlass_w4a8_moe, fused_moe_native
 from sglang.srt.layers.moe.fused_moe_triton import fused_marlin_moe
 from sglang.srt.layers.moe.moe_runner import flashinfer_cutlass
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.quantization import marlin_utils, marlin_utils_fp4, modelopt_quant
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.layers.quantization.compressed_tensors.schemes import (
@@ -35,9 +36,12 @@ from sglang.srt.platforms import current_platform
 def replace_kernels() -> None:
     for module in (marlin_utils, marlin_utils_fp4, compressed_tensors_wNa16, gptq_kernels):
         module.gptq_marlin_repack, module.gptq_marlin_gemm = products.gptq_marlin_repack, products.gptq_marlin_gemm
+    for bits, stand_in in compressed_tensors_wNa16.WNA16_SUPPORTED_TYPES_MAP.items():
+        stand_in.size_bits = bits
     everywhere("marlin_make_workspace", lambda *_, **__: torch.zeros(1, dtype=torch.int))
     everywhere("apply_fp4_marlin_linear", marlin_utils_fp4.apply_fp4_marlin_linear.__wrapped__)
     fused_marlin_moe.fused_marlin_moe = products.fused_marlin_moe
+    fused_moe.fused_experts, cutlass_w4a8_moe.cutlass_w4a8_moe = products.fused_experts, products.cutlass_w4a8_moe
     flashinfer_cutlass._run_flashinfer_cutlass = products.run_flashinfer_cutlass
     everywhere("triton_w8a8_block_fp8_linear", products.block_fp8_linear)
     for function in (products.fp4_quantize, products.fp4_gemm, products.apply_fp8_linear):
@@ -69,10 +73,19 @@ def mix_experts_as_on_a_gpu() -> None:
     """There the kernel applies `routed_scaling_factor`, and shared experts are folded into 256 routed ones."""
     for block in (deepseek_v2.DeepseekV2MoE, glm4_moe.Glm4MoeSparseMoeBlock, glm4_moe_lite.Glm4MoeLiteSparseMoeBlock):
         block.__init__ = partialmethod(_build_unscaled, block.__init__)
-    native = fused_moe_native.moe_forward_native
+    native = partial(_on_own_experts, fused_moe_native.moe_forward_native)
     fused_moe_native.moe_forward_native = lambda *x: native(*x) * (x[-1].routed_scaling_factor or 1)
     for model in (deepseek_v2.DeepseekV2ForCausalLM, glm4_moe.Glm4MoeForCausalLM, glm4_moe_lite.Glm4MoeLiteForCausalLM):
         model.shared_experts_fusion_disable_reason = classmethod(_on_a_gpu(model.shared_experts_fusion_disable_reason))
+
+
+def _on_own_experts(native: Callable, layer, x, routes, config):
+    """Its PyTorch code for BF16 takes neither -1, which stands for another rank's expert, nor an id twice in a row."""
+    weights, ids, logits = routes
+    if ids.min() >= 0:
+        return native(layer, x, routes, config)
+    apart = (weights * (ids >= 0)).view(-1, 1), ids.clamp_min(0).view(-1, 1), logits
+    return native(layer, x.repeat_interleave(ids.shape[1], 0), apart, config).unflatten(0, ids.shape).sum(1)
 
 
 def _build_unscaled(block, build: Callable, *arguments, **options) -> None:

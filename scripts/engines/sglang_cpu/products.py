@@ -36,7 +36,7 @@ def swiglu(gate: torch.Tensor, up: torch.Tensor, limit: float | None) -> torch.T
 
 def gptq_marlin_repack(b_q_weight, perm, size_k, size_n, num_bits):
     """Marlin's shape, with the words left in their order."""
-    return b_q_weight.reshape(size_k // 16, size_n * 2).clone()
+    return b_q_weight.reshape(size_k // 16, size_n * num_bits // 2).clone()
 
 
 @cache
@@ -47,9 +47,10 @@ def marlin_matrix(words, scales, global_scale, expert: int | None = None) -> tor
     inputs, (groups, outputs) = 16 * len(words), scales.shape
     if (inputs % 128 or outputs % 64) and (inputs % 64 or outputs % 128):
         raise RuntimeError(f"Marlin has no tiles for {outputs} outputs and {inputs} inputs")
-    codes = nibbles(words.view(inputs // 8, outputs).T)
+    bits, rows = 2 * words.shape[1] // outputs, words.view(-1, outputs).T.contiguous()
+    codes = nibbles(rows) if bits == 4 else rows.view(torch.uint8).long()
     if global_scale is None:
-        values, scales = codes - 8, scales.float()
+        values, scales = codes - 2 ** (bits - 1), scales.float()
     else:
         # A scale's byte is the top of a half, less its sign. The kernel takes its first bit to be set.
         halves = ((scales.view(torch.uint8).short() | 128) << 7).view(torch.half) * (scales.view(torch.uint8) != 0)
@@ -126,13 +127,50 @@ def fp8_round(x: torch.Tensor, scale: torch.Tensor | None, group: int) -> torch.
 
 
 @cache
-def block_fp8_matrix(weight, scales, rows: int) -> torch.Tensor:
+def block_fp8_matrix(weight, scales, rows: int, expert: int | None = None) -> torch.Tensor:
+    if expert is not None:
+        weight, scales = weight[expert], scales[expert]
     return scaled(weight.float(), scales.repeat_interleave(rows, 0)[: len(weight)])
 
 
 def block_fp8_linear(input, weight, block_size, weight_scale, input_scale=None, bias=None, **_):
     x = fp8_round(input, input_scale, block_size[1]) @ block_fp8_matrix(weight, weight_scale, block_size[0]).T
     return (x if bias is None else x + bias).to(input.dtype)
+
+
+def fused_experts(hidden_states, w1, w2, topk_output, moe_runner_config, w1_scale, w2_scale, block_shape, **options):
+    """Triton's, for block FP8."""
+    if not options["use_fp8_w8a8"] or moe_runner_config.activation != "silu":
+        raise NotImplementedError("Triton's MoE kernel has a stand-in only for block FP8 with SiLU")
+    rows, columns = block_shape
+
+    def run(expert: int, x: torch.Tensor) -> torch.Tensor:
+        gate, up = (fp8_round(x, None, columns) @ block_fp8_matrix(w1, w1_scale, rows, expert).T).chunk(2, -1)
+        x = fp8_round(swiglu(gate, up, moe_runner_config.swiglu_limit), None, columns)
+        return x @ block_fp8_matrix(w2, w2_scale, rows, expert).T
+
+    total = experts(hidden_states, topk_output.topk_ids, topk_output.topk_weights, run, len(w1))
+    return (total * (moe_runner_config.routed_scaling_factor or 1)).to(hidden_states.dtype)
+
+
+@cache
+def w4a8_matrix(pairs, interleaved, expert: int) -> torch.Tensor:
+    """The codes are in two's complement, and up to four scales of a row lie together."""
+    values = (nibbles(pairs[expert]) ^ 8) - 8
+    return scaled(values, interleaved[expert].unflatten(1, (len(values), -1)).transpose(0, 1).flatten(1))
+
+
+def cutlass_w4a8_moe(a, w1, w2, w1_scale, w2_scale, topk_weights, topk_ids, *_, routed_scaling_factor):
+    """The real one rounds the second inputs of all experts with one scale, and this those of each."""
+
+    def whole(x: torch.Tensor) -> torch.Tensor:
+        return fp8_round(x.flatten(), None, x.numel()).view_as(x)
+
+    def run(expert: int, x: torch.Tensor) -> torch.Tensor:
+        gate, up = (x @ w4a8_matrix(w1, w1_scale, expert).T).chunk(2, -1)
+        return whole(swiglu(gate, up, None)) @ w4a8_matrix(w2, w2_scale, expert).T
+
+    return (experts(whole(a), topk_ids, topk_weights, run, len(w1)) * routed_scaling_factor).to(a.dtype)
 
 
 def apply_fp8_linear(input, weight, weight_scale, input_scale=None, bias=None, **_):
