@@ -82,8 +82,8 @@ class DFlash(Speculator[_Config], Generic[_Config]):
                 start - layer.window if layer.window else None, at.positions if is_causal else start + size - 1
             )
             layer(hidden, kernels.normalize(hidden, layer.input_norm), at, seen)
-        return kernels.normalize(hidden, self._norm).unflatten(0, (-1, size))
+        return torch.unflatten(kernels.normalize(hidden, self._norm), 0, (-1, size))
 
     def _block_logits(self, final: Tensor, count: int, kernels: ReferenceKernels) -> Tensor:
         used = final[:, self.config.first_place :][:, :count].flatten(0, 1).contiguous()
-        return self._logits(used, kernels).unflatten(0, (-1, count))
+        return torch.unflatten(self._logits(used, kernels), 0, (-1, count))

@@ -88,5 +88,5 @@ class MtpModel(Model):
         if not self._has_streams:
             return kernels.linear(torch.cat([token, states], 1), self._eh_proj, fp32=True).masked_fill_(padding, 0)
         streams = kernels.linear(states.view(-1, token.shape[1]), self._h_proj, fp32=True)
-        streams = streams.unflatten(0, (len(token), -1))
+        streams = torch.unflatten(streams, 0, (len(token), -1))
         return streams.add_(kernels.linear(token, self._e_proj, fp32=True)[:, None]).masked_fill_(padding[..., None], 0)
