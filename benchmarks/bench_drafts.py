@@ -1,8 +1,9 @@
 """Train small drafts, and measure their acceptance before and after quantizing: the table in docs/benchmarks.md.
 
 The drafts are the `speculators` package's own models, with its own loss; peer_speculators.py says how to install it.
-They learn from the unquantized model's greedy answers to pieces of TRAIN_TEXT, and are kept in FOLDER with the
-quantized models. Acceptance is what `validate --draft` reports, on prompts from EVAL_TEXT, here in groups for an error.
+They learn from the unquantized model's greedy answers to pieces of TRAIN_TEXT. They are kept in FOLDER with the
+quantized models, and only missing ones are trained. Acceptance is what `validate --draft` reports, on prompts from
+EVAL_TEXT, here in groups for an error. For a quantized model, that is the error of its difference from the first row.
 """
 
 import argparse
@@ -19,16 +20,15 @@ from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.generation import RuntimeConfig
 from mlaquant.eval.metrics import standard_error
 from mlaquant.runtime.session import open_session
+from mlaquant.utils.devices import resolve_device
 
-PROMPT, ANSWER, TRAIN_TEXTS, GROUPS, GROUP_SIZE, DRAFT_TOKENS = 64, 64, 512, 8, 12, 3
-STEPS = {"eagle3": 800, "dflash": 1400, "dspark": 1400}
-OPTIONS = {
+PROMPT, ANSWER, GROUPS, DRAFT_TOKENS, ANCHORS = 64, 64, 8, 3, 48
+KINDS = {
     "eagle3": {"norm_before_residual": True, "ttt_steps": DRAFT_TOKENS},
     "dflash": {"block_size": DRAFT_TOKENS + 1, "mask_token_id": 0},
     "dspark": {"block_size": DRAFT_TOKENS, "mask_token_id": 0, "markov_rank": 64},
 }
-QUANTIZED = {"nvfp4-experts": {}, "int4-all": {"scope": "all", "format": "int4"}}
-CPU = torch.device("cpu")
+QUANTIZED = {"nvfp4-experts": {}, "nvfp4-all": {"scope": "all"}}
 
 
 def prompts_of(source: Path, text: Path, count: int) -> list[list[int]]:
@@ -36,57 +36,66 @@ def prompts_of(source: Path, text: Path, count: int) -> list[list[int]]:
     return [ids[start : start + PROMPT] for start in torch.linspace(0, len(ids) - PROMPT, count).int().tolist()]
 
 
-def session_of(model: Path, **options: object):
-    return open_session(open_checkpoint(locate(model)), CPU, RuntimeConfig(batch_size=128, **options))
+def session_of(model: Path, device: torch.device, **options: object):
+    return open_session(open_checkpoint(locate(model)), device, RuntimeConfig(batch_size=128, **options))
 
 
 @torch.no_grad()
-def training_data(source: Path, text: Path) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The texts, and the output of each of the model's layers."""
-    prompts = prompts_of(source, text, TRAIN_TEXTS)
-    with session_of(source) as session:
-        ids = torch.tensor([x + y for x, y in zip(prompts, session.generate(prompts, ANSWER), strict=True)])
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).model
-    outputs = [[] for _ in model.layers]
-    for layer, own in zip(model.layers, outputs, strict=True):
-        layer.register_forward_hook(lambda _, __, output, own=own: own.append(output))
-    for some in ids.split(8):
+def training_data(options: argparse.Namespace) -> tuple[torch.Tensor, dict[int, torch.Tensor]]:
+    """The texts, and the states after the model's first, middle and last layers, by the number of layers passed."""
+    prompts, device = prompts_of(options.source, options.train_text, options.texts), options.device
+    with session_of(options.source, device) as session:
+        answers = session.generate(prompts, ANSWER)
+    ids = torch.tensor([x + y for x, y in zip(prompts, answers, strict=True)], device=device)
+    model = AutoModelForCausalLM.from_pretrained(options.source, dtype=torch.float32).model.to(device)
+    states = {x: [] for x in sorted({1, len(model.layers) // 2, len(model.layers)})}
+    for passed, own in states.items():
+        model.layers[passed - 1].register_forward_hook(lambda _, __, output, own=own: own.append(output))
+    for some in ids.split(16):
         model(some, use_cache=False)
-    return ids, list(map(torch.cat, outputs))
+    return ids, {passed: torch.cat(own) for passed, own in states.items()}
 
 
-def train(kind: str, source: Path, ids: torch.Tensor, outputs: list[torch.Tensor], folder: Path) -> None:
-    """One layer, fed from the model's first, middle and last, with a head for the commoner half of the vocabulary."""
-    speculators, model, layers = import_speculators(), open_checkpoint(locate(source)), len(outputs)
+def new_draft(kind: str, source: Path, ids: torch.Tensor, layer_ids: list[int]) -> torch.nn.Module:
+    """One layer, with a head for the commoner half of the vocabulary."""
+    model = open_checkpoint(locate(source))
     hidden, vocab_size = model.architecture.hidden, model.text_config["vocab_size"]
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": hidden // 4}
-    config = Qwen3Config(vocab_size=vocab_size, hidden_size=hidden, intermediate_size=2 * hidden, **sizes)
-    kept = ids.flatten().bincount(minlength=vocab_size).topk(vocab_size // 2).indices.sort().values
-    layer_ids = sorted({1, layers // 2, layers})
-    torch.manual_seed(0)
-    draft = speculators.SpeculatorModel.registry[kind].from_training_args(
-        config,
+    kept = ids.flatten().cpu().bincount(minlength=vocab_size).topk(vocab_size // 2).indices.sort().values
+    registry = import_speculators().SpeculatorModel.registry
+    return registry[kind].from_training_args(
+        Qwen3Config(vocab_size=vocab_size, hidden_size=hidden, intermediate_size=2 * hidden, **sizes),
         t2d=torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, kept, True),
         d2t=kept - torch.arange(len(kept)),
         draft_vocab_size=len(kept),
         verifier_name_or_path=str(source),
         target_layer_ids=layer_ids,
         draft_attn_impl="sdpa",
-        **OPTIONS[kind],
+        **KINDS[kind],
     )
-    settings = {"loss_fn": "kl_div", "loss_implementation": "eager", "ttt_step_loss_decay": 1.0, "max_anchors": 48}
-    arguments, _ = draft.get_trainer_kwargs(**settings, **OPTIONS[kind])
+
+
+def train(kind: str, ids: torch.Tensor, states: dict[int, torch.Tensor], options: argparse.Namespace) -> None:
+    torch.manual_seed(0)
+    draft, steps, batch = (
+        new_draft(kind, options.source, ids, list(states)).to(ids.device),
+        options.steps,
+        options.batch,
+    )
+    settings = {"loss_fn": "kl_div", "loss_implementation": "eager", "ttt_step_loss_decay": 1.0}
+    arguments, _ = draft.get_trainer_kwargs(max_anchors=ANCHORS * batch, **settings, **KINDS[kind])
     optimizer = torch.optim.AdamW([x for x in draft.parameters() if x.requires_grad], betas=(0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, STEPS[kind], pct_start=0.1, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.1, cycle_momentum=False)
     shift, began = int(kind == "eagle3"), time.process_time()  # it pairs a state with the next token
-    for index in torch.randint(len(ids), (STEPS[kind], 1)):
-        text = ids[index, shift:]
+    length = ids.shape[1] - shift
+    documents = torch.arange(batch, device=ids.device).repeat_interleave(length)[None]  # the texts lie end to end
+    for chosen in torch.randint(len(ids), (steps, batch)).to(ids.device):
         _, loss, _ = draft(
-            hidden_states=torch.cat([outputs[x - 1][index, : text.shape[1]] for x in layer_ids], 2),
-            input_ids=text,
-            document_ids=torch.zeros_like(text),
-            loss_mask=torch.ones_like(text, dtype=torch.bool),
-            verifier_last_hidden_states=outputs[-1][index, shift:],
+            hidden_states=torch.cat([x[chosen, :length] for x in states.values()], 2).flatten(0, 1)[None],
+            input_ids=ids[chosen, shift:].reshape(1, -1),
+            document_ids=documents,
+            loss_mask=torch.ones_like(documents, dtype=torch.bool),
+            verifier_last_hidden_states=states[max(states)][chosen, shift:].flatten(0, 1)[None],
             **arguments,
         )
         loss.backward()
@@ -94,51 +103,63 @@ def train(kind: str, source: Path, ids: torch.Tensor, outputs: list[torch.Tensor
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    draft.to(torch.bfloat16).save_pretrained(folder)
+    draft.to("cpu", torch.bfloat16).save_pretrained(options.folder / kind)
     print(f"Trained {kind} in {time.process_time() - began:.0f} CPU seconds", flush=True)
 
 
-def acceptance(model: Path, draft: str, prompts: list[list[int]], expected: list[list[int]]) -> torch.Tensor:
-    """The accepted and the proposed tokens of each group. The answers must be those without a draft."""
-    counts = []
-    with session_of(model, draft=draft, draft_tokens=DRAFT_TOKENS) as session:
-        for group in range(GROUPS):
-            session.accepted = session.proposed = 0
-            answers = session.generate(prompts[group::GROUPS], ANSWER)
-            if changed := sum(x != y for x, y in zip(answers, expected[group::GROUPS], strict=True)):
-                print(f"{draft} changed {changed} answers of {model.name}")
-            counts.append((session.accepted, session.proposed))
-    return torch.tensor(counts, dtype=torch.float64).T
+def acceptance(session, prompts: list[list[int]]) -> tuple[torch.Tensor, list[list[int]]]:
+    """The accepted and the proposed tokens of each group, and the answers."""
+    counts, answers = [], [[] for _ in prompts]
+    for group in range(GROUPS):
+        session.accepted = session.proposed = 0
+        answers[group::GROUPS] = session.generate(prompts[group::GROUPS], ANSWER)
+        counts.append((session.accepted, session.proposed))
+    return torch.tensor(counts, dtype=torch.float64).T, answers
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("source", "train_text", "eval_text", "folder"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--drafts", nargs="+", default=["mtp", *STEPS], choices=["mtp", *STEPS])
+    parser.add_argument("--device", type=resolve_device, default="cpu")
+    parser.add_argument("--texts", type=int, default=512, help="to train on")
+    parser.add_argument("--steps", type=int, default=1000, help="for each draft")
+    parser.add_argument("--batch", type=int, default=1, help="the texts in a step")
+    parser.add_argument("--prompts", type=int, default=96, help=f"to measure on, in {GROUPS} groups")
+    parser.add_argument("--drafts", nargs="+", default=["mtp", *KINDS], choices=["mtp", *KINDS])
     parser.add_argument("--rows", nargs="*", default=list(QUANTIZED), choices=QUANTIZED)
-    options = parser.parse_args()
-    source, folder = options.source, options.folder
+    if (options := parser.parse_args()).prompts < GROUPS:
+        parser.error(f"--prompts must be at least {GROUPS}")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    source, folder, device = options.source, options.folder, options.device
     if missing := [x for x in options.drafts if x != "mtp" and not (folder / x).exists()]:
         import_speculators()
-        data = training_data(source, options.train_text)
-        for kind in missing:
-            train(kind, source, *data, folder / kind)
+        data = training_data(options)
+        with torch.compiler.set_stance("force_eager"):  # the package would compile its models on a GPU
+            for kind in missing:
+                train(kind, *data, options)
 
-    prompts, reference = prompts_of(source, options.eval_text, GROUPS * GROUP_SIZE), {}
-    print("| Model |", " | ".join(options.drafts), "|")
+    prompts, reference = prompts_of(source, options.eval_text, options.prompts), {}
+    print("| Model |", " | ".join(options.drafts), "| Answers that a draft changed |")
     for row in [None, *options.rows]:
-        model, cells = folder / row if row else source, []
+        model, cells, changed = folder / row if row else source, [], 0
         if row:
-            quantize(source, model, device="cpu", method="search", **QUANTIZED[row])
-        with session_of(model) as session:
+            quantize(source, model, device=str(device), format="nvfp4a16", method="search", **QUANTIZED[row])
+        with session_of(model, device) as session:
             expected = session.generate(prompts, ANSWER)
         for kind in options.drafts:
-            accepted, proposed = acceptance(model, kind if kind == "mtp" else str(folder / kind), prompts, expected)
+            draft = kind if kind == "mtp" else str(folder / kind)
+            with session_of(model, device, draft=draft, draft_tokens=DRAFT_TOKENS) as session:
+                (accepted, proposed), answers = acceptance(session, prompts)
+            changed += sum(x != y for x, y in zip(answers, expected, strict=True))
             shares = accepted / proposed
             error = standard_error(shares - reference[kind] if row else reference.setdefault(kind, shares))
-            cells.append(f"{accepted.sum() / proposed.sum():.1%} ± {100 * error:.1f}")
-        print(f"| {row or 'unquantized'} |", " | ".join(cells), "|", flush=True)
+            cells.append(f"{accepted.sum() / proposed.sum():.1%} ({100 * error:.1f})")
+        print(f"| {row or 'unquantized'} |", " | ".join(cells), f"| {changed} |", flush=True)
 
 
 if __name__ == "__main__":
