@@ -229,7 +229,7 @@ def test_k3s_language_model_is_known_by_itself(made, tmp_path, out, hoisted):
     result = quantize(source, out, format="nvfp4a16", device="cpu")
     assert json_of(out / "config.json")["model_type"] == "kimi_linear" and errors_of(out) == []
     assert "model.output_attn_res_proj.weight" in tensors_of(out)
-    assert "KimiK3LinearForCausalLM" in result.engines["sglang"].command
+    assert [result.engines[x].loads for x in ("vllm", "sglang")] == [True, False]
 
 
 def test_glm_5_gets_the_indexers_rope_that_transformers_assumes(made, tmp_path, out):

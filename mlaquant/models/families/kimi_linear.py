@@ -15,7 +15,7 @@ from mlaquant.models.parsers import Parser
 from mlaquant.models.quirks import QuantizedModules, Quirks
 from mlaquant.models.shapes import Shapes
 from mlaquant.utils.engine_names import SGLANG
-from mlaquant.utils.faults import Fault, launch_with
+from mlaquant.utils.faults import Fault
 
 
 class KimiLinear(Family):
@@ -78,9 +78,8 @@ class KimiK3(KimiLinear):
             effect = "its Kimi K3 class takes every `weight_packed` for MXFP4, and leaves other experts unloaded"
             yield Fault("family-class", "quant_method", effect, "quantize to NVFP4 in the modelopt layout", (SGLANG,))
         if not self.towers:
-            advice = "launch with {}: its class for Kimi Linear has none of K3's parts"
-            flag = """--json-model-override-args '{"architectures": ["KimiK3LinearForCausalLM"]}'"""
-            yield launch_with("family-class", "architectures", advice, SGLANG, flag)
+            effect = "only its class for K3 with the vision tower knows the names of the experts"
+            yield Fault("family-class", "architectures", effect, "use vLLM, or keep the tower", (SGLANG,))
 
 
 _K3_PARSERS = (Parser((), "kimi_k3", "kimi_k3"),)
