@@ -18,7 +18,8 @@ NOT_KNOWN = "try it, and name no --engine"
 @cache
 def loaded() -> dict[str, dict[str, list[str]]]:
     """The `kinds` that were loaded, by class and engine."""
-    return {name: row for file in (FILE, DERIVED_FILE) for name, row in yaml.safe_load(file.read_bytes()).items()}
+    first, second = (yaml.safe_load(file.read_bytes()) for file in (FILE, DERIVED_FILE))
+    return {name: first.get(name, {}) | second.get(name, {}) for name in first | second}
 
 
 def class_name(model: Architecture) -> str:

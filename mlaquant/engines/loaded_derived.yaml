@@ -12,7 +12,8 @@ AXK2ForCausalLM:
     routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
       in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 BailingMoeV3ForCausalLM:
-  sglang: [routed experts alone in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors)]
+  sglang: [routed experts alone in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
+    routed experts alone in nvfp4a16 (modelopt)]
   vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
       (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
     routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
@@ -44,6 +45,8 @@ HYV4ForCausalLM:
     routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
     routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
       in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
+KimiLinearForCausalLM:
+  vllm: []
 Llama4ForConditionalGeneration:
   sglang: [attention in int4 (compressed-tensors), dense MLPs in int4 (compressed-tensors), routed experts
       alone in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed
@@ -80,6 +83,12 @@ MiniMaxM3SparseForConditionalGeneration:
       in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
       alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts in nvfp4a16
       (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
+Mistral3ForConditionalGeneration:
+  vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
+      (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
+    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
+    routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
+      in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 Mistral4ForCausalLM:
   vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
       (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
@@ -110,10 +119,11 @@ Qwen3NextForCausalLM:
   sglang: [attention in int4 (compressed-tensors), routed experts alone in int4 (compressed-tensors),
     routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
     routed experts in int4 (compressed-tensors), shared experts in int4 (compressed-tensors)]
-  vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
-      in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
-      alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts in nvfp4a16
-      (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
+  vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), quantized MTP layers,
+    routed experts alone in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
+    routed experts alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts
+      in nvfp4a16 (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16
+      (modelopt)]
 Qwen3VLMoeForConditionalGeneration:
   sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
       in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
@@ -123,19 +133,23 @@ Qwen3VLMoeForConditionalGeneration:
       in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
       alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts in nvfp4a16
       (modelopt)]
+Qwen3_5MoeForCausalLM:
+  sglang: []
+  vllm: []
 Qwen4ExpForConditionalGeneration:
-  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
-      in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
-      alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts in nvfp4a16
-      (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
-  vllm: [attention in int4 (compressed-tensors), routed experts alone in int4 (compressed-tensors), routed
-      experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed
-      experts in int4 (compressed-tensors), shared experts in int4 (compressed-tensors)]
+  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), quantized MTP layers,
+    routed experts alone in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
+    routed experts alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts
+      in nvfp4a16 (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16
+      (modelopt)]
+  vllm: [attention in int4 (compressed-tensors), quantized MTP layers, routed experts alone in int4 (compressed-tensors),
+    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
+    routed experts in int4 (compressed-tensors), shared experts in int4 (compressed-tensors)]
 Qwen4MoeForConditionalGeneration:
   sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
       in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
       alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts in nvfp4a16
       (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
-  vllm: [attention in int4 (compressed-tensors), routed experts alone in int4 (compressed-tensors), routed
-      experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed
-      experts in int4 (compressed-tensors), shared experts in int4 (compressed-tensors)]
+  vllm: [attention in int4 (compressed-tensors), quantized MTP layers, routed experts alone in int4 (compressed-tensors),
+    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
+    routed experts in int4 (compressed-tensors), shared experts in int4 (compressed-tensors)]

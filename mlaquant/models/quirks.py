@@ -44,7 +44,7 @@ class Quirks:
     sglang_quantizes_draft: bool = False
     """SGLang builds its MTP layer as the config says, in the modelopt layout too."""
     sglang_speculation: str = "NEXTN"
-    """What follows --speculative-algorithm."""
+    """What follows --speculative-algorithm. Nothing, if it cannot draft with the MTP layer of an output."""
     in_sglang_kt: bool = True
     """KTransformers' fork of SGLang has a working class for it."""
     llama_cpp_converts: bool = True

@@ -29,16 +29,17 @@ def served(
     engine: str, serve: Serve, cases: list[Case], outputs: Outputs, models: Models = as_declared
 ) -> Iterator[Result]:
     """Serve each case, and before it its family's unquantized source."""
+    known = {case.name: case for case in cases} | CASES
 
     @cache
     def measure(name: str, count: int) -> tuple[KL, KL | None]:
-        case = CASES.get(name) or baseline(name)
+        case = known.get(name) or baseline(name)
         asked = prompts(outputs[case].sound, count)
         try:
             with serve(case) as complete:
                 answers = ask(complete, asked)
         except Stopped as error:
-            raise Stopped(f"{'' if name in CASES else 'Even unquantized: '}{error}") from error
+            raise Stopped(f"{'' if name in known else 'Even unquantized: '}{error}") from error
         return divergence(*models(outputs[case].sound), asked, answers)
 
     def judge(case: Case) -> Result:

@@ -1,7 +1,7 @@
 """Give vLLM's and SGLang's loaders our outputs of the derived families that are known by name.
 
-Each engine reads them all in one process, since a start takes longest. Exits 1 if a loader fails on what mlaquant
-says that it loads.
+Each engine reads them all in one process, since a start takes longest. The families that its CPU build can run are
+served too, and compared with ours. Exits 1 if an engine fails on what mlaquant says that it loads.
 """
 
 import argparse
@@ -13,33 +13,61 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
 import yaml
-from engines import on_sglang
+from engines import on_sglang, on_vllm
+from engines.cases import Case
 from engines.contents import differences
 from engines.environment import environment
+from engines.outputs import Outputs
+from engines.parameters import TOWER
 from engines.vllm_cpu import launch
 
-from mlaquant import quantize
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines.evidence import DERIVED_FILE, class_name, kinds
 from mlaquant.quantization.plan import make_plan
-from tests.helpers.named import KEYS, make_named
+from tests.helpers.named import KEYS, add_draft, make_named
+from tests.helpers.toys import editing
 
 RESULTS = Path(__file__).resolve().parent / "results/loaders.json"
 """By engine and case, the fault, or nothing."""
-_NVFP4, _INT4, _ALL = {"format": "nvfp4a16"}, {"format": "int4"}, {"scope": "all"}
+_NVFP4, _INT4, _ALL, _FP8_TABLE = {"format": "nvfp4a16"}, {"format": "int4"}, {"scope": "all"}, {"ngram_dtype": "fp8"}
 _OUTPUTS = {"nvfp4": _NVFP4, "nvfp4-ct": _NVFP4 | {"layout": "compressed-tensors"}, "int4": _INT4}
 _OUTPUTS |= {"nvfp4-all": _NVFP4 | _ALL, "int4-all": _INT4 | _ALL}
-_NEEDING_PARAMS_JSON = ("mistral3", "mistral_large4")
-CASES = {f"{x}-{y}": (x, options) for x in KEYS if x not in _NEEDING_PARAMS_JSON for y, options in _OUTPUTS.items()}
-CASES |= {f"qwen4_moe-{x}-fp8-table": ("qwen4_moe", _OUTPUTS[x] | {"ngram_dtype": "fp8"}) for x in ("nvfp4", "int4")}
-_NO_CLASS = {"vllm": (), "sglang": ("mistral4", "axk1", "axk2")}
+_TEXT_ONLY = ("qwen3_5_moe_text", "kimi_k3_text")
+"""Built-in families without their towers, for which the engines have other classes."""
+_WITH_DRAFTS = {"qwen3_next": "vllm", "qwen4_exp": None, "qwen4_moe": None}
+"""With the one engine that speculates, if the other does not."""
+_DRAFTS = {"nvfp4-draft": _NVFP4, "int4-draft": _INT4, "int4-quantized-draft": _INT4 | {"quantize_mtp": True}}
+_SERVED = {
+    "vllm": ("mixtral", "minimax_m2", "axk1", "mistral4"),
+    "sglang": ("mixtral",),
+}
+"""The others need an image processor, or kernels that the CPU builds lack."""
+_CASES = [
+    *(Case(f"{x}-{y}", None, options, x) for x in KEYS for y, options in _OUTPUTS.items()),
+    *(Case(f"{x}-{y}", None, _OUTPUTS[y], x) for x in _TEXT_ONLY for y in ("nvfp4", "int4")),
+    *(Case(f"qwen4_moe-{x}-fp8-table", None, _OUTPUTS[x] | _FP8_TABLE, "qwen4_moe") for x in ("nvfp4", "int4")),
+    *(
+        Case(f"{family}-{y}", None, options, family, draft=True, only=engine)
+        for family, engine in _WITH_DRAFTS.items()
+        for y, options in _DRAFTS.items()
+    ),
+    *(
+        Case(f"{family}-{y}-served-{engine}", None, _OUTPUTS[y], family, only=engine)
+        for engine, families in _SERVED.items()
+        for family in families
+        for y in ("nvfp4", "int4")
+    ),
+]
+CASES = {case.name: case for case in _CASES}
+_SERVERS = {"vllm": on_vllm, "sglang": on_sglang}
 _STARTS = {
     "vllm": (["vllm", "serve"], launch.CPU_FLAGS, launch.ENVIRONMENT),
     "sglang": (["--model-path"], on_sglang.CPU_FLAGS, on_sglang.ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": "0"}),
@@ -47,9 +75,27 @@ _STARTS = {
 _ANYHOW = {"method": "rtn", "allow_unloadable": True}
 
 
-def source(work: Path, family: str) -> Path:
-    folder = work / f"source-{family}"
-    return folder if folder.exists() else make_named(folder, family)
+class Named(Outputs):
+    def source(self, case: Case) -> Path:
+        if (folder := self.work / f"source-{case.family}{'-mtp' * case.draft}").exists():
+            return folder
+        if case.family not in _TEXT_ONLY:
+            make_named(folder, case.family)
+            return add_draft(folder) if case.draft else folder
+        with editing(super().source(Case("", None, family=case.family.removesuffix("_text"))).rename(folder)) as held:
+            for name in list(filter(TOWER.search, held)):
+                del held[name]
+        return folder
+
+
+def run(engine: str, cases: list[Case], outputs: Named) -> Iterator[tuple[str, str, str]]:
+    """Each case's fault, and what was measured. A draft is loaded by the server, and so is what is served."""
+    alone = {x.name: outputs[x].verdicts[engine].flags for x in cases if not x.draft and not x.only}
+    yield from ((case, fault, "loaded") for case, fault in (load(engine, alone, outputs.work) if alone else ()))
+    started = [x for x in cases if x.draft or x.only == engine]
+    for x in _SERVERS[engine].run(started, outputs) if started else ():
+        found = f"KL {x.kl:.2g}, BF16 {x.bf16_kl:.2g}" if x.kl else x.note
+        yield x.case, "" if x.works else found, f"{x.evidence} {found}"
 
 
 def load(engine: str, flags: dict[str, list[str]], work: Path) -> Iterator[tuple[str, str]]:
@@ -57,19 +103,22 @@ def load(engine: str, flags: dict[str, list[str]], work: Path) -> Iterator[tuple
     start, for_cpu, variables = _STARTS[engine]
     files = {case: str(work / f"{engine}-{case}.pt") for case in flags}
     jobs = {files[case]: [*start, str(work / case), *shlex.split(" ".join(x)), *for_cpu] for case, x in flags.items()}
+    for file in files.values():
+        Path(file).unlink(missing_ok=True)
     command = [environment(engine) / "bin/python", "-m", f"engines.{engine}_cpu.load_many"]
     subprocess.run(command, input=json.dumps(jobs).encode(), env=os.environ | variables, check=True)
     for case, file in files.items():
         yield case, held if isinstance(held := torch.load(file), str) else next(differences(work / case, held), "")
 
 
-def record(results: dict[str, dict[str, str]], work: Path) -> None:
+def record(results: dict[str, dict[str, str]], outputs: Named) -> None:
     """Store the results, and the table by which mlaquant says "loads"."""
     table = defaultdict(lambda: defaultdict(set))
-    for case, (family, options) in CASES.items():
-        if engines := [engine for engine, faults in results.items() if faults.get(case) == ""]:
-            model = open_checkpoint(locate(source(work, family)))
-            found = kinds(make_plan(model, Recipe().override(options | _ANYHOW)).deployment)
+    for case in CASES.values():
+        if engines := [engine for engine, faults in results.items() if faults.get(case.name) == ""]:
+            model = open_checkpoint(locate(outputs.source(case)))
+            model = model.with_mtp_names() if "quantize_mtp" in case.options else model
+            found = kinds(make_plan(model, Recipe().override(case.options | _ANYHOW)).deployment)
             for engine in engines:
                 table[class_name(model.architecture)][engine] |= found
     listed = {name: {engine: sorted(x) for engine, x in row.items()} for name, row in table.items()}
@@ -82,21 +131,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="test-engines loaders", description=__doc__)
     parser.add_argument("--case", action="append", metavar="GLOB", help="such as 'qwen4*'; all by default")
     parser.add_argument("--record", action="store_true", help="store the results, for the verdicts")
+    parser.add_argument("--engine", action="append", choices=_SERVERS, help="repeatable; both by default")
+    parser.add_argument("--work", type=Path, help="keep the checkpoints and the servers' logs in this folder")
     asked, results, passed = parser.parse_args(), json.loads(RESULTS.read_text()), True
-    if not (cases := {name: x for name, x in CASES.items() if any(fnmatch(name, y) for y in asked.case or ["*"])}):
+    if not (cases := [x for name, x in CASES.items() if any(fnmatch(name, y) for y in asked.case or ["*"])]):
         parser.error(f"no case matches; they are {', '.join(CASES)}")
-    with tempfile.TemporaryDirectory() as name:
-        work, verdicts = Path(name), {}
-        for case, (family, options) in cases.items():
-            verdicts[case] = quantize(source(work, family), work / case, device="cpu", **options | _ANYHOW).engines
-        for engine, lacking in _NO_CLASS.items():
-            flags = {case: verdicts[case][engine].flags for case, (family, _) in cases.items() if family not in lacking}
-            for case, fault in load(engine, flags, work):
-                good, results[engine][case] = not (fault and verdicts[case][engine].loads), fault
-                print(f"{'ok' if good else 'FAILED':6} {engine} {case}: {fault or 'loaded'}", flush=True)
+    with nullcontext(asked.work) if asked.work else tempfile.TemporaryDirectory() as work:
+        Path(work).mkdir(parents=True, exist_ok=True)
+        outputs = Named(Path(work).resolve())
+        for engine in asked.engine or _SERVERS:
+            for case, fault, found in run(engine, cases, outputs):
+                good, results[engine][case] = not (fault and outputs.says(CASES[case], engine)), fault
+                print(f"{'ok' if good else 'FAILED':6} {engine} {case}: {fault or found}", flush=True)
                 passed &= good
         if asked.record:
-            record(results, work)
+            for engine, faults in results.items():
+                results[engine] = {
+                    name: x for name, x in faults.items() if name in CASES and CASES[name].is_for(engine)
+                }
+            record(results, outputs)
     sys.exit(not passed)
 
 

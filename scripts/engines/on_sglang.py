@@ -60,6 +60,7 @@ LAUNCHER = "engines.sglang_cpu.launch"
 START = ["python", "-m", "sglang.launch_server", "--model-path"]
 
 LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe", "mimo_v2_flash")
+LOADED += ("qwen3_next", "qwen4_exp", "qwen4_moe")
 """Their sparse or linear attention, or their vision tower, needs compiled kernels. It refuses the MiMo toy's RoPE."""
 
 
@@ -108,6 +109,7 @@ def loaded(engine: str, parent: Popen, words: list[str], outputs: Outputs, case:
     file, log = (outputs.work / f"{engine}-{case.name}-loaded.{x}" for x in ("pt", "log"))
     file.unlink(missing_ok=True)
     words = [f"SAVE_{'DRAFT' if draft else 'MODEL'}={file}", *words, "--skip-tokenizer-init"]
+    words += ["--disable-radix-cache"] * draft  # a CPU cannot keep the states of linear attention in it
     try:
         with forked_server(parent, words, log):
             fault = "It starts without loading a draft"

@@ -24,6 +24,7 @@ from mlaquant import validate
 ENDPOINT_CASES = ("nvfp4", "int4", "w4a4")
 """These and the controls are also given to `validate --endpoint`."""
 LOADED = ("deepseek_v32", "deepseek_v4", "kimi_k25", "kimi_linear", "kimi_k3", "glm_5", "qwen3_5_moe", "mimo_v2_flash")
+LOADED += ("qwen3_next", "qwen4_exp", "qwen4_moe")
 """Their sparse or linear attention, or their vision tower, needs kernels that are not built."""
 
 

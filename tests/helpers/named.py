@@ -2,8 +2,10 @@
 
 import re
 
+import torch
+
 from tests.helpers.shrunk import make_shrunk
-from tests.helpers.toys import editing, editing_json
+from tests.helpers.toys import editing, editing_json, json_of
 
 # The engines take only the releases' head sizes, and widths that their kernels' tiles divide.
 _WIDTHS = """intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
@@ -59,7 +61,7 @@ KEYS = {
     "nemotron_h": {},
     "gpt_oss": {},
     "llama4": {},
-    "mixtral": {},
+    "mixtral": {"sliding_window": None},
 }
 _TOWER_KEYS = {name: {"deepstack_visual_indexes": []} for name in ("qwen4_moe", "qwen4_exp")}
 _TOWER_KEYS["minimax_m3_vl"] = _M3_TOWER | {"img_token_compression_config": _MERGING}
@@ -83,4 +85,31 @@ def make_named(folder, name, **sizes):
             if name == "bailing_hybrid":
                 key = re.sub(r"([02]\.attention)\.dense", r"\1.o_proj", key)
             tensors[key] = tensor.mT if name == "qwen3_vl_moe" and ".experts." in key else tensor
+    return folder
+
+
+def add_draft(folder):
+    """A Qwen's MTP layer, from its last layer. Qwen4's release has those experts in stacks."""
+    config = json_of(folder / "config.json")
+    text, generator = config.get("text_config", config), torch.Generator().manual_seed(0)
+    hidden, streams = text["hidden_size"], text.get("hc_count")
+    shapes = {"pre_fc_norm_embedding": (hidden,), "pre_fc_norm_hidden": (hidden * (streams or 1),)}
+    if streams:
+        shapes |= dict.fromkeys(("fc_embedding", "fc_hidden"), (hidden, hidden))
+    else:
+        shapes |= {"fc": (hidden, 2 * hidden), "norm": (hidden,)}
+    with editing(folder) as tensors:
+        for key, tensor in list(tensors.items()):
+            if found := re.search(r"model\.(layers\.3\.|hyper_connection_mixer\.)(.*)", key):
+                shapes[found[1].replace("3", "0") + found[2].removesuffix(".weight")] = tensor.shape
+        for name, shape in shapes.items():
+            tensors[f"mtp.{name}.weight"] = (torch.randn(shape, generator=generator) * 0.06).bfloat16()
+        for stack, parts in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items() if streams else ():
+            experts = "mtp.layers.0.mlp.experts"
+            matrices = [
+                tensors.pop(f"{experts}.{e}.{x}_proj.weight") for e in range(text["num_experts"]) for x in parts
+            ]
+            tensors[f"{experts}.{stack}"] = torch.cat(matrices).unflatten(0, (text["num_experts"], -1))
+    with editing_json(folder / "config.json") as config:
+        config.get("text_config", {})["mtp_num_hidden_layers"] = 1
     return folder

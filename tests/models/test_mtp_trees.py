@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from torch.nn.functional import rms_norm
 
 from mlaquant import check, dequantize, plan, quantize, validate
+from tests.helpers.named import add_draft, make_named
 from tests.helpers.oracles import relative_error, sequences_of
 from tests.helpers.releases import judge, plain_tensors
 from tests.helpers.shrunk import make_shrunk
@@ -60,6 +61,18 @@ def test_qwen3_next_states_no_count_of_its_drafts(tmp_path, out):
     quantize(source, out, format="int4", method="rtn", **JOB)
     assert "mtp.layers.0.mlp.experts.1.up_proj.weight_packed" in tensors_of(out)
     assert [rule for rule in errors_of(out) if rule != "family-class"] == []
+
+
+def test_qwen4s_draft_is_quantized_from_its_stacks(tmp_path, out):
+    pytest.importorskip("transformers.models.qwen4_exp")
+    source = add_draft(make_named(tmp_path / "source", "qwen4_exp"))
+    result = quantize(source, out, format="int4", method="rtn", **JOB)
+    assert errors_of(out) == [] and "--speculative-config" in result.engines["vllm"].command
+    dequantize(out, plain := tmp_path / "plain")
+    before, after, experts = tensors_of(source), tensors_of(plain), "mtp.layers.0.mlp.experts"
+    assert f"{experts}.1.down_proj.weight_packed" in tensors_of(out)
+    assert 0 < relative_error(after[f"{experts}.1.down_proj.weight"], before[f"{experts}.down_proj"][1]) < 0.12
+    assert all(torch.equal(x, after[key]) for key, x in before.items() if ".experts." not in key)
 
 
 def test_check_holds_such_a_draft_against_the_ignore_list(release, out):

@@ -165,7 +165,7 @@ def _command(launch: Launch) -> str:
         words.append(f'--nnodes {launch.nodes} --node-rank "$NODE" --dist-init-addr "$HEAD:20000"')
     words.append(flag("--tool-call-parser", launch.tool_parser.sglang))
     words.append(flag("--reasoning-parser", launch.reasoning_parser.sglang))
-    words.append(f"--speculative-algorithm {d.architecture.family.quirks.sglang_speculation}" * d.speculates)
+    words.append(flag("--speculative-algorithm", d.architecture.family.quirks.sglang_speculation) * d.speculates)
     return launch.line(SERVER, launch.model, *words)
 
 

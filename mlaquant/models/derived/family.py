@@ -70,7 +70,7 @@ class Derived(Family):
         last = {max(both)} if both else {max(model.cached_layers, default=0), max(self.moe_layers)}
         draft = {split_layer(name)[1]: x for name, x in tensors.items() if split_layer(name)[0] in last}
         draft["eh_proj.weight"] = model.hidden, 2 * model.hidden
-        for index in range(model.mtp_layers):
+        for index in range(model.mtp_layers or self.uncounted_mtp_layers):
             tensors |= prefixed(layer_prefix(model.layers + index), draft)
         return tensors | self.disk.others
 

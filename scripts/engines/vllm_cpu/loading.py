@@ -14,6 +14,7 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.model_executor.layers.attention import attention, chunked_local_attention, mla_attention
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.models.transformers.multimodal import MultiModalProcessingInfo
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention import selector
@@ -29,7 +30,8 @@ def save(file: str, draft: bool) -> None:
     selector._cached_get_attn_backend = attention.get_attn_backend
     CPUUnquantizedExperts._supports_activation = staticmethod(lambda _: True)  # none is run
     chunked_local_attention.create_chunked_local_attention_backend = lambda *_: backend
-    torch.cuda.Event = MagicMock
+    MultiModalProcessingInfo.get_supported_mm_limits = lambda _: {"image": None}  # the toys have no processor
+    torch.cuda.Event = torch.cuda.Stream = MagicMock
     parallel_state.GroupCoordinator = Group
 
     words = ["--model", *sys.argv[2:], "--skip-tokenizer-init", "--reasoning-parser=", "--no-enable-prefix-caching"]
