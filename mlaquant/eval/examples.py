@@ -15,6 +15,7 @@ EXAMPLES = (
     Example(0.025, "Granite 1B in calibrated NVFP4"),
     Example(0.094, "Granite 1B in NVFP4 without data"),
     Example(0.234, "Granite 1B in INT4 g128 without data"),
+    Example(0.306, "Granite 1B without a quarter of its experts"),
     Example(0.87, "a 16M model whose experts' codes are swapped"),
 )
 """From the least KL up."""
