@@ -146,6 +146,7 @@ _CASES = [
     Case("int4-fp8-cache", "`--kv-cache fp8` with MLA", INT4 | FP8_CACHE),
     Case("qwen3_moe-nvfp4-fp8-cache", "`--kv-cache fp8` without MLA", NVFP4 | FP8_CACHE, "qwen3_moe"),
     Case("qwen3_moe-int4-fp8-cache", "`--kv-cache fp8` without MLA", INT4 | FP8_CACHE, "qwen3_moe"),
+    Case("nvfp4-pruned", "`--prune 25%`", DEFAULT | {"prune": "25%"}),
     Case("nvfp4-draft", "MTP speculation", DEFAULT, draft=True),
     Case("int4-draft", "MTP speculation", INT4, draft=True),
     Case("nvfp4-quantized-draft", "`--quantize-mtp`, modelopt layout", NVFP4 | MTP, draft=True),
