@@ -6,11 +6,11 @@ Its config parsing, ignore lists, loaders, scale handling, models, scheduler and
   not replaced raises, and the code that asks whether it exists takes its fallback.
 - Its processes are forked, not spawned.
 - The code that chooses kernels is told that there is a GPU of compute capability 12.0.
-- PyTorch does the work of Marlin, of CUTLASS's NVFP4 products and of the FP8 products.
+- PyTorch does the work of Marlin, of CUTLASS's NVFP4 and W4A8 products and of the FP8 products.
 - PyTorch does that of its CPU attention backend, and of the kernels that keep a draft's books.
 - RoPE and an FP8 cache are built as on a GPU, since the CPU's take only YaRN and no MLA.
-- As on a GPU, the experts' kernel applies `routed_scaling_factor`. Shared experts are folded into the routed ones as
-  if there were 256 of those.
+- As on a GPU, the experts' kernel applies `routed_scaling_factor`, and skips other ranks' experts. Shared experts are
+  folded into the routed ones as if there were 256 of those.
 - V4's class reads SGLANG_OPT_FP8_WO_A_GEMM when it is built, not when it is imported.
 - For a result that is only "loaded", it stops before it repacks the weights, and is not given a vision tower's.
   MiMo then has no RoPE, and keeps its `o_proj` as it was stored.
@@ -21,11 +21,12 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from math import nan
+from pathlib import Path
 from subprocess import Popen
 
 import httpx
 import torch
-from engines.agreement import TOP, Complete, Step
+from engines.agreement import TOP, Complete, Step, as_declared
 from engines.bench import served
 from engines.cases import Case
 from engines.contents import differences
@@ -36,6 +37,8 @@ from engines.results import Result
 from engines.server import HOST, Stopped
 
 from mlaquant.engines import Verdict
+from mlaquant.layerwise.model import StreamedModel
+from tests.helpers.toys import json_of
 
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
@@ -69,9 +72,17 @@ def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
     variables = ENVIRONMENT | {"PATCHES": "engines.sglang_cpu.patches"}
     with forks(environment("sglang"), LAUNCHER, variables, outputs.work / "sglang.log") as parent:
         running = [case for case in cases if case.family not in LOADED]
-        yield from served("sglang", partial(serve, parent, outputs), running, outputs)
+        yield from served("sglang", partial(serve, parent, outputs), running, outputs, models)
         for case in (case for case in cases if case.family in LOADED or case.draft):
             yield loaded("sglang", parent, command(outputs, case), outputs, case, case.draft)
+
+
+def models(folder: Path) -> tuple[StreamedModel, StreamedModel | None]:
+    """In W4A8 it has one scale for a batch, so `validate`'s rounding by token tells only how large its own is."""
+    declared, unrounded = as_declared(folder)
+    groups = json_of(folder / "config.json").get("quantization_config", {}).get("config_groups", {}).values()
+    by_token = any((group.get("input_activations") or {}).get("strategy") == "token" for group in groups)
+    return (unrounded, declared) if by_token else (declared, unrounded)
 
 
 def command(outputs: Outputs, case: Case) -> list[str]:
