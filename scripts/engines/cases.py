@@ -27,6 +27,12 @@ class Case:
         asked = (self.options or {}) | (self.split or {})
         return max(asked.get(key, 1) for key in ("tp", "ep", "ranks"))
 
+    @property
+    def is_four_bit(self) -> bool:
+        """Whether it has NVFP4 or INT4 alone. KTransformers and llama.cpp are given no others."""
+        options = self.options or {}
+        return options.get("format") in ("nvfp4a16", "nvfp4", "int4") and "layer_format" not in options
+
     def is_for(self, engine: str) -> bool:
         """Neither KTransformers' command nor llama.cpp's speculates or deals out experts. The second is one process."""
         speculates = self.draft and "quantize_mtp" not in self.options

@@ -34,7 +34,7 @@ REFUSED = ("nvfp4", "nvfp4-ct", "int4-all", "int4-fp8-rest", "glm4_moe_lite-int4
 def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
     variables = ENVIRONMENT | {"PATCHES": "engines.sglang_cpu.kt_patches", "KT_FORCE_SYNC_SUBMIT": "1"}
     variables["TORCH_EXTENSIONS_DIR"] = str(outputs.work)  # it deletes old locks there
-    cases = [case for case in cases if case.is_for(NAME) and case.family not in LEFT_OUT]
+    cases = [case for case in cases if case.is_for(NAME) and case.is_four_bit and case.family not in LEFT_OUT]
     cases = [case for case in cases if case.name in REFUSED or outputs.says(case, NAME) is not False]
     with forks(environment(NAME), LAUNCHER, variables, outputs.work / f"{NAME}.log") as parent:
         running = [case for case in cases if case.family not in LOADED]

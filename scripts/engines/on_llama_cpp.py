@@ -71,6 +71,7 @@ def run(cases: list[Case], outputs: Outputs) -> Iterator[Result]:
             raise Stopped(reason[0] if reason else str(error)) from error
 
     tried = [x for x in cases if x.is_for("llama.cpp") and x.family not in LEFT_OUT and x.damage != HARMLESS]
+    tried = [case for case in tried if case.is_four_bit]
     with forks(home, "engines.with_llama_cpp", variables, outputs.work / "llama.cpp.log") as converter:
         yield from bench.served("llama.cpp", serve, tried, outputs, _models)
 
