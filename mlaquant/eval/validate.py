@@ -25,7 +25,7 @@ from mlaquant.eval.validator import Validator
 from mlaquant.utils.devices import resolve_device
 from mlaquant.utils.distributed import ALONE
 from mlaquant.utils.errors import InputError
-from mlaquant.utils.progress import Progress
+from mlaquant.utils.progress import Progress, log
 
 
 @keywords_from(EvalConfig, Gates)
@@ -92,6 +92,8 @@ def _compare(
         }
         measured = {}
         for index, validator in validators.items():
+            if len(names) > 1:  # the warnings that follow name no checkpoint
+                log.info("Measuring %s", candidates.names[index])
             with candidates.attempt(index):
                 measured[index] = replace(validator.run(progress), engines=candidates.engines(index))
         return Comparison.of(candidates.reference, [measured.get(i) or candidates.failed(i) for i in range(len(names))])
