@@ -173,7 +173,12 @@ def test_an_mtp_layer_that_another_tool_did_not_prune_is_left_out(parent, tmp_pa
     assert result.check.passed and any("still has 8 experts" in warning for warning in result.warnings)
     assert not json_of(out / "config.json")["num_nextn_predict_layers"]
     assert {name.split(".")[2] for name in tensors_of(out) if ".layers." in name} == {"0", "1", "2"}
-    assert not check(other).passed
+    found = check(other, engine=["vllm"])
+    assert found.passed and "mtp-missing" in {finding.rule for finding in found.findings}
+    assert "--speculative-config" not in found.verdicts["vllm"].command
+    with editing_json(other / "config.json") as config:
+        config["num_nextn_predict_layers"] = 0
+    assert not check(other, engine=["vllm"]).passed
 
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "kimi_k25", "qwen3_5_moe"])

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from mlaquant.checkpoint.finetuned.saved import Change, Saved
 from mlaquant.formats.tensors import TensorRef
-from mlaquant.models import layer_prefix, misfit_routing, split_layer
-from mlaquant.utils.engine_names import ENGINES
+from mlaquant.models import MTP_KEYS, layer_prefix, misfit_routing, split_layer
+from mlaquant.utils.engine_names import ENGINES, VLLM
 
 _PER_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "hybrid_layer_pattern", "moe_layer_freq")
 
@@ -47,7 +47,8 @@ def drop_unpruned_drafts(saved: Saved) -> None:
         layers = {name: split_layer(family.naming.common(name))[0] or 0 for name in saved.tensors}
         saved.tensors = {name: x for name, x in saved.tensors.items() if layers[name] < architecture.layers}
         found = f"is an MTP layer that still has {in_drafts[0]} experts, where pruning left {architecture.experts}"
-        saved.changes.append(Change(f"{layer_prefix(architecture.layers)}*", found, "it is left out"))
+        fails_in = () if any(map(saved.text.get, MTP_KEYS)) else (VLLM,)  # it skips only the layers that are declared
+        saved.changes.append(Change(f"{layer_prefix(architecture.layers)}*", found, "it is left out", fails_in))
 
 
 def follow_layers(saved: Saved, layers: Mapping[int, Mapping[str, TensorRef]]) -> None:

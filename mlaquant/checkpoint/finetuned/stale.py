@@ -31,6 +31,7 @@ def as_released(config: dict[str, Any], tensors: Mapping[str, TensorRef], origin
     layers = saved.layers()
     follow_experts(saved, layers)
     follow_layers(saved, layers)
+    drop_unpruned_drafts(saved)
     family = saved.architecture.family
     if keys := family.release_keys(saved.text):
         subject, found = first_of(f"'{key}'" for key in keys), "is not as in the release's config"
@@ -41,7 +42,6 @@ def as_released(config: dict[str, Any], tensors: Mapping[str, TensorRef], origin
 
 def follow_weights(saved: Saved) -> None:
     """The other keys, which `check` judges as they stand."""
-    drop_unpruned_drafts(saved)
     family, layers = saved.architecture.family, saved.layers()
     _tables(saved)
     _quantization(saved)
