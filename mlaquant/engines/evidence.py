@@ -35,12 +35,14 @@ def kinds(d: Deployment) -> set[str]:
         "FP8 linears": d.in_fp8,
         "an FP8 KV cache": d.kv_cache,
         "unquantized experts among quantized ones": d.plain_experts,
-        "this mix of formats": d.other_formats or d.is_mix,
+        "this mix of formats": d.other_formats,
         "quantized MTP layers": any(map(d.architecture.mtp_prefix, d.quantized)),
     }
     held = {(d.architecture.role(module), d.schemes[module]) for module in d.quantized}
     alone = " alone" * ({role for role, _ in held} == {Role.EXPERT})
     found = {f"{role}{alone} in {scheme.name} ({scheme.layout})" for role, scheme in held}
+    # A mix names its modules, and a class may know some of them by other names.
+    found |= {f"{role} in a mix of formats" for role, _ in held if d.is_mix}
     return found | {kind for kind, has in others.items() if has}
 
 

@@ -177,7 +177,11 @@ class Fitter:
     def _mix(self, base: Judged, engines: Sequence[str], vllm_formats: bool) -> Judged | None:
         """The menu's sums are a little off the real sizes, so each choice is judged as a whole."""
         sample, recipe, deployment = self.judge.sample, self.recipe, base.serving.deployment
-        menu = Menu(sample, recipe, base.schemes, deployment, base.layout, engines, vllm_formats, self.sensitivity)
+        may_risk = recipe.allow_unloadable or not (base.fit.fits or recipe.engine)
+        sure = [] if may_risk else [engine for engine, x in deployment_verdicts(deployment).items() if x.loads]
+        menu = Menu(
+            sample, recipe, base.schemes, deployment, base.layout, engines, sure, vllm_formats, self.sensitivity
+        )
         if not engines or not menu.is_open:
             return None
         kept = {key: x for key, x in base.fit.settings.items() if key in ("tp", "ep", "kv_cache")}

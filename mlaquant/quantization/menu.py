@@ -14,7 +14,7 @@ from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.config.options import Default
 from mlaquant.config.recipe import Recipe
-from mlaquant.engines import Deployment, Verdict, deployment_verdicts, group_verdicts, needs_one_format
+from mlaquant.engines import Deployment, Verdict, group_verdicts, needs_one_format
 from mlaquant.engines.support import support_for
 from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.fp8 import FP8
@@ -80,6 +80,8 @@ class Menu:
     deployment: Deployment
     layout: Layout
     engines: Sequence[str]
+    sure: Sequence[str]
+    """The engines that must be known to load the choice. The others only must not refuse it."""
     vllm_formats: bool = False
     """Whether it offers the formats that SGLang does not know."""
     sensitivity: Sensitivity | None = None
@@ -126,13 +128,7 @@ class Menu:
         return options
 
     def is_as_sure(self, found: Mapping[str, Verdict]) -> bool:
-        """Whether no engine refuses, and each that is known to load the uniform choice is known to load this."""
-        return all(found[x].loads or (found[x].loads is None and x not in self._sure) for x in self.engines)
-
-    @cached_property
-    def _sure(self) -> list[str]:
-        found = {} if self.recipe.allow_unloadable else deployment_verdicts(self.deployment)
-        return [engine for engine, verdict in found.items() if verdict.loads]
+        return all(found[x].loads or (found[x].loads is None and x not in self.sure) for x in self.engines)
 
     @property
     def is_open(self) -> bool:

@@ -32,7 +32,7 @@ from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines.evidence import DERIVED_FILE, class_name, kinds
 from mlaquant.quantization.plan import make_plan
-from tests.helpers.named import KEYS, add_draft, make_named
+from tests.helpers.named import KEYS, WITH_MLA, add_draft, make_named
 from tests.helpers.toys import editing
 
 RESULTS = Path(__file__).resolve().parent / "results/loaders.json"
@@ -40,6 +40,12 @@ RESULTS = Path(__file__).resolve().parent / "results/loaders.json"
 _NVFP4, _INT4, _ALL, _FP8_TABLE = {"format": "nvfp4a16"}, {"format": "int4"}, {"scope": "all"}, {"ngram_dtype": "fp8"}
 _OUTPUTS = {"nvfp4": _NVFP4, "nvfp4-ct": _NVFP4 | {"layout": "compressed-tensors"}, "int4": _INT4}
 _OUTPUTS |= {"nvfp4-all": _NVFP4 | _ALL, "int4-all": _INT4 | _ALL}
+_MIXES = {
+    "mix": {"format": "int8", "layer_format": {"model.layers.1*.experts": "nvfp4a16"}},
+    "mix-int8-all": {"format": "int8", "layer_format": {"model.layers.[13].*": "nvfp4a16"}} | _ALL,
+    "mix-nvfp4-all": _NVFP4 | {"layer_format": {"model.layers.[13].*": "int8"}} | _ALL,
+}
+"""Between them, every part is in each format that a budget chooses from, beside the other."""
 _TEXT_ONLY = ("qwen3_5_moe_text", "kimi_k3_text")
 """Built-in families without their towers, for which the engines have other classes."""
 _WITH_DRAFTS = {"qwen3_next": "vllm", "qwen4_exp": None, "qwen4_moe": None}
@@ -52,6 +58,11 @@ _SERVED = {
 """The others need an image processor, or kernels that the CPU builds lack."""
 _CASES = [
     *(Case(f"{x}-{y}", None, options, x) for x in KEYS for y, options in _OUTPUTS.items()),
+    *(
+        Case(f"{x}-{y}", None, z | {"exclude": ["*kv_b_proj"] * (x in WITH_MLA)}, x)
+        for x in KEYS
+        for y, z in _MIXES.items()
+    ),
     *(Case(f"{x}-{y}", None, _OUTPUTS[y], x) for x in _TEXT_ONLY for y in ("nvfp4", "int4")),
     *(Case(f"qwen4_moe-{x}-fp8-table", None, _OUTPUTS[x] | _FP8_TABLE, "qwen4_moe") for x in ("nvfp4", "int4")),
     *(

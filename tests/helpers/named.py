@@ -20,6 +20,7 @@ _SIZES = dict.fromkeys(("hy_v4", "longcat_flash", "mistral3", "mistral4", "mistr
     "nemotron_h": {"n_groups": 8},
     "gemma4": {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
 }
+WITH_MLA = [name for name, sizes in _SIZES.items() if "kv_lora_rank" in sizes]
 
 _KDA = {"num_heads": 4, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
 _GLM = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "first_k_dense_replace": 1, "moe_layer_freq": 1}

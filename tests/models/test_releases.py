@@ -166,6 +166,14 @@ def test_plan_counts_a_config_of_real_size_as_transformers_does(tmp_path, name):
         assert planned.output_bytes - plan(tmp_path / "x.json", ngram_dtype="fp8").output_bytes == pytest.approx(table)
 
 
+@pytest.mark.parametrize(("family", "mixes"), [("mixtral", True), ("gemma4", False)])
+def test_a_budget_mixes_only_what_a_derived_class_has_loaded(named, family, mixes):
+    size = sum(plan(named(family), format=x, method="rtn").output_bytes for x in ("int4", "int8")) // 2
+    both, one = (plan(named(family), max_size=size, method="rtn", engine=x) for x in ([], ["vllm"]))
+    assert both.engines["vllm"].loads and both.engines["sglang"].loads and one.engines["vllm"].loads
+    assert both.choices[0].is_mix == mixes and one.choices[0].is_mix
+
+
 def test_a_derived_family_is_said_to_load_only_as_its_class_did(named):
     results = json_of(ROOT / "scripts/engines/results/loaders.json")
     for family, scope in product(("glm5_next", "hy_v4", "mixtral"), ("experts", "all")):
