@@ -1,7 +1,8 @@
 """KL and size of the peers' outputs over a few of their settings, under the protocol of bench_calibration.py.
 
 FOLDER is as there. `validate` measures every row. The first row of a model is ours, by `search`, and the last column
-names the tensors that only one of the two quantizes.
+names the tensors that only one of the two quantizes. A peer that chooses formats by layer is followed by our choices
+within its bytes, for vLLM and for both engines.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+from bench_budget import size_of
 from bench_calibration import GRANITE, ROWS, SEQ_LEN
 from huggingface_hub import snapshot_download
 
@@ -33,6 +35,9 @@ PEERS = {
     "qad-gptq-long": ("qad", SHORT | {"start": "gptq", "lr": 5e-5, "num_epochs": 24}),
     "autoround-defaults": ("autoround", {"iters": 200}),
     "autoround-extended": ("autoround", {"iters": 200, "enable_alg_ext": True}),
+    "autoscheme": ("autoscheme", {"bits": 4.5, "scored": 8, "iters": 100, "batch_size": 2, "not_use_best_mse": True}),
+    "autoscheme-long": ("autoscheme", {"bits": 4.5, "scored": 64, "iters": 200}),
+    "autoquantize": ("autoquantize", {"bits": 4.5, "scored": 8}),
     "q4_k_m": ("llama.cpp", "Q4_K_M"),
     "q4_k": ("llama.cpp", f"{SAME_TENSORS} Q4_K_M"),
     "iq4_nl": ("llama.cpp", f"{SAME_TENSORS} IQ4_NL"),
@@ -75,28 +80,40 @@ def main() -> None:
     source = Path(snapshot_download(GRANITE)) if granite else options.folder / "models/tiny-mla"
     text, original = data / ("wikitext2-test.txt" if granite else "python-eval.txt"), open_checkpoint(locate(source))
     rows = [x for x in PEERS if (PEERS[x][0] == "llama.cpp") == granite] if options.rows is None else options.rows
+    calibrating, measured = {"calibration": data / f"{calibration}.txt", "samples": samples, "seq_len": SEQ_LEN}, []
 
-    def report(name: str) -> None:
+    def report(name: str) -> int:
         loss = validate(work / name, source, text=text, samples=16, seq_len=SEQ_LEN)
         sizes, ours = (quantized_bytes(work / x, original) for x in (name, "search"))
         rest = sum(x.nbytes for x in original.weights.values() if x.name not in sizes)
         cells = [name, f"{loss.kl:.5f}", f"{loss.kl_standard_error:.5f}", f"{sizes.total():,}"]
         cells += [f"{sizes.total() + rest:,}", " ".join(sorted(sizes.keys() ^ ours.keys()))]
         print(f"| {' | '.join(cells)} |", flush=True)
+        return sizes.total() + rest
+
+    def choose(peer: str, size: int) -> None:
+        """The first job measures the losses for all."""
+        for name, engines in {f"ours for vLLM, as {peer}": ["vllm"], f"ours, as {peer}": []}.items():
+            budget = {"max_size": size, "engine": engines, "sensitivity": next(iter(measured), None)}
+            quantize(source, work / name, **budget, **settings, **calibrating)
+            measured.append(work / name)
+            report(name)
 
     print("| Row | KL | Standard error | Quantized bytes | With the rest | Differs in |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1 if granite else options.jobs) as pool:
         work = options.work or Path(scratch)
         work.mkdir(exist_ok=True)
-        arguments = options.peer_python, source, work, data / f"{calibration}.txt", samples
+        arguments = options.peer_python, source, work, calibrating["calibration"], samples
         runs = [pool.submit(run_peer, name, *arguments) for name in rows]
         quantize(source, work / "search", method="search", **settings)
-        report("search")
+        headers = size_of(work / "search") - report("search")
         for run in as_completed(runs):
             if run.exception():
                 print(run.exception(), file=sys.stderr)
-            else:
-                report(run.result())
+                continue
+            size = report(name := run.result())
+            if "bits" in PEERS[name][1]:
+                choose(name, size + headers)
     sys.exit(any(run.exception() for run in runs))
 
 

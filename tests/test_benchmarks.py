@@ -180,6 +180,20 @@ def test_peer_accuracy(load, printed, toy, text, tmp_path):
     assert "self_attn.kv_b_proj" in fewer["Differs in"] and ".experts." not in fewer["Differs in"]
 
 
+def test_our_choices_take_no_more_than_a_peers(load, printed, toy, text, data, tmp_path):
+    """Our INT5 stands in for the peer's choice."""
+    shutil.copytree(toy(), source := tmp_path / "models/tiny-mla")
+    (tmp_path / "data").mkdir()
+    shutil.copy(text, tmp_path / "data/python-eval.txt")
+    shutil.copy(data["calibration"], tmp_path / "data/python-calib.txt")
+    quantize(source, tmp_path / "work/autoscheme", method="rtn", format="int5", scope="all")
+    rows = {"nvfp4": ("tiny-mla", "python-calib", 2, {"scope": "all"})}
+    module = load("bench_peer_accuracy", SEQ_LEN=16, ROWS=rows, run_peer=lambda name, *_: name)
+    table = printed(module, tmp_path, "--rows", "autoscheme", "--work", tmp_path / "work")
+    _, peer, *ours = (int(x.replace(",", "")) for x in column(table, "With the rest"))
+    assert len(ours) == 2 and all(0.9 * peer < size <= peer for size in ours)
+
+
 def test_pruning(load, printed, toy, text, data, tmp_path):
     """Our own choice stands in for the peer's."""
     shutil.copytree(toy(), source := tmp_path / "models/tiny-mla")
