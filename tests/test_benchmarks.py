@@ -15,6 +15,7 @@ from mlaquant import dequantize, quantize, validate
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from tests.helpers.oracles import decoded, whole_model, with_weights
 from tests.helpers.processes import PIPES, ROOT
+from tests.helpers.toys import add_mtp_layer
 
 SMALL = {
     "hidden_size": 128,
@@ -134,6 +135,15 @@ def test_decode(load, printed, monkeypatch, shape, layers):
     ours = ["Batch 2 after 8", "Batch 1 after 16", "Prefill of 8"]
     assert column(table, "Job") == [*ours, "transformers in BF16, batch 2", "transformers in BF16, prefill"]
     assert all(float(x) > 0 for x in column(table, "ms a step")) and column(table, "Of the limit")[0].endswith("%")
+
+
+def test_drafts(load, printed, source, text, tmp_path):
+    """The others need the `speculators` package."""
+    module = load("bench_drafts", PROMPT=8, ANSWER=4, GROUPS=2)
+    flags = ["--drafts", "mtp", "--rows", "nvfp4-experts", "--prompts", 2]
+    table = printed(module, add_mtp_layer(source), text, text, tmp_path / "work", *flags)
+    assert column(table, "Model") == ["unquantized", "nvfp4-experts"]
+    assert column(table, "Answers that a draft changed") == ["0", "0"]
 
 
 def test_layer(load, printed):
