@@ -109,9 +109,8 @@ class StreamedExperts(Experts):
                 tokens = taken // routes.shape[1]
                 places = zip((self.first, "down_proj"), self.projections, strict=True)
                 first, second = (partial(self._product, expert, place, names) for place, names in places)
-                output.index_add_(
-                    0, tokens, self.run(expert, hidden[tokens], weights.flatten()[taken, None], first, second)
-                )
+                weighted = self.run(expert, hidden[tokens], weights.flatten()[taken, None], first, second)
+                output.index_add_(0, tokens, weighted.to(output.dtype))  # some routers' weights are float32
         return output
 
     def _product(self, expert: int, place: str, projections: Sequence[str], inputs: Tensor) -> Tensor:
