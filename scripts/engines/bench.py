@@ -17,7 +17,9 @@ Where activations or the cache are rounded, BF16's errors tip single roundings, 
 independently. So the cost of that rounding is added to the engine's own difference.
 """
 PROMPTS = (32, 256, 1024)
-"""A few tipped routers decide the mean of all steps. Where only that is too high, both sides get more prompts."""
+"""A few tipped routers decide the mean of all steps. Where that is too high, both sides get more prompts."""
+CHANCE = 2
+"""So they do where the closest steps miss their limit by less than this factor, which 32 prompts do by chance."""
 MAX_TOY_KL = 2e-5
 """In a toy's closest steps BF16 gives 1e-6 to 1e-5. An engine that is off on the source would pass anything."""
 
@@ -47,8 +49,8 @@ def served(
             (own, _), (kl, rounding) = measure(case.family, count), measure(case.name, count)
             limit = KL(*(FACTOR * (x + y) for x, y in zip(own, rounding or (0, 0), strict=True)))
             sound = own.closest <= MAX_TOY_KL or not outputs.source(case).is_relative_to(outputs.work)
-            close = sound and kl.closest <= limit.closest
-            if (works := close and kl.all_steps <= limit.all_steps) or not close:
+            works = sound and kl.closest <= limit.closest and kl.all_steps <= limit.all_steps
+            if works or not (sound and kl.closest <= CHANCE * limit.closest):
                 break
         return Result(engine, case.name, "served", works, kl, own, f"{count} prompts", rounding)
 
