@@ -16,6 +16,8 @@ from mlaquant.utils.parsing import parse_json
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+PARAMS, CONSOLIDATED = "params.json", "consolidated"
+"""Mistral's own config, and how the names of its shards and their index begin."""
 MANIFEST = "mlaquant.json"
 EXPERT_LOAD, EXPERT_LOAD_VERSION = "mlaquant-expert-load.json", 1
 SPLIT_MANIFEST = "mlaquant-split.json"
@@ -76,8 +78,9 @@ def unhidden(names: list[str]) -> list[str]:
     return [name for name in names if not name.startswith(".")]
 
 
-def numbered_shards(count: int) -> list[str]:
-    return [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+def numbered_shards(count: int, consolidated: bool = False) -> list[str]:
+    stem = CONSOLIDATED if consolidated else "model"
+    return [f"{stem}-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
 
 
 def json_bytes(value: object) -> bytes:

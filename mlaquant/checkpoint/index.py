@@ -8,12 +8,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlaquant.checkpoint.files import INDEX, leaves_folder, read_json, unhidden
+from mlaquant.checkpoint.files import CONSOLIDATED, INDEX, leaves_folder, read_json, unhidden
 from mlaquant.checkpoint.headers import BadHeader, Header
 from mlaquant.checkpoint.location import Location
 from mlaquant.utils.errors import InputError, first_of
 
 SINGLE = "model.safetensors"
+_MISTRALS = f"{CONSOLIDATED}.safetensors.index.json"
+"""Read only where there is no other. Mistral Small 4 has both, with other tensor names in this one."""
 _NUMBERED = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
@@ -24,6 +26,7 @@ class Incomplete(InputError):
 @dataclass
 class ShardScan:
     has_index: bool
+    index: str = INDEX
     index_error: InputError | None = None
     weight_map: dict[str, str] = field(default_factory=dict)
     """Tensor names to file names. Empty unless the index is sound, and of this save."""
@@ -64,9 +67,11 @@ class ShardScan:
 
 def scan_shards(location: Location, present: list[str]) -> ShardScan:
     """Read the index and the headers. `present` are the safetensors files at the top of the checkpoint."""
-    scan = ShardScan(has_index=location.size(INDEX) is not None)
+    is_mistrals = location.size(INDEX) is None and SINGLE not in present and location.size(_MISTRALS) is not None
+    name = _MISTRALS if is_mistrals else INDEX
+    scan = ShardScan(has_index=location.size(name) is not None, index=name)
     if scan.has_index:
-        index = location.local_file(INDEX)
+        index = location.local_file(name)
         try:
             scan.weight_map = read_index(index)
         except InputError as error:
@@ -106,9 +111,9 @@ def read_tensors(location: Location) -> tuple[list[str], Header]:
         return shards, scan.headers[SINGLE]
     mend = "The index and the shards do not belong together: download them again."
     for name, how in scan.mismatches():
-        raise InputError(f"{folder / INDEX}: {name} is {how}. {mend}")
+        raise InputError(f"{folder / scan.index}: {name} is {how}. {mend}")
     for name, where in scan.duplicates() if scan.index_is_stale else ():
-        raise Incomplete(f"{folder / INDEX} lists files that are missing, and {name} is {where}. {mend}")
+        raise Incomplete(f"{folder / scan.index} lists files that are missing, and {name} is {where}. {mend}")
     return shards, scan.tensors()
 
 

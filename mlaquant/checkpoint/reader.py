@@ -56,8 +56,8 @@ class Checkpoint:
 
     @property
     def plain_config(self) -> dict[str, Any]:
-        """An output's config: with what the engines do not assume, and without the source's quantization."""
-        dropped = dict.fromkeys(("quantization_config", "compression_config"))
+        """An output's config: with what the engines do not assume, and without the source's quantization or index."""
+        dropped = dict.fromkeys(("quantization_config", "compression_config", "transformers_weights"))
         assumed = self.architecture.family.assumed_keys(self.text_config)
         return with_keys(self.config, assumed | dropped) | {key: None for key in assumed if assumed[key] is None}
 

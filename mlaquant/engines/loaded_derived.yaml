@@ -152,6 +152,21 @@ Mistral4ForCausalLM:
     routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
       in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
     shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
+MistralLarge4ForConditionalGeneration:
+  sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
+      of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
+      MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in
+      int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts alone
+      in nvfp4 (modelopt), routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone
+      in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in int4 (compressed-tensors),
+    routed experts in int8 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed
+      experts in nvfp4a16 (modelopt), shared experts in a mix of formats, shared experts in int4 (compressed-tensors),
+    shared experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared
+      experts in nvfp4a16 (modelopt)]
+  vllm: [attention in int4 (compressed-tensors), dense MLPs in int4 (compressed-tensors), routed experts
+      alone in int4 (compressed-tensors), routed experts alone in nvfp4 (modelopt), routed experts in
+      int4 (compressed-tensors), shared experts in int4 (compressed-tensors)]
 MixtralForCausalLM:
   sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone

@@ -7,6 +7,7 @@ from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.support import SUPPORT
 from mlaquant.formats.fp8 import BLOCK
 from mlaquant.formats.int4 import INT4
+from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.scheme import MODELOPT
 from mlaquant.models import HEAD, Role, split_layer
 from mlaquant.models.quirks import QuantizedModules
@@ -27,12 +28,19 @@ def general_faults(d: Deployment) -> Iterator[Fault]:
     if HEAD in d.in_fp8 and d.scheme.layout != MODELOPT:
         effect = f"it cannot divide the block scales of {HEAD} by the vocabulary"
         yield Fault("fp8-blocks", HEAD, effect, "quantize the head to INT8, or leave it alone", SERVING)
+    nvfp4 = [module for module in d.routed if d.schemes[module].format is NVFP4]
     if family.fuses_experts and (routed := [*d.routed, *d.fp8_experts]):
         effect, fix = "its class takes 4-bit experts only in the release's MXFP4", "serve the release"
         yield Fault("family-class", routed[0], effect, fix, ON_SGLANG)
-        if d.fp8_experts or any(d.schemes[module].format is not INT4 for module in d.routed):
+        if nvfp4:
+            effect = "its NVFP4 experts have no biases, which this family's need (use --format int4)"
+            yield Fault("family-class", nvfp4[0], effect, fix, (VLLM,))
+        elif d.fp8_experts or any(d.schemes[module].format is not INT4 for module in d.routed):
             effect = "its class has taken 4-bit experts only in the release's MXFP4 and in INT4 (use --format int4)"
             yield Fault("family-class", routed[0], effect, fix, (VLLM,), blocks=False, unknown=True)
+    if family.quirks.consolidated and not all(d.schemes[module].static_inputs for module in nvfp4):
+        effect = "its class demands input scales of NVFP4 experts (use --format int4, or nvfp4 with --calibration)"
+        yield Fault("family-class", nvfp4[0], effect, "quantize it so, or use SGLang", (VLLM,))
     if (d.quantized or d.only_fp8 or d.plain_experts) and not family.described:
         modules = QuantizedModules(
             four_bit=Counter(map(role, d.quantized)),

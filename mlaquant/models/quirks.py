@@ -19,6 +19,8 @@ class Quirks:
     """The side of that config's blocks."""
     needs_modelopt: bool = False
     """An engine loads its NVFP4 in no other layout, so that is the default."""
+    consolidated: bool = False
+    """They build it from params.json, which they read only beside shards that are named as Mistral's."""
     expert_dtype: str | None = None
     """What they take the experts of an FP8 config for, if they read `expert_dtype` and it is absent."""
     own_kv_cache: bool = False

@@ -6,6 +6,7 @@ from pathlib import Path
 from mlaquant.checkpoint.files import CONFIG
 from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.output.folder import check_destination
+from mlaquant.checkpoint.params import with_params
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.options import File
 from mlaquant.formats.bf16 import BF16
@@ -47,7 +48,9 @@ def dequantize(
     stages = staged([*tables, *plain_steps(source, others)], source.architecture)
     # The engines build V4's experts in the format that this key names.
     config = {key: value for key, value in config.items() if key != "expert_dtype"}
-    job = Conversion("dequantize", {}, source, stages, {CONFIG: config})
+    job = Conversion(
+        "dequantize", {}, source, stages, with_params({CONFIG: config}, source.architecture, location.folder)
+    )
     done = convert(job, folder, Memory(where), overwrite, progress or Progress())
     return DequantizeResult(
         output=str(folder),

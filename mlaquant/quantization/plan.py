@@ -9,6 +9,7 @@ from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG
 from mlaquant.checkpoint.index import read_index
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.ngram import tables_in
+from mlaquant.checkpoint.params import with_params
 from mlaquant.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.quantization import SOLVERS
@@ -81,7 +82,7 @@ def open_source(location: Location, recipe: Recipe | None = None) -> Checkpoint:
 
 def staged(steps: Iterable[Step], architecture: Architecture) -> list[Stage]:
     """Sort steps into stages by their common names, then let them write under the family's own."""
-    stages = into_stages(steps)
+    stages = into_stages(steps, architecture.family.quirks.consolidated)
     if naming := architecture.family.naming:
         shards: list[list[Any]] = [shard for stage in stages for shard in stage.shards.values()]
         for shard in shards:
@@ -166,6 +167,7 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     stages = staged([*steps, *tables, *scale_steps(assignment, cached), *plain_steps(source, others)], architecture)
     config, side = quantized_configs(config, assignment)
     configs = {MODELOPT_CONFIG: side, CONFIG: config} if side else {CONFIG: config}
+    configs = with_params(configs, architecture, source.location.folder)
     settings = recipe.resolved() | {"layout": assignment.layout}
     settings |= {"prune": share} if (share := removed_share(source)) else {}
     mix = mix_rows(assignment) if recipe.layer_format else []

@@ -39,14 +39,14 @@ class Stage:
         return sum(spec.nbytes for step in self.steps for spec in step.writes)
 
 
-def into_stages(steps: Iterable[Step]) -> list[Stage]:
+def into_stages(steps: Iterable[Step], consolidated: bool = False) -> list[Stage]:
     """The order follows from names alone, so the source's sharding leaves no mark on the output."""
     layers: dict[int, list[Step]] = defaultdict(list)
     for step in sorted(steps, key=lambda step: natural_order(step.writes[0].name)):
         layer, _ = split_layer(step.writes[0].name)
         layers[-1 if layer is None else layer].append(step)
     cut = {layer: _cut(layers[layer]) for layer in sorted(layers)}
-    names = iter(numbered_shards(sum(map(len, cut.values()))))
+    names = iter(numbered_shards(sum(map(len, cut.values())), consolidated))
     return [
         Stage(None if layer < 0 else layer, {next(names): shard for shard in shards}) for layer, shards in cut.items()
     ]

@@ -16,8 +16,8 @@ from tests.helpers.toys import tensors_of
 
 # The engines have defaults for the first ones. V4 keeps input scales that Marlin does not read. SGLang reorders `ape`.
 UNREAD = re.compile(r"\.([qkv]_scale|prob_scale|[qkv]_zero_point|w(13|2)_input_\w*scale|ape)$|g_idx|weight_shape")
-COMPUTED = re.compile(r"A_log$|self_attn\.\d\.\w+_a_layernorm|indexer\.k_norm")
-"""Loaders store a function of these: Nemotron's decay, LongCat's norms times a factor, and Hunyuan's reordered."""
+COMPUTED = re.compile(r"A_log$|self_attn\.\d\.\w+_a_layernorm|indexer\.k_norm|^lerope")
+"""Loaders store a function of these: Nemotron's decay, LongCat's and Hunyuan's norms, and Mistral's RoPE."""
 BORROWED = re.compile(r"embed_tokens|head\.(weight|input_scale)")
 """What a draft takes from the model."""
 

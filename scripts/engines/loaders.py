@@ -23,7 +23,7 @@ from engines import on_sglang, on_vllm
 from engines.cases import Case
 from engines.contents import differences
 from engines.environment import environment
-from engines.outputs import Outputs
+from engines.outputs import TEXT, Outputs
 from engines.parameters import TOWER
 from engines.vllm_cpu import launch
 
@@ -64,6 +64,7 @@ _CASES = [
         for y, z in _MIXES.items()
     ),
     *(Case(f"{x}-{y}", None, _OUTPUTS[y], x) for x in _TEXT_ONLY for y in ("nvfp4", "int4")),
+    Case("mistral_large4-w4a4", None, {"format": "nvfp4"}, "mistral_large4"),
     *(Case(f"qwen4_moe-{x}-fp8-table", None, _OUTPUTS[x] | _FP8_TABLE, "qwen4_moe") for x in ("nvfp4", "int4")),
     *(
         Case(f"{family}-{y}", None, options, family, draft=True, only=engine)
@@ -76,6 +77,7 @@ _CASES = [
         for family in families
         for y in ("nvfp4", "int4")
     ),
+    Case("minimax_m2-int4-all-served-vllm", None, _OUTPUTS["int4-all"], "minimax_m2", only="vllm"),
 ]
 CASES = {case.name: case for case in _CASES}
 _SERVERS = {"vllm": on_vllm, "sglang": on_sglang}
@@ -129,7 +131,8 @@ def record(results: dict[str, dict[str, str]], outputs: Named) -> None:
         if engines := [engine for engine, faults in results.items() if faults.get(case.name) == ""]:
             model = open_checkpoint(locate(outputs.source(case)))
             model = model.with_mtp_names() if "quantize_mtp" in case.options else model
-            found = kinds(make_plan(model, Recipe().override(case.options | _ANYHOW)).deployment)
+            data = {"calibration": str(TEXT)} if case.options["format"] == "nvfp4" else {}
+            found = kinds(make_plan(model, Recipe().override(case.options | _ANYHOW | data)).deployment)
             for engine in engines:
                 table[class_name(model.architecture)][engine] |= found
     listed = {name: {engine: sorted(x) for engine, x in row.items()} for name, row in table.items()}

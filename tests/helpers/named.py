@@ -85,6 +85,8 @@ def make_named(folder, name, **sizes):
                 key = re.sub(r"(?<!self_attn)\.linear_gate", ".gate_proj", key)
             if name == "bailing_hybrid":
                 key = re.sub(r"([02]\.attention)\.dense", r"\1.o_proj", key)
+            if "indexer.ssmax_scaling" in key:  # SGLang refuses a factor below zero
+                tensor = tensor.abs()
             tensors[key] = tensor.mT if name == "qwen3_vl_moe" and ".experts." in key else tensor
     return folder
 

@@ -71,7 +71,13 @@ class Sweep:
         settings = self.settings | {"format": "nvfp4", "kv_cache": None if self.model_type == "deepseek_v4" else "fp8"}
         with patch("mlaquant.layerwise.model.working_dtype", lambda _: torch.bfloat16):
             mlaquant.quantize(self.source, self.folder / "gptq", method="gptq", **settings)
-        assert (report := mlaquant.check(self.folder / "gptq", sample=0)).passed, report.findings
+        self._check("gptq")
+
+    def _check(self, name):
+        """No server takes gpt-oss in NVFP4, or a split of Mistral Large 4. Nothing else may be wrong with those."""
+        unserved = self.model_type == "gpt_oss" or (self.model_type, name) == ("mistral_large4", "split")
+        errors = [x for x in mlaquant.check(self.folder / name, sample=0).findings if x.severity == "error"]
+        assert {x.rule for x in errors} <= ({"family-class", "moe-kernel"} if unserved else set()), errors
 
     def guided(self):
         """The gradient of each expert's down_proj, and the norm of its first matrix's, are those of autograd."""
@@ -134,7 +140,8 @@ class Sweep:
     def plan(self):
         """From the config alone, it counts the matrices and the weights that the files have."""
         files, config = (
-            mlaquant.plan(x, method="search", device="cpu") for x in (self.source, self.source / "config.json")
+            mlaquant.plan(x, method="search", device="cpu", allow_unloadable=True)
+            for x in (self.source, self.source / "config.json")
         )
         assert (config.quantized_matrices, config.active_parameters) == (
             files.quantized_matrices,
@@ -143,7 +150,7 @@ class Sweep:
 
     def split(self):
         mlaquant.split(self.folder / "guided", self.folder / "split", ranks=2)
-        assert mlaquant.check(self.folder / "split", sample=0).passed
+        self._check("split")
 
 
 def _ran(experts):

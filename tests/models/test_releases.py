@@ -7,11 +7,14 @@ from itertools import product
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import CONFIG_MAPPING
 
 from mlaquant import InputError, check, dequantize, generate, merge, plan, quantize, split, validate
 from mlaquant.checkpoint.split_reader import open_model, open_rank
 from mlaquant.checkpoint.tensor_io import TensorIO
+from mlaquant.eval.teacher_forced.reference import embed
+from mlaquant.layerwise.model import StreamedModel
 from tests.helpers.named import make_named
 from tests.helpers.number_formats import RELEASED, as_released
 from tests.helpers.oracles import relative_error, sequences_of, token_kl
@@ -59,8 +62,8 @@ def test_a_stack_whose_scales_are_lost_or_misshapen_is_refused(named, tmp_path, 
 
 def test_gpt_oss_keeps_its_values_in_nvfp4_and_is_fused_in_int4(named, tmp_path, out, data):
     release, plain = as_released(named("gpt_oss"), "gpt_oss", tmp_path)
-    made = quantize(release, out, format="nvfp4a16")
-    assert [made.engines[x].loads for x in ("vllm", "sglang")] == [None, False]
+    made = quantize(release, out, format="nvfp4a16", allow_unloadable=True)
+    assert [made.engines[x].loads for x in ("vllm", "sglang")] == [False, False]
     dequantize(out, tmp_path / "same")
     assert_same_tensors(tmp_path / "same", plain)
 
@@ -79,6 +82,63 @@ def test_gpt_oss_keeps_its_values_in_nvfp4_and_is_fused_in_int4(named, tmp_path,
     assert open_rank(parts, 0).weights.keys() == open_model(out).weights.keys()
     merge(parts, tmp_path / "merged")
     assert_same_tensors(tmp_path / "merged", out)
+
+
+@pytest.fixture
+def large(named, tmp_path):
+    """Mistral Large 4 in its release's files, with a tensor of its draft."""
+    folder = shutil.copytree(named("mistral_large4"), tmp_path / "large")
+    tensors = tensors_of(folder) | {"mtp_dspark.layers.0.attention.wq.weight": torch.ones(128, 128).bfloat16()}
+    (folder / "model.safetensors").unlink()
+    places = {name: f"consolidated-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(places.values()):
+        save_file({name: x for name, x in tensors.items() if places[name] == shard}, folder / shard)
+    (folder / "consolidated.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    with editing_json(folder / "config.json") as config:
+        config["transformers_weights"] = "consolidated.safetensors.index.json"
+    params = {"moe": {"num_experts": 4}, "mtp": {"n_layers": 1}, "quantization": {"qformat_weight": "fp8_e4m3"}}
+    (folder / "params.json").write_text(json.dumps(params))
+    return folder
+
+
+def test_mistral_large_is_written_in_its_releases_files(large, tmp_path, out):
+    made = quantize(large, out, format="int4", method="rtn", engine=["vllm", "sglang"])
+    params, config = json_of(out / "params.json"), json_of(out / "config.json")
+    assert made.check.passed and check(out, thorough=True).passed and "transformers_weights" not in config
+    assert params["quantization_config"] == config["quantization_config"]
+    assert params["mtp"] == {"n_layers": 1} and "quantization" not in params
+    assert {x.name.partition("-")[0] for x in out.glob("*.safetensors")} == {"consolidated"}
+
+    dequantize(out, plain := tmp_path / "plain")
+    assert tensors_of(plain).keys() == tensors_of(large).keys()
+    assert "quantization_config" not in json_of(plain / "params.json")
+    assert not model_class("mistral_large4").from_pretrained(plain, output_loading_info=True)[1]["missing_keys"]
+
+    assert split(out, tmp_path / "parts", ranks=2).engines["vllm"].loads is False
+    merge(tmp_path / "parts", merged := tmp_path / "merged")
+    assert json_of(merged / "params.json") == params and check(merged, sample=0, engine=["vllm"]).passed
+    (out / "params.json").unlink()
+    assert "params.json" in check(out, sample=0).verdicts["sglang"].problems[0]
+
+
+def test_mistral_large_gets_params_from_its_config_and_refuses_foreign_ones(large, out, refused):
+    (large / "params.json").write_text('{"learning_rate": 1}')
+    assert "params.json has no 'moe'" in refused(large, "--format", "int4")
+    (large / "params.json").unlink()
+    made = quantize(large, out, format="nvfp4a16", method="rtn")
+    assert [made.engines[x].loads for x in ("vllm", "sglang")] == [False, True]
+    params = json_of(out / "params.json")
+    assert params["nope"] == "rope,rope,rope,nope" and params["kv_sharing"] == {"source_layers_str": "0,0,0,3"}
+    assert params["dsa"]["sharing"] == "full,shared,full,shared" and not params["yarn"]["apply_scale"]
+
+
+def test_experts_run_in_bf16_behind_a_float32_router(named, monkeypatch):
+    monkeypatch.setattr("mlaquant.layerwise.model.working_dtype", lambda _: torch.bfloat16)
+    source, ids = open_model(named("minimax_m2")), torch.arange(32)[None]
+    models = [StreamedModel(source, torch.device("cpu"), calibrating=x) for x in (True, False)]
+    with torch.no_grad():
+        rounded, exact = (x.run_layer(0, *embed(x, [ids]))[0][0] for x in models)
+    assert rounded.dtype == torch.bfloat16 and relative_error(rounded.float(), exact) < 0.05
 
 
 def test_transposed_stacks_stay_whole_in_a_split(named, tmp_path, out, caplog):

@@ -210,4 +210,4 @@ class OutputFolder:
 
 
 def output_files(shards: list[str], side_files: list[str], configs: Mapping[str, object]) -> list[str]:
-    return [*shards, *side_files, INDEX, *configs]
+    return list(dict.fromkeys([*shards, *side_files, INDEX, *configs]))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mlaquant.checkpoint import files
-from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, leaves_folder, read_json
+from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, PARAMS, leaves_folder, read_json
 from mlaquant.checkpoint.location import is_foreign
 from mlaquant.checkpoint.side_files.card import CARD, shown_files
 from mlaquant.utils.errors import InputError
@@ -107,6 +107,8 @@ def model_files(folder: Path, shards: Collection[str], include: Sequence[str] = 
     answers = answer_files(folder)
     legal = filter(_LEGAL.fullmatch, _matching(folder, ("*", "LICENSES/*", "licenses/*")))
     wanted = {*answers, *legal, *_matching(folder, (CARD, *_OURS))}
+    if _settings(folder / CONFIG).get("model_type") == "mistral_large4":  # elsewhere it may be a trainer's
+        wanted |= _matching(folder, (PARAMS,))
     if CARD in wanted and not _is_stray(folder, CARD, False):
         wanted.update(name for name in shown_files(folder) if _is_file(folder, name))
     wanted -= {CONFIG, INDEX}  # these two and the shards have been read as what they are, wherever they lie

@@ -12,6 +12,7 @@ from mlaquant.engines.check.as_saved import as_read
 from mlaquant.engines.check.configs import Quantization, ReadConfig, read_quantization, side_file_faults
 from mlaquant.engines.check.deployments import deployment_of
 from mlaquant.engines.check.modules import Model, gather
+from mlaquant.engines.check.params import params_faults
 from mlaquant.engines.check.placing import as_written, placement_faults
 from mlaquant.engines.check.quirks import quirk_faults
 from mlaquant.engines.check.shards import Contents
@@ -100,6 +101,8 @@ class Inspection:
             yield from placement_faults(self.split)
         self._deployment = found
         yield from deployment_faults(found)
+        if architecture.family.quirks.consolidated and found.quantized:
+            yield from params_faults(self._read, self._contents, bool(self.split))
 
     def _config_faults(self, required: bool) -> Iterator[Fault]:
         model = self.model

@@ -27,7 +27,7 @@ def _longcat(family: Derived) -> Derived:
 
 
 def _hunyuan(family: Derived) -> Derived:
-    fault = Fault("family-class", "weight_scale", "its class drops the scales of 4-bit matrices", "use vLLM", ON_SGLANG)
+    fault = Fault("family-class", "weight_scale", "its class takes every scale for block FP8's", "use vLLM", ON_SGLANG)
     return replace(family, faults=[fault])
 
 
@@ -48,6 +48,12 @@ def _mistral(family: Derived) -> Derived:
     fault = launch_with("family-class", "text_config", advice, VLLM, "--model-impl transformers")
     naming = Naming(under("model.language_model.") | {x: f"model.{x}" for x in family.towers})
     return replace(family, faults=[fault], quirks=replace(family.quirks, transformers_naming=naming))
+
+
+def _mistral_large(family: Derived) -> Derived:
+    """vLLM builds the projection into the latent KV unquantized."""
+    linears = {name: x for name, x in family.linears.items() if name != "self_attn.kv_a_proj_with_mqa"}
+    return replace(family, linears=linears, quirks=replace(family.quirks, consolidated=True, sglang_naming=Naming()))
 
 
 def _qwen(family: Derived) -> Derived:
@@ -74,6 +80,7 @@ RELEASES: dict[str, Callable[[Derived], Derived]] = {
     "longcat_flash": _longcat,
     **dict.fromkeys(("minimax_m3_vl", "minimax_m3_vl_text"), _minimax_m3),
     "mistral3": _mistral,
+    "mistral_large4": _mistral_large,
     "qwen3_next": _qwen3_next,
     **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), _qwen),
     "mixtral": lambda family: _in_sglang(family, {"model.layers": "layers"}),

@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+from pathlib import Path
+from unittest import mock
 
 import torch
 from engines.parameters import TOWER, held_by, poison, saving_errors
@@ -26,6 +28,15 @@ def stop_after_loading(file: str) -> None:
     DefaultModelLoader.load_weights_and_postprocess = staticmethod(load)
 
 
+def allow_mistral_large() -> list[str]:
+    """It is built only with the GPU's indexer and attention backend. Neither is run."""
+    from sglang.srt.layers.attention.dsa import dsa_indexer
+
+    indexer, on_a_gpu = dsa_indexer.Indexer, mock.patch.object(dsa_indexer, "_is_cuda", True)
+    indexer._can_use_dsa_indexer_fusion = on_a_gpu(indexer._can_use_dsa_indexer_fusion)
+    return ["--attention-backend=dsa"]
+
+
 def load_each(_: object) -> None:
     """As its own benchmark builds a model, without a scheduler or a server. Each gets a fork."""
     from sglang.benchmark.model_batch import _load_rank_model
@@ -37,7 +48,8 @@ def load_each(_: object) -> None:
             continue
         stop_after_loading(file)
         with saving_errors(file):
-            arguments = prepare_server_args([*words, *FLAGS])
+            sparse = allow_mistral_large() if Path(words[1], "params.json").exists() else []
+            arguments = prepare_server_args([*words, *FLAGS, *sparse])
             arguments.resolve_once()
             _load_rank_model(arguments, PortArgs.init_new(arguments), 0, 0, set_cpu_affinity=False)
         os._exit(0)

@@ -1,6 +1,9 @@
 """vLLM's loader alone, for what its server cannot run on a CPU, and for drafts, whose faults no answer shows."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import torch
@@ -20,6 +23,13 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention import selector
 
 
+def _allow_mistral_large() -> None:
+    """Its package refuses a CPU, and otherwise only names the GPU's class."""
+    name = "vllm.models.mistral.mistral_large4"
+    package = sys.modules.setdefault(name, module_from_spec(find_spec(name)))
+    package.MistralLarge4ForCausalLM = import_module(f"{name}.nvidia.model").MistralLarge4ForCausalLM
+
+
 def save(file: str, draft: bool) -> None:
     """Store the parameters that the command in `sys.argv` leaves the model, or the draft, with."""
     StandIns("vllm", "torchvision")
@@ -33,6 +43,8 @@ def save(file: str, draft: bool) -> None:
     MultiModalProcessingInfo.get_supported_mm_limits = lambda _: {"image": None}  # the toys have no processor
     torch.cuda.Event = torch.cuda.Stream = MagicMock
     parallel_state.GroupCoordinator = Group
+    if Path(sys.argv[2], "params.json").exists():
+        _allow_mistral_large()
 
     words = ["--model", *sys.argv[2:], "--skip-tokenizer-init", "--reasoning-parser=", "--no-enable-prefix-caching"]
     config = AsyncEngineArgs.from_cli_args(make_arg_parser(FlexibleArgumentParser()).parse_args(words))
