@@ -78,6 +78,9 @@ class LayerPass:
             for span in self._spans:
                 hidden[span.rows] = self._require_finite(sums[self._global_rows(span)])
 
+    def _probed(self, grad_weights: Tensor, generator: torch.Generator) -> Tensor:
+        return router_probe(grad_weights, generator)
+
     def backward(self, hidden: ActivationBuffer, grad: ActivationBuffer, generator: torch.Generator) -> None:
         """Turn the gradient of the layer's outputs into that of its inputs, in place."""
         outputs, grad_experts = None, []
@@ -87,7 +90,7 @@ class LayerPass:
                 outputs = self._expert_outputs(inputs, sums)
             grad_weights = self._run_experts(inputs, sums, self._stats, self._grad_outputs(hidden, grad, outputs))
             self._ep.ranks.all_reduce(grad_weights)
-            grad_experts = [sums, router_probe(grad_weights, generator) * self._multiplier]
+            grad_experts = [sums, self._probed(grad_weights, generator) * self._multiplier]
             del inputs
 
         hessians = self._new_hessians(guided=True)

@@ -45,8 +45,8 @@ class Roles:
     @property
     def originals(self) -> list[int]:
         """The sequence that each copy is of. The copies take the noises in turn."""
-        count = len(NOISES) * min(8, max(1, self.sequences // 16))
-        return [copy * self.sequences // count for copy in range(count)]
+        count = min(8, max(1, self.sequences // 16))
+        return [index * self.sequences // count for index in range(count) for _ in NOISES]
 
     @property
     def tokens(self) -> int:
@@ -131,7 +131,13 @@ class _Experts(RoutedExperts):
             hessians.add(index, seen.inputs[fitted], seen.inner[fitted], seen.routing[fitted], own)
 
 
-class _Layer(LayerPass):
+class _Unprobed(LayerPass):
+    def _probed(self, grad_weights: Tensor, generator: torch.Generator) -> Tensor:
+        """The router's probe compounds from layer to layer. Within one that cancels, but it would favour early ones."""
+        return grad_weights
+
+
+class _Layer(_Unprobed):
     _stats: _Measures
 
     def _routed_experts(self, routed: RoutedTokens, stats: LayerStatistics | None) -> RoutedExperts:
@@ -191,7 +197,7 @@ class Measuring(Calibration):
         return {"losses": summed, "sums": self._noise_sums(), "kls": self._kls if layer == self._layers - 1 else []}
 
     def _layer_pass(self, layer: HeldLayer, stats: LayerStatistics | None) -> LayerPass:
-        return _Layer(layer, self._ep, self._work, self._budget, stats) if stats else super()._layer_pass(layer, stats)
+        return (_Layer if stats else _Unprobed)(layer, self._ep, self._work, self._budget, stats)
 
     def _noise(self, copy: int) -> float:
         return float(NOISES[copy % len(NOISES)] / self._layers**0.5)

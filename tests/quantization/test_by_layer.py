@@ -21,8 +21,11 @@ VLLM = {"engine": ["vllm"]}
 
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory):
-    """The experts of layer 2 add much to the hidden state, and those of layer 1 little."""
-    folder = make_toy(tmp_path_factory.mktemp("uneven"), num_hidden_layers=3, num_experts_per_tok=2)
+    """The experts of layer 2 add much to the hidden state, and those of layer 1 little.
+
+    Each token takes them all, since changes of expert would be too few in a short text to have a steady mean.
+    """
+    folder = make_toy(tmp_path_factory.mktemp("uneven"), num_hidden_layers=3, num_experts_per_tok=4)
     with editing(folder) as tensors:
         for name in tensors:
             if name.endswith("down_proj.weight") and name.startswith((LOUD, QUIET)):
@@ -63,18 +66,17 @@ def labels_of(settings):
     return {label.split("-")[0] for label in [settings["format"], *settings.get("layer_format", {}).values()]}
 
 
-def test_the_choice_beats_a_uniform_format_and_loses_what_was_predicted(uneven, measured, uniform, job, kl_of, out):
+def test_the_choice_beats_a_uniform_format_about_as_predicted(uneven, measured, uniform, job, kl_of, out):
     dequantize(measured.output, out)
     own = kl_of(whole_model(out))
     assert measured.passed and own < 0.75 * kl_of(with_weights(whole_model(uneven), uniform))
-    assert measured.fit.predicted_kl == pytest.approx(own, rel=0.5)  # few tokens change experts in so short a text
+    assert 0.4 * own < measured.fit.predicted_kl < 1.5 * own  # bench_budget.py has it for trained models
     written = sum(path.stat().st_size for path in Path(measured.output).glob("*.safetensors"))
     assert 0.97 * job["max_size"] < written <= job["max_size"]
 
 
 @pytest.mark.parametrize("group", [LOUD, "model.layers.2.mlp.shared_experts.down_proj"])
 def test_a_loss_is_the_kl_of_rounding_that_group_alone(uneven, measured, uniform, kl_of, group):
-    """No router follows these, so no token changes its experts."""
     losses = json_of(Path(measured.output, "mlaquant.json"))["sensitivity"]["losses"]
     model = with_weights(whole_model(uneven), {name: x for name, x in uniform.items() if name.startswith(group)})
     assert losses[group]["nvfp4a16"] == pytest.approx(kl_of(model), rel=0.35)

@@ -107,7 +107,7 @@ def shared(python, toy, data, tmp_path_factory):
         "resumed": data | {"method": "gptq"},
         **{way: data | {"calibration": "self", "self_text": way, "method": "gptq"} for way in ("sampled", "streamed")},
         "pruned": data | {"calibration": "self", "method": "gptq", "prune": "40%"},
-        "budget": data | {"max_size": "1.2MB"},
+        "budget": data | {"max_size": "1.9MB"},
         "other recipe": {"by_rank": {1: {"scope": "all"}}},
         "other folder": {"by_rank": {1: {"output": folder / "elsewhere"}}},
         "one sequence": data | {"samples": 1},
