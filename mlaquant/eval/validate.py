@@ -26,6 +26,7 @@ from mlaquant.utils.devices import resolve_device
 from mlaquant.utils.distributed import ALONE
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.progress import Progress, log
+from mlaquant.utils.quoting import printable
 
 
 @keywords_from(EvalConfig, Gates)
@@ -93,7 +94,7 @@ def _compare(
         measured = {}
         for index, validator in validators.items():
             if len(names) > 1:  # the warnings that follow name no checkpoint
-                log.info("Measuring %s", candidates.names[index])
+                log.info("Measuring %s", printable(str(candidates.names[index])))
             with candidates.attempt(index):
                 measured[index] = replace(validator.run(progress), engines=candidates.engines(index))
         return Comparison.of(candidates.reference, [measured.get(i) or candidates.failed(i) for i in range(len(names))])
