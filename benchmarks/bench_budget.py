@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="tiny-mla", choices=MODELS)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--rows", default="*", metavar="GLOB", help="of the rows' names")
+    parser.add_argument("--rows", nargs="+", default=["*"], metavar="GLOB", help="of the rows' names")
     options = parser.parse_args()
     calibration, samples, text, common = MODELS[options.model]
     common = common | {"allow_unloadable": True}
@@ -135,8 +135,8 @@ def main() -> None:
     if not Manifest.load(work / "measured"):
         seconds = measure_only(source, work / "measured", common | device, data)
         print(f"Processor seconds of the measuring pass: {seconds:.0f}", flush=True)
-    rows = {name: x for name, x in rows_for(source, common, work / "measured").items() if fnmatch(name, options.rows)}
-    once = SolvedOnce()
+    rows, once = rows_for(source, common, work / "measured"), SolvedOnce()
+    rows = {name: x for name, x in rows.items() if any(fnmatch(name, glob) for glob in options.rows)}
     predicted = {name: settings.pop("kl", None) for name, settings in rows.items()}
     common = common | device
 

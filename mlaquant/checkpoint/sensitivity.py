@@ -21,11 +21,11 @@ class Sensitivity:
     def of(
         cls, losses: Mapping[str, Mapping[str, float]], sums: Sequence[float], kls: Sequence[float]
     ) -> "Sensitivity":
-        """With the curve through two pairs of a sum and its real KL, as far as neither term goes below zero."""
+        """With the curve through two pairs of a sum and its real KL, as far as a sum counts at least as itself."""
         (low, high), curve = (math.sqrt(x) for x in sums), (1.0, 0.0)
         if 0 < low < high and min(kls) > 0:
-            slope = min(max(0, (kls[1] / high - kls[0] / low) / (high - low)), kls[1] / high**2)
-            curve = slope, max(0, kls[1] / high - slope * high)
+            slope = max(1.0, min((kls[1] / high - kls[0] / low) / (high - low), kls[1] / high**2))
+            curve = slope, max(0.0, kls[0] / low - slope * low)
         rounded = {group: {label: float(f"{x:.3g}") for label, x in of.items()} for group, of in losses.items()}
         return cls(rounded, curve)
 

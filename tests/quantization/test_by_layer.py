@@ -150,4 +150,5 @@ def test_a_cpu_measures_by_default_unless_that_takes_too_long(uneven, size, monk
 def test_the_curve_goes_through_both_noises():
     found = Sensitivity.of({}, [1e-4, 1e-2], [3e-4, 1.3e-2])
     assert [found.kl(1e-4), found.kl(1e-2)] == pytest.approx([3e-4, 1.3e-2])
+    assert Sensitivity.of({}, [1e-4, 1e-2], [3e-4, 5e-3]).curve == pytest.approx((1, 0.02))
     assert Sensitivity.of({}, [0, 0], [0, 0]).kl(0.5) == 0.5
