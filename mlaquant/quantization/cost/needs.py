@@ -127,7 +127,7 @@ class Machine:
         return min(whole, self.memory.limit or whole)
 
 
-_MEASURING = 0.7
+_MEASURING = 0.8
 """The time of the measuring pass, over that of `guided`."""
 
 
