@@ -1,8 +1,8 @@
 """KL and size of the peers' outputs over a few of their settings, under the protocol of bench_calibration.py.
 
 FOLDER is as there. `validate` measures every row. The first row of a model is ours, by `search`, and the last column
-names the tensors that only one of the two quantizes. A peer that chooses formats by layer is followed by our choices
-within its bytes, for vLLM and for both engines.
+names the tensors that only one of the two quantizes. After peers that choose formats by layer come our choices within
+the fewest of their bytes, for vLLM and for both engines.
 """
 
 import argparse
@@ -35,9 +35,11 @@ PEERS = {
     "qad-gptq-long": ("qad", SHORT | {"start": "gptq", "lr": 5e-5, "num_epochs": 24}),
     "autoround-defaults": ("autoround", {"iters": 200}),
     "autoround-extended": ("autoround", {"iters": 200, "enable_alg_ext": True}),
-    "autoscheme": ("autoscheme", {"bits": 4.5, "scored": 8, "iters": 100, "batch_size": 2, "not_use_best_mse": True}),
-    "autoscheme-long": ("autoscheme", {"bits": 4.5, "scored": 64, "iters": 200}),
-    "autoquantize": ("autoquantize", {"bits": 4.5, "scored": 8}),
+    "autoscheme": ("autoscheme", {"bits": 4.5, "iters": 200}),
+    "autoscheme-best": ("autoscheme", {"bits": 4.5, "iters": 1000}),
+    "autoquantize": ("autoquantize", {"bits": 4.5, "method": "gradient"}),
+    "autoquantize-kl": ("autoquantize", {"bits": 4.5, "method": "kl_div"}),
+    "autoquantize-shapley": ("autoquantize", {"bits": 4.5, "method": "aumann_shapley"}),
     "q4_k_m": ("llama.cpp", "Q4_K_M"),
     "q4_k": ("llama.cpp", f"{SAME_TENSORS} Q4_K_M"),
     "iq4_nl": ("llama.cpp", f"{SAME_TENSORS} IQ4_NL"),
@@ -80,7 +82,7 @@ def main() -> None:
     source = Path(snapshot_download(GRANITE)) if granite else options.folder / "models/tiny-mla"
     text, original = data / ("wikitext2-test.txt" if granite else "python-eval.txt"), open_checkpoint(locate(source))
     rows = [x for x in PEERS if (PEERS[x][0] == "llama.cpp") == granite] if options.rows is None else options.rows
-    calibrating, measured = {"calibration": data / f"{calibration}.txt", "samples": samples, "seq_len": SEQ_LEN}, []
+    calibrating, budgets = {"calibration": data / f"{calibration}.txt", "samples": samples, "seq_len": SEQ_LEN}, []
 
     def report(name: str) -> int:
         loss = validate(work / name, source, text=text, samples=16, seq_len=SEQ_LEN)
@@ -91,12 +93,12 @@ def main() -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
         return sizes.total() + rest
 
-    def choose(peer: str, size: int) -> None:
-        """The first job measures the losses for all."""
-        for name, engines in {f"ours for vLLM, as {peer}": ["vllm"], f"ours, as {peer}": []}.items():
-            budget = {"max_size": size, "engine": engines, "sensitivity": next(iter(measured), None)}
-            quantize(source, work / name, **budget, **settings, **calibrating)
-            measured.append(work / name)
+    def choose(size: int) -> None:
+        """The first job measures the losses for both."""
+        for name, engines, measured in ("ours for vLLM", ["vllm"], None), ("ours", [], work / "ours for vLLM"):
+            quantize(
+                source, work / name, max_size=size, engine=engines, sensitivity=measured, **settings, **calibrating
+            )
             report(name)
 
     print("| Row | KL | Standard error | Quantized bytes | With the rest | Differs in |\n|---|---|---|---|---|---|")
@@ -113,7 +115,9 @@ def main() -> None:
                 continue
             size = report(name := run.result())
             if "bits" in PEERS[name][1]:
-                choose(name, size + headers)
+                budgets.append(size + headers)
+        if budgets:
+            choose(min(budgets))
     sys.exit(any(run.exception() for run in runs))
 
 

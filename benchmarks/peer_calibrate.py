@@ -97,8 +97,8 @@ def save_decoded(source, output, matrices):
     Path(output, "stored.json").write_text(json.dumps(stored))
 
 
-def autoscheme(source, output, tokenizer, ids, bits, scored, **settings):
-    """Choose on `scored` sequences, among our widths and groups, and tune. Zero points are all alike: not counted."""
+def autoscheme(source, output, tokenizer, ids, bits, **settings):
+    """Choose among our widths and groups, and tune. Zero points are all alike: not counted."""
     from auto_round import AutoScheme
     from auto_round.calib_dataset import register_dataset
     from datasets import Dataset
@@ -107,7 +107,7 @@ def autoscheme(source, output, tokenizer, ids, bits, scored, **settings):
     register_dataset("our-tokens")(lambda **_: Dataset.from_dict(rows))  # AutoScheme takes only a name
     options = [f"W{width}A16{group}" for width in (2, 3, 4, 5, 6, 8) for group in ("", "G64", "G32")]
     in_memory = {"low_gpu_mem_usage": False, "low_cpu_mem_usage": False}
-    scheme = AutoScheme(bits, options, nsamples=scored, seqlen=SEQ_LEN, batch_size=4, **in_memory)
+    scheme = AutoScheme(bits, options, nsamples=len(ids), seqlen=SEQ_LEN, batch_size=4, **in_memory)
     _, model, chosen = tuned(source, tokenizer, ids, scheme=scheme, dataset="our-tokens", **settings)
     sizes = {name: (x["bits"], x["group_size"]) for name, x in chosen.items() if x["bits"] < 16}
     matrices = {
@@ -126,8 +126,8 @@ def nvfp4_without_cuda(inputs, block_size, amax, *_):
     return packed.dequantize(scale=groups, double_scale=scale, block_sizes={-1: block_size})
 
 
-def autoquantize(source, output, _, ids, bits, scored, method="gradient"):
-    """Choose on `scored` sequences among the formats that it exports, or none, and then run its GPTQ."""
+def autoquantize(source, output, _, ids, bits, method):
+    """Choose among the formats that it exports, or none, and then run its GPTQ."""
     import modelopt.torch.quantization as mtq
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -168,7 +168,7 @@ def autoquantize(source, output, _, ids, bits, scored, method="gradient"):
         loss_func=(lambda result, _: result.loss) if method == "gradient" else None,
         disabled_layers=["*lm_head*"],
         num_calib_steps=1,  # a weight's largest value needs no data
-        num_score_steps=scored // 4,
+        num_score_steps=len(batches),
         method=method,
         verbose=True,
     )
