@@ -1,9 +1,10 @@
 """The runner for attention that our kernels lack: transformers' layers and caches around our packed matrices.
 
-Any part of a model may keep a state there, so each sequence of a step passes through the decoder by itself.
+In a described family only attention takes a step's sequences apart, so the experts are read once. Any part of a derived
+one may keep a state, so there each sequence passes through the decoder by itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from inspect import signature
@@ -16,6 +17,7 @@ from mlaquant.kernels.decode.operands import Matrix
 from mlaquant.layerwise.attention import watching_cache
 from mlaquant.layerwise.config import build_config
 from mlaquant.layerwise.loader import Loader
+from mlaquant.layerwise.patches import replacing_forward
 from mlaquant.layerwise.text_model import TextModel
 from mlaquant.models import EMBEDDING, HEAD, layer_prefix
 from mlaquant.runtime import hf_modules
@@ -27,6 +29,10 @@ from mlaquant.runtime.weights import Weights
 from mlaquant.utils.distributed import ALONE, Ranks
 from mlaquant.utils.errors import explained
 from mlaquant.utils.progress import Progress
+
+
+class _BySequence(list[Any]):
+    """An argument of a layer, for each sequence. The layer hands it on to its attention unread."""
 
 
 class HFRunner(ModelRunner):
@@ -43,6 +49,9 @@ class HFRunner(ModelRunner):
         self._caches: dict[int, tuple[Any, int]] = {}
         """Each row's KV cache, with its length."""
         self._watches = ExitStack()
+        self._joins = self._family.described and all(
+            hasattr(x, "self_attn") and signature(x.forward).return_annotation is Tensor for x in self._layers
+        )
 
         loader = Loader(checkpoint, weights.device, torch.float32, checked=False)
         self._model.fill_ends(loader)
@@ -89,14 +98,46 @@ class HFRunner(ModelRunner):
             return self._run(chunks, ids, last_only)
 
     def _run(self, chunks: Sequence[SequenceChunk], ids: Tensor, last_only: bool) -> Tensor:
-        states = []
-        for chunk, own in zip(chunks, ids.split([len(chunk.tokens) for chunk in chunks], 1), strict=True):
-            cache, length = self._caches[chunk.row] if chunk.start else (None, 0)
-            assert chunk.start == length
-            output = self._model.run(self._layers, input_ids=own, use_cache=True, **{self._cache_key: cache})
-            self._caches[chunk.row] = getattr(output, self._cache_key), length + len(chunk.tokens)
-            states.append(output.last_hidden_state[:, -1:] if last_only else output.last_hidden_state)
-        return self._model.logits(torch.cat(states, 1), self._head)
+        each = ids.split([len(chunk.tokens) for chunk in chunks], 1)
+        if self._joins and len(chunks) > 1:
+            states = self._run_joined(chunks, each)
+        else:
+            states = [self._decode(self._layers, *pair) for pair in zip(chunks, each, strict=True)]
+        return self._model.logits(torch.cat([x[:, -1:] if last_only else x for x in states], 1), self._head)
+
+    def _decode(self, layers: Sequence[Callable[..., Any]], chunk: SequenceChunk, ids: Tensor) -> Tensor:
+        cache, length = self._caches[chunk.row] if chunk.start else (None, 0)
+        assert chunk.start == length
+        output = self._model.run(layers, input_ids=ids, use_cache=True, **{self._cache_key: cache})
+        self._caches[chunk.row] = getattr(output, self._cache_key), length + len(chunk.tokens)
+        states: Tensor = output.last_hidden_state
+        return states
+
+    def _run_joined(self, chunks: Sequence[SequenceChunk], ids: Sequence[Tensor]) -> list[Tensor]:
+        """Note what transformers hands each layer for each sequence, and then run the layers on all tokens at once."""
+        noted, count, sizes = list[dict[str, Any]](), len(self._layers), [x.shape[1] for x in ids]
+
+        def note(layer: nn.Module, hidden: Tensor, *given: Any, **named: Any) -> Tensor:
+            noted.append(dict(zip(signature(layer.forward).parameters, (hidden, *given), strict=False)) | named)
+            return hidden
+
+        def attend(forward: Callable[..., Any], hidden_states: Tensor, **named: Any) -> tuple[Tensor, None]:
+            outputs = [
+                forward(own, **{key: x[i] if isinstance(x, _BySequence) else x for key, x in named.items()})[0]
+                for i, own in enumerate(hidden_states.split(sizes, 1))
+            ]
+            return torch.cat(outputs, 1), None
+
+        for pair in zip(chunks, ids, strict=True):
+            self._decode([partial(note, layer) for layer in self._layers], *pair)
+        hidden = torch.cat([next(iter(call.values())) for call in noted[::count]], 1)
+        for index, layer in enumerate(self._layers):
+            named = {key: _BySequence(call[key] for call in noted[index::count]) for key in list(noted[index])[1:]}
+            with replacing_forward(layer.self_attn, partial(attend, layer.self_attn.forward)):
+                hidden = layer(hidden, **named)
+        rows = hidden.transpose(0, 1)  # as sequences of one token, they need no large masks
+        normed = self._model.run([lambda *_, **__: rows], inputs_embeds=rows).last_hidden_state
+        return list(normed.transpose(0, 1).split(sizes, 1))
 
     def _load_ends(self, weights: Weights, loader: Loader) -> None:
         architecture = weights.checkpoint.architecture

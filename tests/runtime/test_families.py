@@ -196,7 +196,11 @@ def test_a_described_family_runs_in_transformers_layers(tmp_path):
             "projections": ["w1", "w3", "w2"],
             "expert_width": "intermediate_size",
         }
-    assert_greedy(session_of(tmp_path), model.eval().requires_grad_(False))
+    session, tokens = session_of(tmp_path), []
+    assert_greedy(session, model.eval().requires_grad_(False))
+    session.runner._layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: tokens.append(len(given[0])))
+    session.generate([[1, 2], [3, 4, 5]], 3)
+    assert tokens == [5, 2, 2]
     with editing_json(tmp_path / "config.json") as config:
         config["hidden_act"] = "gelu"
     assert_greedy(session_of(tmp_path), MixtralForCausalLM.from_pretrained(tmp_path).requires_grad_(False))
