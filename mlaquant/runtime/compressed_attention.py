@@ -1,7 +1,7 @@
 """DeepSeek V4's attention: to a sliding window, and to the compressed groups of all earlier tokens, or their best."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +10,36 @@ from torch.nn.functional import rms_norm
 from mlaquant.kernels.decode.operands import AttentionMetadata, AttentionOutput, KVCache, Matrix, Norm
 from mlaquant.kernels.decode.reference import normalized
 from mlaquant.runtime.attention import Attended, PagedAttention
-from mlaquant.runtime.block_manager import CacheSize
+from mlaquant.runtime.block_manager import BLOCK_SIZE, CacheSize
 from mlaquant.runtime.forward_context import ForwardContext
+from mlaquant.runtime.graphs import Piecewise
 from mlaquant.runtime.indexer import key_cache
 from mlaquant.runtime.model_config import ModelConfig
 from mlaquant.runtime.pooling import PooledCache, store
 from mlaquant.runtime.weights import Weights
 
 _SPARSE = "compressed_sparse_attention"
+RING_TOKENS = 2048
+"""What a sequence's ring holds beside its window. A longer step of prompts is cached and attended in such parts."""
+
+
+class _Ring(NamedTuple):
+    """The cache of a sliding window. Each sequence has one run of blocks, through which its table goes in circles."""
+
+    kv: KVCache
+    block_table: Tensor
+
+    @classmethod
+    def of(cls, size: CacheSize, window: int, make: Callable[[int], KVCache]) -> "_Ring":
+        blocks = size.slots // (size.rows * BLOCK_SIZE)
+        held = min(blocks, -(-(window + RING_TOKENS) // BLOCK_SIZE))
+        kv = make(size.rows * held * BLOCK_SIZE)
+        rows, places = (torch.arange(x, dtype=torch.int32, device=kv.entries.device) for x in (size.rows, blocks))
+        return cls(kv, rows[:, None] * held + places % held)
+
+    def slots(self, ctx: ForwardContext) -> Tensor:
+        length = len(self.kv.entries) // len(self.block_table)
+        return torch.where(ctx.slots < 0, -1, ctx.chunks.rows * length + ctx.positions // ctx.ranks.size % length)
 
 
 class _Compressor:
@@ -75,17 +97,25 @@ class CompressedAttention(PagedAttention):
             self._index_weights = weights.linear(prefix, {"scorer.weights_proj": own.n_heads}, hidden)
 
     def allocate_caches(self, size: CacheSize) -> list[Any]:
-        caches = super().allocate_caches(size)
+        assert self.config.sliding_window
+        caches: list[Any] = [_Ring.of(size, self.config.sliding_window.size, self._allocate_kv)]
         if self._compressor:
             caches.append(self._compressor.allocate_cache(size, self._allocate_kv))
         if self._indexer:
             caches.append(self._indexer.allocate_cache(size, key_cache(self._weights, self.config)))
         return caches
 
+    def remember(self, inputs: Tensor, ctx: ForwardContext, caches: Sequence[Any]) -> None:
+        """Only cache the entries of these normalized inputs, in a layer that has nothing but the window."""
+        assert ctx.window_cos_sin is not None
+        kv = ctx.kernels.linear(inputs, self._qkv_a_proj, fp32=True)[:, None, -self.config.v_dim :]
+        entries = _rotate_(normalized(kv, self._kv_norm), _turns(ctx.window_cos_sin, ctx.positions))
+        store(entries[:, 0], caches[0].slots(ctx), caches[0].kv, ctx)
+
     def _forward(self, hidden: Tensor, ctx: ForwardContext, caches: Sequence[Any]) -> Attended:
         config, kernels, dim = self.config, ctx.kernels, self.config.v_dim
         assert config.sliding_window
-        window = ctx.with_sliding_window(config.sliding_window.size)
+        window = ctx.with_sliding_window(config.sliding_window.size) if ctx.metadata.window_starts is None else ctx
         turns = _turns((ctx if self._compressor else window).cos_sin, ctx.positions)
         both = kernels.linear(hidden, self._qkv_a_proj, self._input_norm, fp32=True)
         q_lora, kv = both[:, :-dim], normalized(both[:, None, -dim:], self._kv_norm)
@@ -95,15 +125,25 @@ class CompressedAttention(PagedAttention):
         if self._indexer:
             groups = self._choose(self._indexer, hidden, q_lora, turns, ctx, caches[2])
         no_keys = q.new_zeros(*q.shape[:2], config.k_dim)
-        store(_rotate_(kv, turns)[:, 0], ctx.slots, caches[0], ctx)
-
-        output = yield from self._attend(no_keys, q, ctx, caches[0], window.metadata)
+        output = yield from self._attend_window(no_keys, q, _rotate_(kv, turns)[:, 0], window, caches[0])
         if groups:
             far = kernels.attend(no_keys, q, caches[1].kv, groups, config.softmax_scale)
             output = kernels.merge_attn_states(AttentionOutput(*map(torch.stack, zip(output, far, strict=True))))
         heads = _rotate_(output.values.float(), turns.conj()).reshape(len(q), len(self._o_a_proj.data), -1)
         heads = self._weights.activation_quantizer(f"{self._prefix}o_a_proj", heads)
         return kernels.linear_by_head(heads.to(kernels.dtype), self._o_a_proj), None
+
+    def _attend_window(
+        self, no_keys: Tensor, q: Tensor, entries: Tensor, ctx: ForwardContext, ring: _Ring
+    ) -> Piecewise[AttentionOutput]:
+        slots, (_, rows, seq_lens, _, q_tile, starts), outputs = ring.slots(ctx), ctx.metadata, []
+        assert starts is not None
+        size = RING_TOKENS if q_tile > 1 else len(q)  # a decode step has few tokens of each sequence
+        for part in (slice(first, first + size) for first in range(0, len(q), size)):
+            store(entries[part], slots[part], ring.kv, ctx)
+            metadata = AttentionMetadata(ring.block_table, rows[part], seq_lens[part], BLOCK_SIZE, q_tile, starts[part])
+            outputs.append((yield from self._attend(no_keys[part], q[part], ctx, ring.kv, metadata)))
+        return outputs[0] if len(outputs) == 1 else AttentionOutput(*map(torch.cat, zip(*outputs, strict=True)))
 
     def _choose(
         self, keys: _Compressor, hidden: Tensor, q_lora: Tensor, turns: Tensor, ctx: ForwardContext, cache: PooledCache

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import interpreter
 
 from mlaquant.kernels.decode.gpu import TritonKernels
-from mlaquant.runtime import graphs
+from mlaquant.runtime import compressed_attention, graphs
 from mlaquant.runtime.batching import Session
 from mlaquant.runtime.block_manager import SequenceChunk
 from mlaquant.runtime.native_runner import NativeRunner
@@ -79,6 +79,19 @@ def test_ragged_steps_take_tokens_back_and_replay_equals_eager(made, poisoned, n
         assert errors.median() < 0.03 if ON_GPU else errors.max() < 2e-5
     with pytest.raises(ValueError, match="takes back more tokens"):
         replaying.step([SequenceChunk(0, done[0] - 4, [1])])
+
+
+def test_v4s_window_goes_round_a_ring(made, poisoned, monkeypatch):
+    monkeypatch.setattr(compressed_attention, "RING_TOKENS", 48)
+    case, (text,) = made("deepseek_v4"), random_prompts(200)
+    runner = session_of(case.folder, DEVICE, as_reference=True).runner
+    runner.reserve(2, 256, rollback=2)
+    assert len(runner.kv_caches[0][0].kv.entries) == 2 * 64
+    got = [runner.step([SequenceChunk(0, 0, text[:20]), SequenceChunk(1, 0, text[:189])]).logits[20:].cpu().clone()]
+    got += [runner.step([SequenceChunk(1, x, [text[x], 7, 7])]).logits[:1].cpu().clone() for x in range(189, 196)]
+    expected = logits_of(case.model, text[:196])
+    errors = (torch.cat(got) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.03 if ON_GPU else errors.max() < 2e-5
 
 
 class Knowing:

@@ -9,7 +9,7 @@ import torch
 from mlaquant import InputError, generate, validate
 from mlaquant.kernels.decode.gpu import TritonKernels
 from mlaquant.runtime.block_manager import SequenceChunk
-from mlaquant.runtime.drafts import speculator
+from mlaquant.runtime.drafts import drafter
 from mlaquant.runtime.model import Tap
 from mlaquant.utils.distributed import started
 from tests.helpers.mock_hub import mock_hub
@@ -64,7 +64,7 @@ def test_logits_equal_those_of_whole_passes(toy, draft, name, keys):
 
 @pytest.mark.parametrize("name", ["eagle3-deep", "dspark"])
 def test_a_long_prompt_is_read_in_parts(toy, draft, name, monkeypatch):
-    monkeypatch.setattr(speculator, "CAPTURE_SIZES", (1, 3))
+    monkeypatch.setattr(drafter, "CAPTURE_SIZES", (1, 3))
     made = case(toy())
     session = session_of(made.folder, draft=str(draft(name)))
     found = proposals_of(session, PROMPTS[1:2], [made.answers[1][:6]])

@@ -230,7 +230,3 @@ def test_what_is_not_there_is_refused_under_its_name_on_disk(made, tmp_path):
         tensors = {name: x for name, x in tensors_of(source).items() if not name.startswith(f"mtp.0.{key}")}
         with pytest.raises(InputError, match=f"{message} missing"):
             generate(rewritten(source, tmp_path / key, tensors), "x", draft="mtp", device="cpu")
-    with editing_json(tmp_path / "e_proj/config.json") as config:
-        config["dspark_block_size"] = 5
-    with pytest.raises(InputError, match="has a DSpark draft in the place of its MTP layers"):
-        generate(tmp_path / "e_proj", "x", draft="mtp", device="cpu")

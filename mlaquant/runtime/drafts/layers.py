@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from mlaquant.checkpoint.reader import Checkpoint
 from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.formats.tensors import FLOATS, TensorRef
-from mlaquant.kernels.decode.operands import AttentionMetadata, Heads, KVCache, Matrix, Norm, RoPE
+from mlaquant.kernels.decode.operands import AttentionMetadata, Heads, Matrix, Norm, RoPE
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.runtime.block_manager import BLOCK_SIZE
 from mlaquant.runtime.drafts.speculator_config import LayerConfig
@@ -67,7 +67,7 @@ class DraftWeights:
 class DraftCache(NamedTuple):
     """A draft's KV cache. Each row has a fixed run of slots, so that the device can find a token's by itself."""
 
-    layers: list[KVCache]
+    layers: list[Any]
     block_table: Tensor
     cos_sin: Tensor
 

@@ -1,5 +1,6 @@
 """A checkpoint's first multi-token prediction (MTP) layer, as a model of its own."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -20,19 +21,24 @@ from mlaquant.utils.errors import InputError
 
 def with_mtp_layer(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with its first MTP layer under the names of one more layer. It is an error if it has none."""
-    name, advice = checkpoint.location.name, "Drop --draft, or give a draft checkpoint."
-    if "dspark_block_size" in checkpoint.text_config:
+    checkpoint = replace(checkpoint, architecture=checkpoint.architecture.with_mtp_names())
+    family, layer = checkpoint.architecture.family, layer_prefix(checkpoint.architecture.layers)
+    checkpoint = with_draft_names(checkpoint, {x.format(layer[:-1]): disk for x, disk in family.draft_names.items()})
+    if (needed := f"{layer}{'e_proj' if _joins_streams(family) else 'eh_proj'}.weight") not in checkpoint.weights:
         raise InputError(
-            f"{name} has a DSpark draft in the place of its MTP layers, which the runtime runs only in the speculators "
-            f"format. {advice}"
+            f"{checkpoint.location.name} has no MTP layer: {checkpoint.architecture.family.naming.on_disk(needed)} is "
+            "missing. Drop --draft, or give a draft checkpoint."
         )
-    architecture = checkpoint.architecture.with_mtp_names()
-    family, layer = architecture.family, layer_prefix(architecture.layers)
-    further = {common.format(layer[:-1]): disk for common, disk in family.draft_names.items()}
-    naming = replace(family.naming, outer={**family.naming.outer, **further})
+    return checkpoint
+
+
+def with_draft_names(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
+    """The checkpoint with its draft's tensors under common names. `names` gives more of those their names on disk."""
+    architecture, family = checkpoint.architecture, checkpoint.architecture.family
+    naming = replace(family.naming, outer={**family.naming.outer, **names})
     architecture = replace(architecture, family=replace(family, naming=naming))
     longer = replace(architecture, layers=architecture.layers + 1)  # a derived family cuts stacks only in its layers
-    weights, replaced = dict[str, Weight](), tuple(further)
+    weights, replaced = dict[str, Weight](), tuple(names)
     for key, weight in checkpoint.weights.items():
         if not architecture.mtp_prefix(key):
             if not key.startswith(replaced):  # or the model's own would hide that the layer's is missing
@@ -41,9 +47,13 @@ def with_mtp_layer(checkpoint: Checkpoint) -> Checkpoint:
             weights |= unstack(weight, longer)
         else:
             weights[naming.common(key)] = weight
-    if (needed := f"{layer}{'e_proj' if _joins_streams(family) else 'eh_proj'}.weight") not in weights:
-        raise InputError(f"{name} has no MTP layer: {naming.on_disk(needed)} is missing. {advice}")
     return replace(checkpoint, architecture=architecture, weights=weights)
+
+
+def draft_weights(checkpoint: Checkpoint, model: Model) -> Weights:
+    """For the model's own draft, whose inputs are rounded if the model's are."""
+    quantizer = ActivationQuantizer(checkpoint, enabled=bool(model.weights.activation_quantizer.simulated))
+    return Weights(checkpoint, model.weights.io, quantizer, model.weights.ranks)
 
 
 def _joins_streams(family: Family) -> bool:
@@ -59,8 +69,7 @@ class MtpModel(Model):
 
     def __init__(self, model: Model) -> None:
         checkpoint, config = with_mtp_layer(model.weights.checkpoint), model.config
-        quantizer = ActivationQuantizer(checkpoint, enabled=bool(model.weights.activation_quantizer.simulated))
-        self.weights = weights = Weights(checkpoint, model.weights.io, quantizer, model.weights.ranks)
+        self.weights = weights = draft_weights(checkpoint, model)
         index, hidden_size, window = checkpoint.architecture.layers, config.hidden_size, config.sliding_window
         if window and not config.compresses:  # MiMo's slides
             config = replace(config, sliding_window=window._replace(layers=frozenset([index])))

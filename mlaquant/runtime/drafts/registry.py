@@ -14,14 +14,16 @@ from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.config.generation import RuntimeConfig
 from mlaquant.models import text_config
 from mlaquant.runtime.drafts.dflash import DFlash
+from mlaquant.runtime.drafts.drafter import SpeculatorProposer
 from mlaquant.runtime.drafts.dspark import DSpark
+from mlaquant.runtime.drafts.dspark_v4 import V4DSpark, V4DSparkConfig
 from mlaquant.runtime.drafts.eagle3 import Eagle3
 from mlaquant.runtime.drafts.layers import DraftWeights
 from mlaquant.runtime.drafts.mtp import MtpModel, with_mtp_layer
 from mlaquant.runtime.drafts.proposer import DraftModelProposer, Proposer
-from mlaquant.runtime.drafts.speculator import Speculator, SpeculatorProposer
+from mlaquant.runtime.drafts.speculator import Speculator
 from mlaquant.runtime.model import Model
-from mlaquant.runtime.model_config import Limits, runs_natively
+from mlaquant.runtime.model_config import Limits, ModelConfig, runs_natively
 from mlaquant.runtime.native_runner import Q_TILE, NativeRunner
 from mlaquant.runtime.weights import Weights
 from mlaquant.utils.errors import InputError, explained, first_of
@@ -69,8 +71,20 @@ def open_draft(model: Checkpoint, options: RuntimeConfig) -> Draft | None:
 
 
 def _open_mtp(model: Checkpoint, options: RuntimeConfig) -> Draft:
+    if model.text_config.get("dspark_block_size") and ModelConfig.of(model).compresses:
+        config = V4DSparkConfig.of(model)
+        tokens = _within_block(model.location.name, config.dspark_block_size, config.dspark_block_size, options)
+        return Draft(None, tokens, lambda runner: SpeculatorProposer(V4DSpark(config, runner.model), runner))
     with_mtp_layer(model)
     return Draft(None, options.draft_tokens or 1, lambda x: DraftModelProposer(NativeRunner(MtpModel(x.model))))
+
+
+def _within_block(name: str, usual: int, block: int | None, options: RuntimeConfig) -> int:
+    """How many tokens to propose."""
+    most = min(block or MOST_DRAFT_TOKENS, MOST_DRAFT_TOKENS)
+    if (tokens := options.draft_tokens or min(usual, most)) > most:
+        raise InputError(f"The draft {name} has a 'block_size' that holds {most} tokens. Lower --draft-tokens.")
+    return tokens
 
 
 def _open_model(location: Location, model: Checkpoint, options: RuntimeConfig) -> Draft:
@@ -107,10 +121,8 @@ def _open_speculator(location: Location, fields: Mapping[str, Any], model: Check
     advice = "Or it describes a draft that the runtime does not run."
     config = parse_record(kind.config_class, fields, location.folder / CONFIG, advice, ignore_unknown=True)
     config.require_suits(name, model)
-    most = min(config.most_tokens or MOST_DRAFT_TOKENS, MOST_DRAFT_TOKENS)
-    tokens = options.draft_tokens or min(config.speculators_config.proposal_methods[0].speculative_tokens, most)
-    if tokens > most:
-        raise InputError(f"The draft {name} has a 'block_size' that holds {most} tokens. Lower --draft-tokens.")
+    usual = config.speculators_config.proposal_methods[0].speculative_tokens
+    tokens = _within_block(name, usual, config.most_tokens, options)
 
     location.fetch()
     shards, tensors = read_tensors(location)
