@@ -2,74 +2,14 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from mlaquant.config.gpus import Gpus
 from mlaquant.config.options import Section, option
 from mlaquant.config.target import TargetConfig
-from mlaquant.utils.errors import InputError, did_you_mean
+from mlaquant.utils.errors import InputError
 from mlaquant.utils.sizes import parse_size
 
-_SPARK = "DGX Spark"
-GPU_GIB = {
-    "L4": 22,
-    "RTX 3090": 24,
-    "RTX 4090": 24,
-    "RTX 5090": 32,
-    "A100 40GB": 40,
-    "L40S": 45,
-    "RTX A6000": 48,
-    "RTX 6000 Ada": 48,
-    "A100": 80,
-    "H100": 80,
-    "H100 NVL": 93,
-    "H20": 95,
-    "RTX PRO 6000": 95,
-    _SPARK: 119,
-    "H200": 140,
-    "B200": 179,
-    "B300": 268,
-}
-"""What the driver offers, to the nearest GiB or below. A DGX Spark shares its memory with the system."""
-_AMPERE = ("RTX 3090", "A100 40GB", "RTX A6000", "A100")
-MAX_GPUS, MAX_CONTEXT = 1024, 2**30
-_NOT_OF_NAME = re.compile(r"nvidia|geforce|blackwell|sxm\d?|pcie|dgx|[\W_]")
-
-
-class Gpus(NamedTuple):
-    number: int
-    name: str
-    gib: float
-
-    @classmethod
-    def parse(cls, written: object) -> "Gpus":
-        match = re.fullmatch(r"(?:(\d{1,9}) *[x\N{MULTIPLICATION SIGN}*] *)?(.{0,80})", str(written).strip().lower())
-        number, kind = (int(match[1] or 1), match[2]) if match else (1, "")
-        if not 1 <= number <= MAX_GPUS:
-            raise InputError(f"--fit takes from 1 to {MAX_GPUS} GPUs, not {number}.")
-        if size := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([mg])i?b?)", kind):  # makers write GB for GiB
-            gib = float(size[1]) / (1024 if size[2] == "m" else 1)
-            return cls(number, f"{gib:g} GiB", gib)
-        bare = _NOT_OF_NAME.sub("", kind)
-        for name, gib in GPU_GIB.items():
-            known = _NOT_OF_NAME.sub("", name.lower())
-            if bare in (known, known.removeprefix("rtx"), f"{known}{gib}gb"):
-                return cls(number, name, gib)
-        names = [name.replace(" ", "-") for name in GPU_GIB]
-        raise InputError(
-            f"--fit cannot be '{written}'.{did_you_mean(kind.upper(), names)} Give a count and a size, such as "
-            f"2x96GiB, or a count and one of: {', '.join(names)}."
-        )
-
-    @property
-    def per_node(self) -> int:
-        return 1 if self.name == _SPARK else 8
-
-    @property
-    def has_fp8(self) -> bool:
-        return self.name not in _AMPERE
-
-    def __str__(self) -> str:
-        return f"{self.number} x {self.name}"
+MAX_CONTEXT = 2**30
 
 
 def _checked_gpus(_: str, written: object) -> str:
@@ -118,6 +58,13 @@ class BudgetConfig(TargetConfig):
         super().__post_init__()
         if self.sensitivity and not self.has_budget:
             raise InputError("--sensitivity is for choosing within a budget. Give --fit or --max-size too.")
+        for flag, ranks in (("--tp", self.tp), ("--ep", self.ep)):
+            if self.gpus and ranks and ranks > self.gpus.number:
+                raise InputError(f"{flag} {ranks} needs {ranks} GPUs, and --fit has {self.gpus}. Lower it, or drop it.")
+
+    @property
+    def gpus(self) -> Gpus | None:
+        return None if self.fit is None else Gpus.parse(self.fit)
 
     @property
     def has_budget(self) -> bool:

@@ -74,7 +74,7 @@ class QuantizationConfig(BudgetConfig):
     rest: str | None = option(
         Section.OUTPUT,
         "The type of attention, shared and dense linears outside the scope. "
-        "[default: unchanged; bf16 if they are quantized, unless in FP8 that each --engine takes]",
+        "[default: unchanged; bf16 if they are quantized, unless in FP8 that the engines take]",
         choices=tuple(REST_FORMATS),
     )
     kv_cache: str | None = option(
@@ -82,6 +82,11 @@ class QuantizationConfig(BudgetConfig):
     )
     ngram_dtype: str | None = option(
         Section.OUTPUT, "The type of Qwen4's n-gram tables. [default: unchanged]", choices=("bf16", "fp8")
+    )
+    mtp_dtype: str | None = option(
+        Section.OUTPUT,
+        "What a source's FP8 MTP layers become. [default: fp8 where the rest stays FP8, otherwise bf16]",
+        choices=("bf16", "fp8"),
     )
     quantize_mtp: bool = option(Section.OUTPUT, "Treat MTP layers like the other layers.", default=False)
     prune: str | float | None = option(
@@ -176,7 +181,7 @@ class QuantizationConfig(BudgetConfig):
     def _fits_modelopt(self) -> bool:
         """FP8 would need calibration there, and of several formats the engines agree only on compressed-tensors."""
         own = named_scheme(self.format)
-        others = {*self._labels, self.rest} - {None, own.label, BF16.name}
+        others = {*self._labels, self.rest, self.mtp_dtype} - {None, own.label, BF16.name}
         return MODELOPT in own.format.layouts and not others
 
     @property
@@ -206,6 +211,7 @@ class QuantizationConfig(BudgetConfig):
         chosen = {"scope": str(self.scope), "include": sorted(self.include), "exclude": sorted(self.exclude)}
         keys = "layer_format", "rest", "kv_cache", "ngram_dtype", "quantize_mtp", "family"
         optional = {key: getattr(self, key) for key in keys}
+        optional["mtp_dtype"] = self.mtp_dtype != BF16.name and self.mtp_dtype
         optional["seed"] = self.chosen_method in SOLVERS and self.seed
         return self.scheme.settings | chosen | {"method": self.chosen_method} | {k: x for k, x in optional.items() if x}
 

@@ -91,6 +91,7 @@ def _recorded(data: bytes) -> Recipe:
         raise InputError("'mlaquant quantize' did not write it, so it holds no recipe.")
     settings = dict(record["recipe"])
     settings.pop("rename_to", None)  # only a flag
+    settings.setdefault("mtp_dtype", "bf16" if settings.get("rest") == "fp8" else None)
     if len(Recipe().override({"format": settings.get("format")}).scheme.format.group_sizes) < 2:
         settings.pop("group_size", None)
     # It comes with a stranger's checkpoint, so it must not make a job read, write or publish anything else.

@@ -40,6 +40,8 @@ class Deployment:
     eplb: bool = False
     redundant: int = 0
     """The slots that a split has for replicas."""
+    capability: float | None = None
+    """The GPUs' compute capability, where --fit names them."""
 
     @cached_property
     def parts(self) -> list["Deployment"]:
@@ -71,6 +73,11 @@ class Deployment:
     @property
     def support(self) -> Support:
         return support_for(self.scheme.format)
+
+    @property
+    def lacks_hopper(self) -> bool:
+        """Whether its format is for Hopper, and the GPUs are known to be others."""
+        return self.support.is_for_hopper and self.capability not in (None, 9.0)
 
     @property
     def ranks(self) -> int:

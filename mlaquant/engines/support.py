@@ -24,6 +24,8 @@ class Support:
     sglang_linears: bool = True
     """Whether SGLang takes it outside the routed experts."""
     sglang_advice: str = ""
+    is_for_hopper: bool = False
+    """Whether SGLang takes it on no other GPU, and vLLM only in routed experts."""
     triton_groups: tuple[int, ...] = ()
     """The group sizes of SGLang's Triton MoE kernel, which takes any shape."""
     sglang_linear_tile: int = 1
@@ -58,6 +60,7 @@ SUPPORT: dict[str, Support] = {
         sglang_experts="CUTLASS",
         sglang_linears=False,
         sglang_advice="needs Hopper, and rounds the activations of a whole batch with one scale",
+        is_for_hopper=True,
         sglang_reads_top_format=True,
     ),
 }

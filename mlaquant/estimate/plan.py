@@ -12,7 +12,7 @@ from typing import Any
 from mlaquant.checkpoint.location import Location
 from mlaquant.checkpoint.ngram import is_looked_up
 from mlaquant.checkpoint.weights import module_of
-from mlaquant.config.budget import GPU_GIB
+from mlaquant.config.gpus import GPUS
 from mlaquant.config.job import MachineConfig
 from mlaquant.config.options import File, flags_of, keywords_from
 from mlaquant.config.quantization import QuantizationConfig
@@ -31,6 +31,7 @@ from mlaquant.quantization.cost.opening import open_sample, without_counts
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.cost.serving import Serving
 from mlaquant.quantization.cost.work import Work
+from mlaquant.quantization.fit_messages import budget_warnings, shortfall
 from mlaquant.quantization.fitter import Fitter
 from mlaquant.quantization.passthrough import Convert, Copy
 from mlaquant.quantization.preflight import require_sound_config, require_sound_plan
@@ -58,12 +59,12 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
         fitter = Fitter.of(sample, recipe)
         require_sound_config(sample.source.architecture, sample.source.location.name, recipe)
         choices = fitter.listed() if recipe.has_budget else []
-        fit = choices[0] if choices else fitter.nearest() if recipe.has_budget else None
+        fit = choices[0] if choices else fitter.nearest.fit if recipe.has_budget else None
     except InputError as error:
         raise InputError(without_counts(str(error))) from error
     unbound = recipe.override({key: x for key, x in fit.settings.items() if key not in ("tp", "ep")}) if fit else None
     recipe, assumed = _with_format(recipe.override(fit.settings) if fit else recipe, sample)
-    assumed += fitter.warnings(fit)
+    assumed += budget_warnings(fitter)
     chooser = Chooser(sample, recipe, machine, streamed=config.stream_source and not sample.from_headers)
     chooser = replace(chooser, by_layer=bool(choices and fitter.menu))
     try:
@@ -122,8 +123,8 @@ def plan(source: File, *, recipe: Recipe | File | None = None, **options: Any) -
         cards=list(_cards(Serving.of(work), unbound or recipe)),
         fits=fit.fits if fit else None,
         choices=choices,
-        shortfall=fitter.shortfall() if fit and not fit.fits else None,
-        pruned=fitter.pruned() if fit else None,
+        shortfall=shortfall(fitter) if fit and not fit.fits else None,
+        pruned=fitter.pruned if fit else None,
         command=_command(source, fitter.recipe if chooser.by_layer else recipe) if choices else None,
         engines=with_commands(planned.engines, fitter.launch(_launch(planned.deployment, sample.source.location), fit)),
         warnings=warnings,
@@ -160,7 +161,9 @@ def _with_format(recipe: Recipe, sample: Sample) -> tuple[Recipe, list[str]]:
 def _cards(serving: Serving, recipe: Recipe) -> Iterator[GpuFit]:
     """A GPU that no count suits is left out."""
     for card in _CARDS:
-        if layout := serving.fewest(gib := GPU_GIB[card.split(" or ")[0]], recipe):
+        gib, capability = GPUS[card.split(" or ")[-1]]
+        serving = replace(serving, deployment=replace(serving.deployment, capability=capability))
+        if layout := serving.fewest(gib, recipe):
             yield GpuFit(card, gib, *layout, serving.engines(layout, recipe), serving.model.on_one_gpu(layout))
 
 
@@ -179,7 +182,7 @@ def _command(source: File, recipe: Recipe) -> str:
 def _parts(work: Work, output: dict[str, int]) -> tuple[list[Part], list[Part]]:
     """Those in 4 bits and the others, largest first."""
     sample, recipe = work.sample, work.plan.recipe
-    architecture, weights = work.plan.deployment.architecture, sample.source.weights
+    architecture, weights = replace(sample.source.architecture, open_mtp=recipe.quantize_mtp), sample.source.weights
     roles = {module: architecture.role(module) for module in map(module_of, weights)}
     reasons = select(architecture, roles, recipe).reasons
     becomes = {module: scheme.format.title for module, scheme in work.plan.schemes.items()}

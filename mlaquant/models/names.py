@@ -28,6 +28,7 @@ def split_layer(name: str) -> tuple[int | None, str]:
     return (int(match[1]), match[2]) if match else (None, name)
 
 
+@lru_cache(2**14)
 def natural_order(name: str) -> list[str]:
     """A sort key that puts expert 2 before expert 10."""
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

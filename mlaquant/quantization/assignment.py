@@ -19,6 +19,7 @@ from mlaquant.formats.scheme import DEEPSEEK_FP8, MODELOPT, Scheme
 from mlaquant.formats.tensors import FLOATS, TensorRef
 from mlaquant.models import Architecture, Role
 from mlaquant.quantization.selection import ASKED, SPARED, outside_scope, select
+from mlaquant.quantization.sources import fp8_drafts
 from mlaquant.utils.errors import InputError, first_of
 
 Matrices = Mapping[str, Weight]
@@ -55,6 +56,15 @@ def assign_schemes(
         schemes |= _as_released(architecture, matrices, reasons, recipe)
     elif recipe.rest_scheme:
         schemes |= dict.fromkeys(_rest(architecture, matrices, reasons, recipe, recipe.rest_scheme), recipe.rest_scheme)
+    if recipe.mtp_dtype == FP8.name:
+        drafts = fp8_drafts(architecture, {f"{module}.weight": x for module, x in matrices.items()})
+        if not drafts or scheme.layout == MODELOPT or recipe.quantize_mtp:
+            raise InputError(
+                "--mtp-dtype fp8 keeps MTP layers that the source has in block FP8 as further layers. It needs the "
+                "compressed-tensors layout, and no --quantize-mtp. Drop it."
+            )
+        architecture = replace(architecture, open_mtp=True)
+        schemes |= dict.fromkeys(drafts, FP8.scheme(scheme.layout))
     assignment = Assignment(architecture, list(matrices), schemes, scheme.layout, bool(recipe.kv_cache), beside_fp8)
     return Assigned(assignment, reasons, warnings)
 

@@ -14,6 +14,7 @@ from mlaquant.engines.launch import Launch
 from mlaquant.quantization.cost.opening import sample_at
 from mlaquant.quantization.cost.sample import sample_of
 from mlaquant.quantization.fit import Fit, Judge
+from mlaquant.quantization.fit_messages import budget_warnings, shortfall
 from mlaquant.quantization.fitter import Fitter
 from mlaquant.quantization.plan import Plan, make_plan
 from mlaquant.utils.errors import InputError
@@ -27,14 +28,14 @@ def require_reachable(location: Location, recipe: Recipe) -> None:
     """Refuse a budget that the config puts out of reach, before any weight is downloaded."""
     try:
         fitter = Fitter(Judge(sample_at(location, recipe), recipe))
-        if next(fitter.choices(), None):
+        if fitter.best:
             return
     except InputError:  # the tensors will tell
         return
-    fit = fitter.nearest()
+    fit = fitter.nearest.fit
     too_large = recipe.max_size is not None and (1 - _CONFIG_ERROR) * fit.output_bytes > int(recipe.max_size)
     if too_large or (fit.missing_bytes_per_card or 0) > _CONFIG_ERROR * (fit.weight_bytes_per_card or 0):
-        raise InputError(fitter.shortfall())
+        raise InputError(shortfall(fitter))
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ class BudgetStep:
 
     @classmethod
     def _best(cls, fitter: Fitter) -> "BudgetStep":
-        if not (fit := next(fitter.choices(), None)):
-            raise InputError(fitter.shortfall())
-        return cls(fitter, fit)
+        if not fitter.best:
+            raise InputError(shortfall(fitter))
+        return cls(fitter, fitter.best.fit)
 
     def given(self, sensitivity: Sensitivity) -> "BudgetStep":
         """The choice by these losses."""
@@ -78,7 +79,7 @@ class BudgetStep:
 
     @property
     def warnings(self) -> list[str]:
-        return list(self.fitter.warnings(self.fit))
+        return list(budget_warnings(self.fitter))
 
     def commands(self, plan: Plan, output: Path) -> dict[str, Verdict] | None:
         """The verdicts with commands for these GPUs and this context, if either was given."""

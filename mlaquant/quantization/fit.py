@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from mlaquant.config.budget import Gpus
+from mlaquant.config.gpus import Gpus, lacks_fp8
 from mlaquant.config.options import Default, flags_of
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.layouts import Packed
@@ -25,7 +25,7 @@ from mlaquant.quantization.menu import Menu, candidates
 from mlaquant.quantization.plan import make_plan
 from mlaquant.quantization.selection import SCOPES
 from mlaquant.quantization.sources import first_four_bit
-from mlaquant.utils.engine_names import SGLANG
+from mlaquant.utils.engine_names import VLLM
 from mlaquant.utils.errors import InputError
 
 Settings = dict[str, Any]
@@ -93,7 +93,7 @@ class Judge:
 
     @cached_property
     def gpus(self) -> Gpus | None:
-        return None if self.recipe.fit is None else Gpus.parse(self.recipe.fit)
+        return self.recipe.gpus
 
     def distance(self, judged: Judged) -> tuple[int, int]:
         fit = judged.fit
@@ -109,15 +109,16 @@ class Judge:
         return disk, free - judged.serving.needed(judged.layout, self.tokens)
 
     def uniform(self, caches: Sequence[Settings] | None = None) -> Iterator[Judged]:
-        """Every choice that the engines take, best first. If there is none, it raises why the first is refused."""
+        """Every choice that the engines take, best first. If there is none, it raises the least refusal."""
         refusals, choices = [], list(product(caches or self.caches(), self._weights()))
         for cache, settings in choices:
             try:
                 yield self.judged(settings, cache)
             except InputError as error:
-                refusals.append(error)
+                refusals.append(str(error).splitlines())
         if len(refusals) == len(choices):
-            raise refusals[0]
+            least = min((x for x in refusals if x[0] == refusals[0][0]), key=len)
+            raise InputError("\n".join(least))
 
     def judged(self, settings: Settings, cache: Settings) -> Judged:
         if (key := str(settings | cache)) not in self._known:
@@ -173,12 +174,16 @@ class Judge:
         if packed := first_four_bit(source):
             own, size = packed.format.passthrough_format.options, packed.group_size
             formats.sort(key=lambda x: x["format"] not in own or x.get("group_size", size) != size)
-        rests = ["fp8", None] if self.in_fp8 else [None, "fp8"]
-        if recipe.rest or (self.gpus and not self.gpus.has_fp8 and SGLANG in recipe.engine):
-            rests = [recipe.rest]
+        stays = self.in_fp8 and (not self._lacks_fp8 or set(recipe.engine) == {VLLM})  # it has a kernel for older GPUs
+        rests = [recipe.rest] if recipe.rest else ["fp8", None] if stays else [None, "fp8"]
         scopes = SCOPES if isinstance(recipe.scope, Default) else [recipe.scope]
         for format, scope, rest in product(formats, scopes, rests):
-            yield format | {"scope": scope} | ({"rest": rest} if rest else {})
+            if scope != "all" or rest != "fp8" or recipe.rest or self.in_fp8:  # or nothing would be left for it
+                yield format | {"scope": scope} | ({"rest": rest} if rest else {})
+
+    @property
+    def _lacks_fp8(self) -> bool:
+        return bool(self.gpus and lacks_fp8(self.gpus.capability))
 
     @cached_property
     def in_fp8(self) -> bool:
@@ -188,4 +193,4 @@ class Judge:
         family, recipe = self.sample.source.architecture.family, replace(self.recipe, kv_cache="fp8")
         has_scales = not recipe.scales_cache(family) or recipe.calibration or (recipe.allows_data and family.runs)
         is_open = not self.recipe.kv_cache and not family.quirks.own_kv_cache
-        return [{}, {"kv_cache": "fp8"}] if self.gpus and self.gpus.has_fp8 and is_open and has_scales else [{}]
+        return [{}, {"kv_cache": "fp8"}] if self.gpus and not self._lacks_fp8 and is_open and has_scales else [{}]

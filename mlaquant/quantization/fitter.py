@@ -1,4 +1,4 @@
-"""--fit and --max-size: the settings that lose least within a budget, or how far it is out of reach.
+"""--fit and --max-size: the settings that lose least within a budget, or come nearest to it.
 
 The best uniform settings give the GPUs' layout, for which a `Menu` then chooses by layer.
 """
@@ -15,7 +15,6 @@ from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import deployment_verdicts
 from mlaquant.engines.launch import Launch
-from mlaquant.formats.registry import labelled_scheme
 from mlaquant.formats.scheme import MODELOPT
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.cost.serving import longest_context
@@ -29,7 +28,7 @@ _WORTH_LISTING, _AMPLE = 1.25, 8
 """A choice that loses more is listed if it leaves so many times the tokens, until one holds so many contexts."""
 _FP8_CACHE = 0.7
 """What an FP8 cache loses, over what the experts lose in NVFP4."""
-_ATTEMPTS, _MANY_NARROW = 6, 1 / 3
+_ATTEMPTS = 6
 _PRUNED_SHARES = ("12.5%", "25%", "37.5%", "50%")
 
 
@@ -64,15 +63,16 @@ class Fitter:
     def recipe(self) -> Recipe:
         return self.judge.recipe
 
-    def choices(self) -> Iterator[Fit]:
-        """Those that fit, best first."""
-        return (x.fit for x in self._all() if x.fit.fits)
-
     @property
     def menu(self) -> Menu | None:
         """That of the best choice, if it was made by layer."""
-        return next((x.menu for x in self._all() if x.fit.fits), None)
+        return best.menu if (best := self.best) else None
 
+    @cached_property
+    def best(self) -> Judged | None:
+        return next((x for x in self._all() if x.fit.fits), None)
+
+    @cached_property
     def pruned(self) -> Fit | None:
         """Where nothing fits in 4 bits: the uniform choice that fits with the least --prune. It is never taken."""
         if self.recipe.prune or any(x.fit.fits for x in self.judge.uniform()):
@@ -90,49 +90,12 @@ class Fitter:
     def listed(self) -> list[Fit]:
         """The best, and the others that leave far more room for the KV cache."""
         found: list[Fit] = []
-        for fit in self.choices():
+        for fit in (x.fit for x in self._all() if x.fit.fits):
             if not found or (fit.kv_tokens or 0) >= _WORTH_LISTING * (found[-1].kv_tokens or 1):
                 found.append(fit)
             if fit.kv_tokens is None or fit.kv_tokens >= _AMPLE * self.judge.tokens:
                 break
         return found
-
-    def nearest(self) -> Fit:
-        return self._nearest.fit
-
-    def shortfall(self) -> str:
-        """Where nothing fits: by how much, and what would."""
-        (fit, serving, *_), gpus, said = self._nearest, self.judge.gpus, []
-        if self.judge.is_too_large(size := fit.output_bytes):
-            size = self.judge.exact_bytes(self.recipe.override(fit.settings)) if self.judge.exact_bytes else size
-            said.append(
-                f"Nothing fits --max-size {_rounded_up(int(self.recipe.max_size or 0))}. The least size is "
-                f"{_rounded_up(size)} ({size:,} bytes), with {fit.flags}."
-            )
-        if gpus and fit.missing_bytes_per_card:
-            said.append(
-                f"Nothing fits {gpus} with {self.judge.tokens:,} tokens of context. The nearest, {fit.flags}, "
-                f"is {fit.missing_bytes_per_card / 2**30:.1f} GiB short on each GPU."
-            )
-            ways = [f"--context {fit.kv_tokens // 1024}k"] if fit.kv_tokens and fit.kv_tokens >= 1024 else []
-            if layout := serving.fewest(gpus.gib, self.recipe):
-                ways.append(str(gpus._replace(number=layout.gpus)))
-            said += [f"It would fit with {', or with '.join(ways)}."] * bool(ways)
-        if pruned := self.pruned():
-            said.append(f"With fewer experts, and so less knowledge, this fits: {pruned.flags}.")
-        return " ".join(said)
-
-    def warnings(self, fit: Fit | None) -> Iterator[str]:
-        menu = next((x.menu for x in self._by_layer if x.fit is fit), None) if fit else None
-        if menu and menu.vllm_formats and not self.recipe.engine:
-            yield "Nothing that SGLang loads fits, so this has formats that only vLLM loads"
-        shares = fit.formats.items() if fit else ()
-        if (narrow := sum(x for label, x in shares if labelled_scheme(label).format.bits < 4)) > _MANY_NARROW:
-            yield f"{narrow:.0%} of the weights get fewer than 4 bits, and each bit less loses about four times as much"
-        if (gpus := self.judge.gpus) and fit and fit.gpus != gpus.number:
-            yield f"It uses {fit.gpus} of the {gpus.number} GPUs: the engines cannot divide it well among more"
-        if self.judge.tokens > (longest := longest_context(self.judge.sample.source.architecture) or self.judge.tokens):
-            yield f"The model's config allows only {longest:,} tokens of context, so the commands ask for no more"
 
     def launch(self, launch: Launch, fit: Fit | None) -> Launch:
         """With the context, the nodes, and no speculation where its weights would not fit."""
@@ -145,7 +108,7 @@ class Fitter:
         return replace(launch, deployment=deployment, nodes=-(-fit.gpus // self.judge.gpus.per_node))
 
     @cached_property
-    def _nearest(self) -> Judged:
+    def nearest(self) -> Judged:
         return min(self._all(), key=self.judge.distance)
 
     def _all(self) -> Iterator[Judged]:
@@ -209,9 +172,3 @@ class Fitter:
             return None
         is_as_sure = menu.is_as_sure(deployment_verdicts(found.serving.deployment))
         return found if is_as_sure or recipe.allow_unloadable or not base.fit.fits else None
-
-
-def _rounded_up(size: int) -> str:
-    """So that it can be given as a budget."""
-    power = min(4, (len(str(size)) - 1) // 3)
-    return f"{-(-100 * size // 1000**power) / 100:g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"

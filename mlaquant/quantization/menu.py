@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -88,7 +88,8 @@ class Menu:
 
     @cached_property
     def parts(self) -> list[Part]:
-        architecture, recipe, weights = self.deployment.architecture, self.recipe, self.sample.source.weights
+        recipe, weights = self.recipe, self.sample.source.weights
+        architecture = replace(self.deployment.architecture, open_mtp=recipe.quantize_mtp)
         roles = {module: architecture.role(module) for module in map(module_of, weights)}
         is_open = isinstance(recipe.scope, Default)
         widest = select(architecture, roles, recipe.override({"scope": "all"}) if is_open else recipe)

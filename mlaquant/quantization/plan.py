@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from mlaquant.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG
@@ -33,8 +34,13 @@ from mlaquant.quantization.pruning import pruned_anyhow, pruning_warnings, remov
 from mlaquant.quantization.scales import scale_steps
 from mlaquant.quantization.stages import Stage, into_stages
 from mlaquant.quantization.steps import Encode, Quantize, Step, plain_steps
-from mlaquant.utils.engine_names import SERVERS
+from mlaquant.utils.engine_names import SERVERS, SERVING
 from mlaquant.utils.errors import InputError, first_of
+
+_DOUBLED = (
+    "The source's FP8 linears become BF16, twice their size, which more engines and parallel sizes take. "
+    "With --engine vllm or sglang, they stay in FP8 where that engine takes them"
+)
 
 
 @dataclass(frozen=True)
@@ -106,20 +112,25 @@ def make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool = False) -> P
 
 
 def _keeping_fp8(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
-    """A source's FP8 linears stand for --rest fp8, if that rounds nothing and the named engines take it as well.
-
-    With none named they become BF16, which every engine loads at any parallel size. A budget weighs both itself.
-    """
-    kept = None
-    if recipe.engine and not (recipe.rest or recipe.has_budget) and sources.has_fp8_linears(source):
+    """The plan that keeps the most of a source's FP8, if that rounds nothing and costs it no engine."""
+    plain = cache(lambda: _make_plan(source, recipe, needs_load))
+    engines, rank = recipe.engine or (SERVERS if recipe.rest else SERVING), [False, None, True].index
+    for wish in sources.keeping_fp8(source, recipe):
         with suppress(InputError):
-            kept = _make_plan(source, replace(recipe, rest=FP8.name), needs_load)
-    if not kept or kept.rounds_rest:
-        return _make_plan(source, recipe, needs_load)
-    if not (doubtful := [name for name in recipe.engine if not kept.engines[name].loads]):
-        return kept
-    plain, rank = _make_plan(source, recipe, needs_load), [False, None, True].index
-    return plain if any(rank(plain.engines[x].loads) > rank(kept.engines[x].loads) for x in doubtful) else kept
+            kept = _make_plan(source, wish, needs_load)
+            doubtful = [x for x in engines if not kept.engines[x].loads]
+            is_sound = (recipe.rest or not kept.rounds_rest) and len(doubtful) < len(engines)
+            if is_sound and all(rank(kept.engines[x].loads) >= rank(plain().engines[x].loads) for x in doubtful):
+                return kept
+    if recipe.engine or recipe.rest or recipe.has_budget or not sources.has_fp8_linears(source):
+        return plain()
+    return replace(plain(), warnings=plain().warnings + [_DOUBLED] * _doubles_linears(plain()))
+
+
+def _doubles_linears(plan: Plan) -> bool:
+    weights, role = plan.conversion.source.weights.items(), plan.deployment.architecture.role
+    decoded = (module_of(name) for name, x in weights if isinstance(x, Packed) and x.has_blocks)
+    return any(role(module) is Role.ATTENTION and module not in plan.schemes for module in decoded)
 
 
 def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
@@ -134,7 +145,8 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     matrices = {module_of(n): x for n, x in tensors.items() if n.endswith(".weight") and len(x.shape) == 2}
     roles = {module: architecture.role(module) for module in map(module_of, tensors)}
     assignment, reasons, warnings = assign_schemes(architecture, matrices, roles, recipe)
-    schemes, cached = assignment.schemes, _cached_layers(source, assignment, recipe)
+    architecture, schemes = assignment.architecture, assignment.schemes
+    cached = _cached_layers(source, assignment, recipe)
 
     steps: list[Step] = []
     for scheme, modules in assignment.groups.items():
@@ -153,7 +165,7 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
     if not recipe.allow_unloadable:
         require_target(deployment, tuple(recipe.engine))
     engines = deployment_verdicts(deployment)
-    for engine in SERVERS:
+    for engine in recipe.engine or SERVERS:
         warnings += [f"{engine} will not load the result: {problem}" for problem in engines[engine].problems]
     if rounded:
         warnings += _method_warnings(recipe, deployment)
@@ -237,6 +249,7 @@ def _deployment(assignment: Assignment, matrices: Matrices, plain_experts: Itera
         mixed_experts=len({assignment.schemes[x] for x in routed if not architecture.mtp_prefix(x)}) + bool(plain) > 1,
         kv_cache=assignment.kv_cache,
         has_mtp=bool(drafts),
+        capability=gpus.capability if (gpus := recipe.gpus) else None,
         **recipe.parallelism,
     )
 

@@ -7,14 +7,15 @@ from typing import Any
 
 from mlaquant.checkpoint.files import MODELOPT_CONFIG
 from mlaquant.checkpoint.reader import Checkpoint
-from mlaquant.checkpoint.weights import Weight
+from mlaquant.checkpoint.weights import Weight, module_of
 from mlaquant.config.quantization import SOLVERS
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.base import Format
+from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.quant_config import UnknownFormat, declare
-from mlaquant.formats.scheme import Scheme
-from mlaquant.models import text_config
+from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
+from mlaquant.models import Architecture, text_config
 from mlaquant.utils.errors import InputError, first_of
 
 
@@ -50,6 +51,35 @@ def has_fp8_linears(source: Checkpoint) -> bool:
     return any(isinstance(x, Packed) and x.format.is_fp8 and ".experts." not in n for n, x in source.weights.items())
 
 
+def keeping_fp8(source: Checkpoint, recipe: Recipe) -> Iterator[Recipe]:
+    """The recipe with the settings that it leaves open for keeping the source's FP8. Those that keep most come first.
+
+    The layout changes for that only if an engine is named. A budget weighs --rest itself.
+    """
+    if recipe.rest not in (None, FP8.name) or (recipe.has_budget and not recipe.rest) or not has_fp8_linears(source):
+        return
+    architecture, family, kept = source.architecture, source.architecture.family, replace(recipe, rest=FP8.name)
+    if not (recipe.engine or kept.scheme.layout == recipe.scheme.layout or family.quirks.experts_beside_fp8):
+        return
+    is_open = not (recipe.mtp_dtype or recipe.quantize_mtp or recipe.scales_cache(family))  # scales need its inputs
+    if (
+        is_open
+        and kept.scheme.layout != MODELOPT
+        and not family.quirks.experts_beside_fp8
+        and fp8_drafts(architecture, source.weights)
+    ):
+        yield replace(kept, mtp_dtype=FP8.name)
+    if not recipe.rest:
+        yield kept
+
+
+def fp8_drafts(architecture: Architecture, weights: Mapping[str, Weight]) -> list[str]:
+    """The linears in block FP8 of the MTP layers that are stored as further layers."""
+    scheme = FP8.scheme(COMPRESSED_TENSORS)
+    drafts = {module_of(n): x for n, x in weights.items() if isinstance(x, Packed) and architecture.mtp_prefix(n)}
+    return [m for m, x in drafts.items() if architecture.linear(m) and x.format.passes_through(x, scheme)]
+
+
 def without_idle_data(recipe: Recipe, measures: bool) -> tuple[Recipe, list[str]]:
     """The recipe for a job that rounds no weight, and a warning if it had data, which stays only if it `measures`."""
     if not recipe.calibration:
@@ -66,8 +96,8 @@ def source_warnings(source: Checkpoint, rounded: Iterable[tuple[Weight, Scheme]]
     again = Counter((x.title, scheme.title) for x, scheme in rounded if isinstance(x, Packed) and x.is_narrow)
     for (stored, target), count in again.items():
         yield (
-            f"Double rounding: {count:,} matrices go from {stored} to {target}. The two errors add up, for next to "
-            "no saving; 'validate' measures the second"
+            f"Double rounding: {count:,} matrices go from {stored} to {target}. The two errors add up; "
+            "'validate' measures the second"
         )
     if source.activation_scales:
         yield f"The source's activation scales are dropped: {first_of(x.name for x in source.activation_scales)}"

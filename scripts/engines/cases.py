@@ -133,6 +133,8 @@ FAMILY_MIXES = {
 }
 """Kimi K2 has the class of V3, and V3.2 the code of GLM-5. V4 takes no mix."""
 W4A8, PORTABLE, NARROW = {"format": "w4a8"}, "A mix of INT4, INT8, NVFP4, FP8 and BF16", "INT2, INT3, INT5 and INT6"
+FP8_DRAFT = {"layer_format": {"model.layers.3": "fp8", "*kv_b_proj": "fp8"}}
+"""With --rest fp8, it gives the formats that are kept of an FP8 release."""
 
 _CASES = [
     *(Case(name, title, options) for name, (title, options) in FORMATS.items()),
@@ -182,6 +184,7 @@ _CASES = [
     Case("budget", "What `--max-size` chose", {"max_size": "17MB"}, LARGE),
     Case("budget-narrow", None, {"max_size": "11MB", "engine": ["vllm"]}, LARGE, only="vllm"),
     Case("mix-draft", "A mix with MTP speculation", INT4 | ALL | mix("int8", shared_experts="fp8"), draft=True),
+    Case("fp8-draft", "An MTP layer in FP8 beside NVFP4", DEFAULT | FP8_REST | MTP | FP8_DRAFT, draft=True),
     Case("int8-head", "`lm_head` in INT8", INT4 | {"layer_format": {"lm_head": "int8"}}),
     *(Case(f"{x}-mix", "A mix in the other families", options, x) for x, options in FAMILY_MIXES.items()),
     Case("glm4_moe-mix-shared", None, INT4 | MLP | mix("int8"), "glm4_moe"),

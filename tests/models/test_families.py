@@ -45,7 +45,7 @@ def errors_of(folder, **target):
 def test_logits_are_those_of_transformers(made, name):
     """The windows are longer than every toy's sliding window, `index_topk` and compression ratio."""
     ids = torch.randint(256, (2, 140), generator=torch.Generator().manual_seed(0))
-    for folder in made(name)[:2]:
+    for folder in made(name, **{"rest": "bf16"} if name == "deepseek_v4" else {})[:2]:  # FP8 would round its inputs
         assert relative_error(streamed_logits(folder, ids), judge(folder)(ids, use_cache=False).logits) < 1e-4
 
 

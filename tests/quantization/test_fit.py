@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from mlaquant import InputError, Recipe, load_recipe, plan, quantize
-from mlaquant.config.budget import Gpus
+from mlaquant.config.gpus import Gpus
 from mlaquant.models import Architecture
 from mlaquant.models.kv_cache import cache_size
+from tests.helpers.named import make_named
 from tests.helpers.oracles import whole_model
 from tests.helpers.real_sizes import V3
 from tests.helpers.source_hub import serving_source
@@ -42,6 +43,19 @@ def written(folder):
         ("2xDGX-Spark", 2, 119),
         ("2x96GiB", 2, 96),
         ("24GB", 1, 24),
+        ("24 GB", 1, 24),
+        ("8 H100s", 8, 80),
+        ("h100x8", 8, 80),
+        ("H100:4", 4, 80),
+        ("L40S", 1, 45),
+        ("8x NVIDIA H100 80GB HBM3", 8, 80),
+        ("4xNVIDIA A100-SXM4-40GB", 4, 40),
+        ("2x NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 2, 95),
+        ("4x RTX 6000 Pro (96 GB)", 4, 95),
+        ("NVIDIA RTX 6000 Ada Generation", 1, 48),
+        ("8xH200 141GB", 8, 140),
+        ("2x4090 48GB", 2, 48),
+        ("GB10", 1, 119),
     ],
 )
 def test_gpus_as_people_write_them(text, number, gib):
@@ -54,6 +68,9 @@ def test_gpus_as_people_write_them(text, number, gib):
         ({"fit": "4xH1000"}, "Did you mean 'H100'"),
         ({"fit": "0xH100"}, "from 1 to 1024"),
         ({"fit": "2x96"}, "2x96GiB"),
+        ({"fit": "2x0GB"}, "2x96GiB"),
+        ({"fit": "8xMI300X"}, "2x96GiB"),
+        ({"fit": "2xH100", "tp": 4}, "--tp 4 needs 4 GPUs"),
         ({"fit": "2x" + "9" * 400 + "GB"}, "2x96GiB"),
         ({"context": "long"}, "128k"),
         ({"context": 0}, "128k"),
@@ -101,6 +118,33 @@ def test_a_source_keeps_its_fp8_and_its_four_bit_codes(release, out):
     assert plan(release("deepseek_v32"), max_size="1TB").recipe["rest"] == "fp8"
     result = quantize(release("kimi_k25"), out, max_size="1TB")
     assert result.carried_matrices == result.quantized_matrices > 0
+
+
+def test_warnings_are_of_the_named_engine_and_of_a_choice_that_fits(toy):
+    size = plan(toy(), scope="all").output_bytes
+    planned = plan(toy(), max_size=int(0.8 * size), engine=["vllm"])
+    assert planned.engines["sglang"].loads is False and "sglang" not in " ".join(planned.warnings).lower()
+    assert "Nothing that SGLang loads fits" not in " ".join(plan(toy(), max_size=1).warnings)
+
+
+def test_a_source_that_fits_as_it_is_gets_a_warning(toy):
+    size = written(toy())
+    for budget, fits in (({"max_size": size}, True), ({"max_size": int(0.9 * size)}, False), ({"fit": "L4"}, True)):
+        assert ("fits this budget as it is" in " ".join(plan(toy(), **budget).warnings)) == fits
+
+
+def test_large_mtp_layers_are_named_as_a_way_to_a_smaller_size(config):
+    planned = plan(config, max_size="1GB", engine=["sglang"])
+    assert "--quantize-mtp" in planned.shortfall
+    assert plan(config, max_size=int(0.9 * planned.output_bytes), engine=["sglang"], quantize_mtp=True).fits
+
+
+def test_a_mix_that_only_vllm_has_loaded_is_offered(tmp_path):
+    source = make_named(tmp_path, "gemma4")
+    budget = int(1.05 * plan(source).output_bytes)
+    portable, for_vllm = plan(source, max_size=budget), plan(source, max_size=budget, engine=["vllm"])
+    assert portable.output_bytes < 0.97 * budget < for_vllm.output_bytes <= budget
+    assert "--engine vllm spends more" in " ".join(portable.warnings) and portable.engines["sglang"].loads
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from mlaquant import check, dequantize, plan, quantize
+from mlaquant import InputError, check, dequantize, plan, quantize
 from mlaquant.formats import fp8, mxfp4
 from tests.helpers.oracles import decode_nvfp4, relative_error
 from tests.helpers.releases import make_release, plain_tensors, to_fp8, to_mxfp4
@@ -96,12 +96,17 @@ def test_an_fp8_source_gives_what_its_exact_values_would(released, tmp_path, for
         ("deepseek_v32", {"layout": "modelopt"}, None),
         ("deepseek_v32", {"tp": 2, "ep": 2}, None),
         ("deepseek_v32", {"rest": "bf16"}, "bf16"),
-        ("deepseek_v32", {"engine": []}, None),
+        ("deepseek_v32", {"engine": []}, None),  # the layout would change
+        ("deepseek_v32", {"engine": [], "format": "int4"}, None),  # KTransformers would not load it
+        ("deepseek_v32", {"engine": [], "format": "int8"}, "fp8"),
+        ("deepseek_v4", {"engine": [], "format": "nvfp4a16"}, "fp8"),
     ],
     ids=str,
 )
 def test_fp8_is_kept_for_an_engine_where_that_rounds_nothing_and_loads(released, name, settings, rest):
-    assert plan(released(name), **{"engine": ["vllm"]} | settings).recipe.get("rest") == rest
+    planned = plan(released(name), **{"engine": ["vllm"]} | settings)
+    assert planned.recipe.get("rest") == rest
+    assert ("twice their size" in " ".join(planned.warnings)) == (settings.get("engine") == [] and not rest)
 
 
 @pytest.mark.parametrize("settings", [{"rest": "fp8"}, {"engine": ["vllm", "sglang"]}], ids=str)
@@ -114,14 +119,27 @@ def test_a_sources_fp8_keeps_its_blocks(released, out, settings):
         "0.self_attn.kv_b_proj",
         "0.mlp.up_proj",
         "1.mlp.shared_experts.down_proj",
+        "2.self_attn.o_proj",
+        "2.mlp.experts.0.up_proj",
     ):
         assert same_bits(after[f"model.layers.{module}.weight"], before[f"model.layers.{module}.weight"])
         assert same_bits(
             after[f"model.layers.{module}.weight_scale"], before[f"model.layers.{module}.weight_scale_inv"]
         )
-    for module in ("0.self_attn.indexer.wk", "2.self_attn.o_proj", "2.mlp.experts.0.up_proj"):
+    for module in ("0.self_attn.indexer.wk", "2.self_attn.indexer.wk", "2.eh_proj"):
         assert after[f"model.layers.{module}.weight"].dtype == torch.bfloat16
     assert check(out, engine=["vllm", "sglang"], sample=0).passed
+
+
+def test_an_mtp_layer_in_bf16_is_recorded_and_repeated(released, tmp_path, out, refused, toy):
+    source = released("deepseek_v32")
+    assert "--mtp-dtype fp8 keeps" in refused(toy(), "--mtp-dtype", "fp8")
+    quantize(source, out, rest="fp8", mtp_dtype="bf16")
+    assert tensors_of(out)["model.layers.2.mlp.experts.0.up_proj.weight"].dtype == torch.bfloat16
+    assert quantize(source, out, recipe=out / "mlaquant.json").nothing_to_do
+    with pytest.raises(InputError, match="mtp_dtype"):
+        quantize(source, out, rest="fp8")
+    assert "mtp_dtype" not in plan(source, rest="fp8", format="int4", engine=["transformers"]).recipe
 
 
 def test_mimo_blocks_that_restart_at_each_head(copy, tmp_path):

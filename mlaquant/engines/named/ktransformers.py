@@ -33,7 +33,7 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     elif not family.quirks.in_sglang_kt:
         problem = f"sglang-kt has no working class for {family.classes[0]}"
         yield Fault(KTRANSFORMERS, "architectures", problem, "use another engine")
-    if d.is_mix:
+    if len(d.parts) + any(not d.architecture.mtp_prefix(x) for x in d.fp8_experts) > 1:
         problem = "it needs one format throughout (drop --layer-format)"
         yield Fault(KTRANSFORMERS, "quantization_config", problem, "quantize with --format int4 alone")
     elif d.quantized:

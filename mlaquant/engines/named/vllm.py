@@ -26,7 +26,8 @@ def _faults(d: Deployment) -> Iterator[Fault]:
         yield from balancing_faults(d, VLLM)
     for part in d.parts:
         if advice := part.support.vllm_advice:
-            yield Fault("moe-kernel", next(iter(part.quantized)), advice, "use another format elsewhere", blocks=False)
+            blocks = part.lacks_hopper and len(part.routed) < len(part.quantized)
+            yield Fault("moe-kernel", next(iter(part.quantized)), advice, "use another format elsewhere", blocks=blocks)
         if part.routed:
             yield from _balancing_backend(part) if _balances(d) and not d.mixed_experts else ()
             yield from _moe_kernels(part)

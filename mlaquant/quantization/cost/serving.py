@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mlaquant.checkpoint.ngram import is_looked_up
@@ -78,6 +78,7 @@ class Serving:
     model: _Weights
     drafts: _Weights
     """Engines load them only to speculate."""
+    _caches: dict[int, Callable[[int], int]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, work: Work) -> "Serving":
@@ -91,15 +92,14 @@ class Serving:
 
     def needed(self, layout: Layout, tokens: int, speculating: bool = False) -> int:
         """The weights and the KV cache on one GPU."""
-        architecture = self.deployment.architecture
-        cache = cache_size(architecture, layout.tp, self.deployment.kv_cache)(tokens)
-        drafts = self.drafts.on_one_gpu(layout) + cache // max(1, len(architecture.cached_layers))
-        return self.model.on_one_gpu(layout) + cache + drafts * speculating
+        size = self.model.on_one_gpu(layout) + (cache := self._cache(layout.tp)(tokens))
+        if speculating:
+            size += self.drafts.on_one_gpu(layout) + cache // max(1, len(self.deployment.architecture.cached_layers))
+        return size
 
     def most_tokens(self, layout: Layout, free: int) -> int:
         """How many the KV cache can hold, where a GPU has `free` bytes for it and the weights."""
-        cache = cache_size(self.deployment.architecture, layout.tp, self.deployment.kv_cache)
-        return bisect_right(range(1, MAX_CONTEXT + 1), free - self.model.on_one_gpu(layout), key=cache)
+        return bisect_right(range(1, MAX_CONTEXT + 1), free - self.model.on_one_gpu(layout), key=self._cache(layout.tp))
 
     def engines(self, layout: Layout, recipe: Recipe) -> list[str]:
         """The servers that may load it so. There are none if one that the recipe names does not."""
@@ -112,6 +112,11 @@ class Serving:
         tokens, counts = context_of(recipe, self.deployment.architecture), {*COUNTS, recipe.tp or 1, recipe.ep or 1}
         possible = (layout for gpus in sorted(counts) for layout in layouts(recipe, gpus))
         return next((x for x in possible if self.needed(x, tokens) <= room(gib) and self.engines(x, recipe)), None)
+
+    def _cache(self, tp: int) -> Callable[[int], int]:
+        if tp not in self._caches:
+            self._caches[tp] = cache_size(self.deployment.architecture, tp, self.deployment.kv_cache)
+        return self._caches[tp]
 
 
 def _is_mixer(module: str, role: Role) -> bool:
