@@ -108,6 +108,8 @@ def read_config(location: Location, described: Description = None) -> tuple[dict
     path = location.folder / CONFIG
     with explained(f"reading {path}"):
         config = read_json(path) | ({} if described is None else {FAMILY_KEY: dict(described)})
+    if "speculators_model_type" in config:
+        raise InputError(f"{location.name} is a draft, not a model. Give it as --draft to 'generate' or 'validate'.")
     if not isinstance(text_config(config).get("quantization_config") or {}, dict):
         raise InputError(f"{path}: 'quantization_config' must be an object.")
     return config, Architecture.from_config(config, str(path))

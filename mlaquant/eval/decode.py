@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 CACHED_TOKENS = 2**17
 """Prompts are decoded together only while a cache of this many tokens gives each the room of the longest."""
+_LEAST_ACCEPTANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def cut_prompts(sequences: Tensor, context: int, config: MetricsConfig) -> Promp
     A prompt that is longer than a sequence goes on with the next, and after the last with the first.
     """
     (rows, seq_len), reach = sequences.shape, config.decode_context
-    steps = config.decode_tokens or min(DECODE_TOKENS, context // 2, (reach or context) // 2)
+    steps = config.decode_tokens or max(1, min(DECODE_TOKENS, context // 2, (reach or context) // 2))
     limit = f"the model's context of {context} ('max_position_embeddings')"
     if reach and reach > context:
         raise InputError(f"--decode-context {reach} is past {limit}.")
@@ -158,7 +159,14 @@ def _first_difference(expected: list[int], got: list[int]) -> int | None:
 
 def caveats(report: DecodeReport) -> Iterator[str]:
     got, expected = report.draft_acceptance, report.reference_draft_acceptance
-    if got is not None and expected is not None and got < expected / 2:
+    if got is None or expected is None:
+        return
+    if expected < _LEAST_ACCEPTANCE:
+        yield (
+            f"The reference itself accepts only {expected:.1%} of the draft's tokens, so they cannot show a loss. "
+            "Check that the draft was trained for this model"
+        )
+    elif got < expected / 2:
         yield (
             f"The checkpoint accepts {got:.0%} of the draft's tokens, where the reference accepts {expected:.0%}. "
             "If the draft is the MTP layer, check that it is whole, and leave it unquantized"

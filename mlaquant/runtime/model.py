@@ -45,7 +45,7 @@ class Model:
         if not config.tie_word_embeddings:
             self.head = weights.linear("", {HEAD: config.vocab_size}, config.hidden_size)
         self._norm = self._read_norm("model.norm") if config.norms_inputs else None
-        self._residual = Residual.of(weights, config)
+        self.residual = Residual.of(weights, config)
         self.tap: Tap | None = None
         """To be set before the first step, since graphs capture it."""
         self._layers = self._read_layers(range(weights.checkpoint.architecture.layers), progress)
@@ -59,7 +59,7 @@ class Model:
         streams = self._begin(ctx, states, padding)
         sliding_ctx = ctx.with_sliding_window(config.sliding_window.size) if config.sliding_window else ctx
         tapped_layers, tapped = self.tap.layers if self.tap else (), list[Tensor]()
-        read = Tensor.clone if self.tap and self.tap.streams else self._residual.between
+        read = Tensor.clone if self.tap and self.tap.streams else self.residual.between
         for index, (layer, layer_caches) in enumerate(zip(self._layers, caches, strict=True)):
             if index in tapped_layers:
                 tapped.append(read(streams))
@@ -68,7 +68,7 @@ class Model:
                 ctx = ctx._replace(topk_metadata=chosen)
         if len(self._layers) in tapped_layers:
             tapped.append(read(streams))
-        final = kernels.normalize(self._residual.end(streams, kernels), self._norm)
+        final = kernels.normalize(self.residual.end(streams, kernels), self._norm)
         if self.tap:
             final = torch.cat([final, self.tap.combine(tapped, kernels).to(final.dtype)], 1)
         return final.masked_fill_(padding, 0)
@@ -81,11 +81,11 @@ class Model:
     def _begin(self, ctx: ForwardContext, states: Tensor | None, padding: Tensor) -> Tensor:
         """The first layer's input, in float32."""
         hidden = self.embedding.index_select(0, ctx.ids).float().mul_(self.config.embedding_multiplier)
-        return self._residual.begin(hidden.masked_fill_(padding, 0))
+        return self.residual.begin(hidden.masked_fill_(padding, 0))
 
     def _read_norm(self, module: str) -> Norm:
         return self.weights.norm(module, self.config.hidden_size, self.config.rms_norm_eps)
 
     def _read_layers(self, indices: Iterable[int], progress: Progress | None) -> list[Layer]:
-        read = partial(Layer, self.weights, self.config, self._residual)
+        read = partial(Layer, self.weights, self.config, self.residual)
         return load_layers(self.weights, indices, self.gpu_experts, read, progress)

@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 from torch.nn.functional import rms_norm
 
 from mlaquant import InputError, generate, quantize
+from mlaquant.runtime.block_manager import SequenceChunk
+from mlaquant.runtime.drafts import Text
 from mlaquant.utils.distributed import started
 from tests.helpers.oracles import relative_error
 from tests.helpers.releases import RELEASES, judge, make_release
@@ -36,6 +38,11 @@ FAMILIES = {
         {"moe_layer_freq": [0, 1, 0]},
         {"LASTpost_attention": f"{_MIMO}pre_mlp", "LAST": _MIMO, r"model\.norm": f"{_MIMO}final_layernorm"},
         {x: _MIMO + x for x in ("enorm", "hnorm", "eh_proj")},
+    ),
+    "kimi_linear": (
+        {},
+        {"LAST": "model.layers.3.", r"model\.norm": "model.layers.3.shared_head.norm"},
+        {x: f"model.layers.3.{x}" for x in ("enorm", "hnorm", "eh_proj")},
     ),
     "qwen3_5_moe": ({}, _QWEN_NAMES, _QWEN),
     "qwen3_next": ({}, _QWEN_NAMES, _QWEN),
@@ -216,6 +223,23 @@ def test_glm_flashs_layer_has_no_streams_and_changes_no_answer(tmp_path):
     assert session.generate(PROMPTS, 6) == session_of(source).generate(PROMPTS, 6) and session.proposed
 
 
+def test_kimi_k3s_layer_goes_on_from_the_state_before_the_last_norm(tmp_path):
+    source, layer = make_release(tmp_path / "source", "kimi_k3", quantized=False), "language_model.model.layers."
+    tensors, found = tensors_of(source), []
+    own = {k.removeprefix(f"{layer}2."): x.clone() for k, x in tensors.items() if k.startswith(f"{layer}2.")}
+    own |= {f"{x}.weight": torch.ones(128) for x in ("enorm", "hnorm", "shared_head.norm")}
+    own["eh_proj.weight"] = torch.randn(128, 256) / 8
+    tensors |= {f"{layer}3.{key}": x for key, x in own.items() if "_res_" not in key}
+    for name, norm in (("as it is", torch.ones(128)), ("other", torch.randn(128))):
+        folder = rewritten(source, tmp_path / name, tensors | {"language_model.model.norm.weight": norm})
+        session = session_of(folder, draft="mtp", draft_tokens=3)
+        assert session.generate(PROMPTS, 5) == session_of(folder).generate(PROMPTS, 5) and session.proposed
+        session._reserve(PROMPTS[1:], [32], session._proposer)
+        states, _ = session.runner.prefill([SequenceChunk(0, 0, PROMPTS[1][:-1])], keep=True)
+        found += session._proposer.propose([Text(0, 0, PROMPTS[1], 1, states)], 3)
+    assert found[0] == found[1]
+
+
 @pytest.mark.parametrize(("name", "kind"), [("deepseek_v4", "dspark"), ("qwen3_5_moe", "eagle3")])
 def test_a_speculator_reads_these_families_too(made, tmp_path, name, kind):
     folder = make_draft(tmp_path, made(name).folder, kind)
@@ -230,3 +254,10 @@ def test_what_is_not_there_is_refused_under_its_name_on_disk(made, tmp_path):
         tensors = {name: x for name, x in tensors_of(source).items() if not name.startswith(f"mtp.0.{key}")}
         with pytest.raises(InputError, match=f"{message} missing"):
             generate(rewritten(source, tmp_path / key, tensors), "x", draft="mtp", device="cpu")
+
+
+def test_a_method_is_no_draft_and_a_draft_is_no_model(toy, tmp_path):
+    with pytest.raises(InputError, match="not a method such as 'EAGLE-3'"):
+        generate(toy(), "x", draft="EAGLE-3", device="cpu")
+    with pytest.raises(InputError, match="is a draft, not a model"):
+        generate(make_draft(tmp_path, toy(), "eagle3"), "x", device="cpu")

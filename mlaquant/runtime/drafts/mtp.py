@@ -14,7 +14,7 @@ from mlaquant.layerwise.activation_quantizer import ActivationQuantizer
 from mlaquant.models import Family, layer_prefix
 from mlaquant.runtime.forward_context import ForwardContext
 from mlaquant.runtime.model import Model, Tap
-from mlaquant.runtime.residuals import Residual
+from mlaquant.runtime.residuals import AttentionResiduals, Residual
 from mlaquant.runtime.weights import Weights
 from mlaquant.utils.errors import InputError
 
@@ -64,7 +64,8 @@ def _joins_streams(family: Family) -> bool:
 class MtpModel(Model):
     """As in the engines, it uses the model's embedding and head.
 
-    Most join a token and the model's final state in `eh_proj`. DeepSeek V4's and Qwen4's go on from its streams.
+    Most join a token and the model's final state in `eh_proj`, Kimi K3's before the last norm. DeepSeek V4's and
+    Qwen4's go on from its streams.
     """
 
     def __init__(self, model: Model) -> None:
@@ -83,10 +84,13 @@ class MtpModel(Model):
             model.tap, self.tap = (Tap([x], lambda found, _: found[0].flatten(1), streams=True) for x in (index, 1))
         else:
             self._eh_proj = weights.linear(prefix, {"eh_proj": hidden_size}, 2 * hidden_size)
+        if isinstance(model.residual, AttentionResiduals):
+            model.tap = Tap([index], lambda found, kernels: model.residual.end(found[0], kernels), streams=True)
+            self.tap = Tap([1], lambda found, _: found[0])
         self._enorm, eps = self._read_norm(f"{prefix}enorm"), config.rms_norm_eps
         self._hnorm = weights.norm(f"{prefix}hnorm", hidden_size if config.norms_inputs else self.state_size, eps)
         self._norm = self._read_norm(f"{prefix}shared_head.norm") if config.norms_inputs else None
-        self._residual = (Residual.of if self._has_streams else Residual)(weights, config)
+        self.residual = (Residual.of if self._has_streams else Residual)(weights, config)
         self._layers = self._read_layers([index], None)
 
     def _begin(self, ctx: ForwardContext, states: Tensor | None, padding: Tensor) -> Tensor:

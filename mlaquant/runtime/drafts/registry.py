@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,11 @@ def open_draft(model: Checkpoint, options: RuntimeConfig) -> Draft | None:
         return None
     if options.drafts_by_mtp:
         return _open_mtp(model, options)
+    if re.fullmatch(r"eagle[-_]?\d?|dflash|dspark|nextn", options.draft.lower()) and not Path(options.draft).exists():
+        raise InputError(
+            f"--draft takes a draft's folder or Hub id, not a method such as '{options.draft}'. "
+            "For the one in the checkpoint itself, give --draft mtp."
+        )
     location = locate(options.draft)
     with explained(f"reading {location.name}"):
         config = read_json(location.folder / CONFIG)
