@@ -70,9 +70,9 @@ def _summary(result: PlanResult) -> Iterator[str]:
         )
     if result.fits is not None:
         yield result.shortfall or "Choices that fit, the least loss first"
-        yield from (f"  {summaries.fit_line(fit)}" for fit in result.choices)
+        yield from (f"  {summaries.fit_line(fit, result.recipe)}" for fit in result.choices)
         if result.pruned and not result.shortfall:
-            yield from ("With fewer experts, and so less knowledge", f"  {summaries.fit_line(result.pruned)}")
+            yield from ("With fewer experts, and so less knowledge", f"  {summaries.fit_line(result.pruned, {})}")
     if result.command:
         yield from ("To write the first", f"    {result.command}")
     yield from summaries.engine_lines(result.engines)

@@ -40,9 +40,10 @@ def recipe_line(recipe: Mapping[str, Any]) -> str:
     )
 
 
-def fit_line(fit: Fit) -> str:
+def fit_line(fit: Fit, recipe: Mapping[str, Any]) -> str:
     line = f"{fit.flags}: {decimal(fit.output_bytes, precision=2)}"
-    line += "" if fit.predicted_kl is None else f", a predicted KL of {fit.predicted_kl:.2g}"
+    if fit.predicted_kl is not None:
+        line += f", a predicted KL of {fit.predicted_kl:.2g}" + " on top of the pruning's" * bool(recipe.get("prune"))
     if fit.weight_bytes_per_card is None:
         return line
     return f"{line}, {fit.weight_bytes_per_card / 2**30:.1f} GiB on each GPU, room for {fit.kv_tokens:,} tokens"
@@ -90,7 +91,7 @@ def quantize_summary(result: QuantizeResult) -> Iterator[str]:
     )
     yield f"{recipe_line(result.recipe)}, method {result.recipe['method']}"
     if result.fit:
-        yield f"  Fits        {fit_line(result.fit)}"
+        yield f"  Fits        {fit_line(result.fit, result.recipe)}"
     if result.rest_matrices:
         yield f"  Rest        {result.rest_matrices} more matrices in {result.recipe['rest'].upper()}"
     if result.carried_matrices:

@@ -1,28 +1,17 @@
 """What a checkpoint must fit: a size on disk, or GPUs and a context."""
 
-import re
 from dataclasses import dataclass
 
 from mlaquant.config.gpus import Gpus
-from mlaquant.config.options import Section, option
+from mlaquant.config.options import Section, option, parse_tokens
 from mlaquant.config.target import TargetConfig
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.sizes import parse_size
-
-MAX_CONTEXT = 2**30
 
 
 def _checked_gpus(_: str, written: object) -> str:
     Gpus.parse(written)
     return str(written)
-
-
-def _tokens(_: str, written: object) -> int:
-    match = re.fullmatch(r"(\d{1,12}(?:\.\d+(?= *[km]))?) *([km]?)", str(written).strip().lower())
-    tokens = int(float(match[1]) * 1024 ** " km".index(match[2] or " ")) if match else 0
-    if not 1 <= tokens <= MAX_CONTEXT:
-        raise InputError(f"--context cannot be '{written}'. Give from 1 to 2^30 tokens, such as 8192, 128k or 1M.")
-    return tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +28,7 @@ class BudgetConfig(TargetConfig):
         Section.TARGET,
         "The tokens of KV cache that must fit too: such as 128k. [default: 32k, or the model's context]",
         metavar="TOKENS",
-        parse=_tokens,
+        parse=parse_tokens,
     )
     max_size: str | int | None = option(
         Section.TARGET,

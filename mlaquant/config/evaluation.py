@@ -8,7 +8,7 @@ from mlaquant.config.data import Data, parse_data
 from mlaquant.config.gates import EVERY_TASK, Gates
 from mlaquant.config.general import DeviceConfig, TrustConfig
 from mlaquant.config.generation import RuntimeConfig
-from mlaquant.config.options import Config, File, Section, flag_of, option
+from mlaquant.config.options import Config, File, Section, flag_of, option, parse_tokens
 from mlaquant.utils.errors import InputError
 
 DATA_HELP = "a text, JSON Lines, JSON, CSV or Parquet file, or a Hub data set org/name[:subset][#split]"
@@ -50,8 +50,9 @@ class MetricsConfig(Config):
     decode_tokens: int | None = option(Section.DECODING, f"Steps to decode from each. [default: {DECODE_TOKENS}]", ge=1)
     decode_context: int | None = option(
         Section.DECODING,
-        "Tokens that the longest prompt and its steps reach, such as 32768. [default: one sequence, and the steps]",
-        ge=2,
+        "Tokens that the longest prompt and its steps reach, such as 32k. [default: one sequence, and the steps]",
+        metavar="TOKENS",
+        parse=parse_tokens,
     )
     long_answers: bool = option(
         Section.DECODING,
@@ -61,7 +62,10 @@ class MetricsConfig(Config):
     )
     long_samples: int | None = option(Section.DECODING, f"Long answers to sample. [default: {LONG_SAMPLES}]", ge=1)
     long_tokens: int | None = option(
-        Section.DECODING, f"The longest of them. [default: {LONG_TOKENS}, or the model's context]", ge=1
+        Section.DECODING,
+        f"The longest of them. [default: {LONG_TOKENS}, or the model's context]",
+        metavar="TOKENS",
+        parse=parse_tokens,
     )
     tasks: bool | Sequence[str] = option(
         Section.TASKS,

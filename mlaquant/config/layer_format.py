@@ -21,7 +21,7 @@ def parse_layer_format(name: str, value: object) -> dict[str, str] | None:
                 "In a recipe, its entries are lines such as \"'*.o_proj': int8\"."
             )
         if label not in labels:
-            labels[label] = labelled_scheme(label.strip().lower()).label
+            labels[label] = labelled_scheme(label.strip().lower().replace("_", "-")).label
         found.pop(glob := glob.strip(), None)  # a later entry wins, so it takes the later place too
         found[glob] = labels[label]
     return found or None

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from enum import StrEnum
@@ -14,6 +15,7 @@ from mlaquant.utils.errors import InputError, did_you_mean
 File = str | os.PathLike[str]
 ConfigT = TypeVar("ConfigT", bound="Config")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+MAX_TOKENS = 2**30
 _PLAIN_WORDS = {
     "a valid boolean": "true or false",
     "a valid integer": "a whole number",
@@ -93,6 +95,17 @@ def _field(declared: Option, default: Any) -> Any:
 
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def parse_tokens(name: str, written: object) -> int:
+    """A count of tokens, where `k` is 1,024. It is an option's `parse`."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+(?= *[km]))?) *([km]?)", str(written).strip().lower())
+    tokens = int(float(match[1]) * 1024 ** " km".index(match[2] or " ")) if match else 0
+    if not 1 <= tokens <= MAX_TOKENS:
+        raise InputError(
+            f"{flag_of(name)} cannot be '{written}'. Give from 1 to 2^30 tokens, such as 8192, 128k or 1M."
+        )
+    return tokens
 
 
 def flags_of(settings: Mapping[str, Any]) -> Iterator[str]:

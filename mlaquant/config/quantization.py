@@ -157,10 +157,16 @@ class QuantizationConfig(BudgetConfig):
         """MLA gets no scales, so engines use 1. vLLM would drop them, and SGLang would apply them only on reading."""
         return bool(self.kv_cache) and not family.is_mla and not family.quirks.own_kv_cache
 
+    def scales_rest(self, family: Family) -> bool:
+        """Whether --rest gets input scales. Beside DeepSeek V4's experts it stays as released, in any layout."""
+        only_experts = self.scope == "experts" and not (self.include or self.layer_format)
+        is_kept = only_experts and family.quirks.experts_beside_fp8
+        return bool(self.rest_scheme and self.rest_scheme.static_inputs and not is_kept)
+
     def measures_ranges(self, family: Family) -> bool:
         """Whether the output has scales that come from the data, whatever becomes of the weights."""
-        schemes = self.scheme, self.rest_scheme, *self.layer_schemes.values()
-        return any(x.static_inputs for x in schemes if x) or self.scales_cache(family)
+        schemes = self.scheme, *self.layer_schemes.values()
+        return any(x.static_inputs for x in schemes) or self.scales_rest(family) or self.scales_cache(family)
 
     @property
     def scheme(self) -> Scheme:

@@ -162,14 +162,18 @@ class Recipe(_PushKeys, _EvalKeys, QuantizationConfig):
 
     def data_needs(self, family: Family | None) -> dict[str, str]:
         """The settings that cannot do without calibration, each with the way to drop it. None is for any family."""
-        scheme, rest = self.scheme, self.rest_scheme
+        scheme = self.scheme
         weight_only = f"use --format {scheme.format.options[0]}, which quantizes only the weights"
         needs = [
             (self.method in SOLVERS, f"--method {self.method}", "drop it"),
             (scheme.static_inputs, f"--format {self.format}", weight_only),
             (bool(family and self.scales_cache(family)), "--kv-cache", "drop it"),
             (bool(self.prune), "--prune", "drop it"),
-            (bool(rest and rest.static_inputs), f"--rest {self.rest} in the {scheme.layout} layout", "drop --layout"),
+            (
+                bool(family and self.scales_rest(family)),
+                f"--rest {self.rest} in the {scheme.layout} layout",
+                "drop --layout",
+            ),
         ]
         static = (label for label, x in self.layer_schemes.items() if x.static_inputs)
         needs += [(True, f"--layer-format with {x} in the {scheme.layout} layout", "use another label") for x in static]

@@ -53,10 +53,11 @@ def recipe_names() -> list[str]:
 
 
 def load_recipe(name: File) -> Recipe:
-    """Read a YAML file, one of the recipes that ship with mlaquant, or the one in an output's mlaquant.json."""
+    """Read a YAML file, one of the recipes that ship with mlaquant, or that of an output or its mlaquant.json."""
     path, names = Path(name), recipe_names()
+    if (word := str(name).lower()) not in names and (path / _RECORD).is_file():
+        path /= _RECORD
     if path.is_dir() or not path.exists():
-        word = str(name).lower()
         if word not in names:
             raise InputError(
                 f"Recipe '{name}' is neither a file nor a named recipe.{did_you_mean(word, names)} "
@@ -91,7 +92,6 @@ def _recorded(data: bytes) -> Recipe:
         raise InputError("'mlaquant quantize' did not write it, so it holds no recipe.")
     settings = dict(record["recipe"])
     settings.pop("rename_to", None)  # only a flag
-    settings.setdefault("mtp_dtype", "bf16" if settings.get("rest") == "fp8" else None)
     if len(Recipe().override({"format": settings.get("format")}).scheme.format.group_sizes) < 2:
         settings.pop("group_size", None)
     # It comes with a stranger's checkpoint, so it must not make a job read, write or publish anything else.

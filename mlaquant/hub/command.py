@@ -55,7 +55,7 @@ def command_section(manifest: Manifest, engines: Mapping[str, Verdict]) -> list[
         settings["trust_remote_code"] = any("--trust-remote-code" in (x.command or "") for x in engines.values())
     else:
         settings["calibration"] = "none"
-    settings["allow_unloadable"] = any(x.loads is False for name, x in engines.items() if name in SERVERS)
+    settings["allow_unloadable"] = bool(engines) and all(engines[name].loads is False for name in SERVERS)
     for name, x in zip(names, data.sources, strict=True):
         if x.kind == "memory":
             notes.append(f"{code(name)} holds the records that were given in Python, as JSON Lines.")

@@ -50,7 +50,7 @@ class Fit:
     formats: dict[str, float] = field(default_factory=dict)
     """For a choice by layer: each label's share of the weights that it was made for."""
     predicted_kl: float | None = None
-    """On text like the calibration data, with a BF16 cache. It needs measured losses."""
+    """From measured losses: on text like the calibration data, with a BF16 cache, and without pruning's share."""
 
     @property
     def flags(self) -> str:
@@ -109,13 +109,24 @@ class Judge:
         return disk, free - judged.serving.needed(judged.layout, self.tokens)
 
     def uniform(self, caches: Sequence[Settings] | None = None) -> Iterator[Judged]:
-        """Every choice that the engines take, best first. If there is none, it raises the least refusal."""
+        """Every choice that the engines take, best first. If there is none, it raises the least refusal.
+
+        With no engine named, those that lose a server which takes the best come last.
+        """
         refusals, choices = [], list(product(caches or self.caches(), self._weights()))
+        wanted, last = set[str](), []
         for cache, settings in choices:
             try:
-                yield self.judged(settings, cache)
+                judged = self.judged(settings, cache)
             except InputError as error:
                 refusals.append(str(error).splitlines())
+                continue
+            servers = set() if self.recipe.engine else set(judged.serving.servers)
+            if servers >= (wanted := wanted or servers):
+                yield judged
+            else:
+                last.append(judged)
+        yield from last
         if len(refusals) == len(choices):
             least = min((x for x in refusals if x[0] == refusals[0][0]), key=len)
             raise InputError("\n".join(least))
@@ -176,6 +187,9 @@ class Judge:
             formats.sort(key=lambda x: x["format"] not in own or x.get("group_size", size) != size)
         stays = self.in_fp8 and (not self._lacks_fp8 or set(recipe.engine) == {VLLM})  # it has a kernel for older GPUs
         rests = [recipe.rest] if recipe.rest else ["fp8", None] if stays else [None, "fp8"]
+        family, has_data = source.architecture.family, recipe.calibration or recipe.allows_data
+        if not (recipe.rest or has_data) and replace(recipe, rest="fp8").scales_rest(family):
+            rests = [None]
         scopes = SCOPES if isinstance(recipe.scope, Default) else [recipe.scope]
         for format, scope, rest in product(formats, scopes, rests):
             if scope != "all" or rest != "fp8" or recipe.rest or self.in_fp8:  # or nothing would be left for it

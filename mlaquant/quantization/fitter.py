@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+from mlaquant.checkpoint.files import MANIFEST
 from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.sensitivity import Sensitivity
 from mlaquant.config.recipe import Recipe
@@ -21,7 +22,7 @@ from mlaquant.quantization.cost.serving import longest_context
 from mlaquant.quantization.fit import Fit, Judge, Judged
 from mlaquant.quantization.menu import Choice, Menu
 from mlaquant.quantization.pruning import removed_share
-from mlaquant.utils.engine_names import SERVERS, VLLM
+from mlaquant.utils.engine_names import VLLM
 from mlaquant.utils.errors import InputError, first_of
 
 _WORTH_LISTING, _AMPLE = 1.25, 8
@@ -43,7 +44,8 @@ class Fitter:
         fitter = cls(Judge(sample, recipe, exact_bytes))
         if not recipe.sensitivity:
             return fitter
-        manifest = Manifest.load(Path(recipe.sensitivity).expanduser())
+        path = Path(recipe.sensitivity).expanduser()
+        manifest = Manifest.load(path.parent if path.name == MANIFEST else path)
         if not manifest or not manifest.sensitivity:
             raise InputError(
                 f"--sensitivity {recipe.sensitivity} holds no measured losses. Give the output of a 'quantize' "
@@ -127,15 +129,11 @@ class Fitter:
             with suppress(InputError):
                 fitting = next((x for x in self.judge.uniform([cache]) if x.fit.fits), None)
                 bases.append(fitting or min(self.judge.uniform([cache]), key=self.judge.distance))
-        found = [x for base in bases if (x := self._mix(base, self._engines(base), bool(self.recipe.engine)))]
-        if not self.recipe.engine and not any(x.fit.fits for x in (*found, *bases)):
+        named = self.recipe.engine
+        found = [x for base in bases if (x := self._mix(base, named or base.serving.servers, bool(named)))]
+        if not named and not any(x.fit.fits for x in (*found, *bases)):
             found += [x for base in bases if (x := self._mix(base, [VLLM], True))]
         return sorted(found, key=lambda x: x.loss)
-
-    def _engines(self, base: Judged) -> list[str]:
-        """Those that are named, or else the servers that take the uniform choice."""
-        found = deployment_verdicts(base.serving.deployment)
-        return list(self.recipe.engine) or [engine for engine in SERVERS if found[engine].loads is not False]
 
     def _mix(self, base: Judged, engines: Sequence[str], vllm_formats: bool) -> Judged | None:
         """The menu's sums are a little off the real sizes, so each choice is judged as a whole."""

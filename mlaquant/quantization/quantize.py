@@ -24,6 +24,7 @@ from mlaquant.config.recipe_file import resolve_recipe
 from mlaquant.config.target import TargetConfig
 from mlaquant.engines.check.checker import check
 from mlaquant.engines.placement import SplitLayout
+from mlaquant.formats.fp8 import FP8
 from mlaquant.formats.scheme import MODELOPT
 from mlaquant.hub.model_card import record_card, write_model_card
 from mlaquant.quantization.budget_step import BudgetStep, require_reachable
@@ -100,7 +101,8 @@ class _Job:
         """Refuse what the source's config.json rules out, before any weight is downloaded."""
         check_destination(self._folder, location.folder)
         earlier = None if self._config.overwrite else Manifest.load(self._folder)
-        if earlier and earlier.recipe.get("layout") == MODELOPT and not self._recipe.has_budget:
+        was = earlier.recipe if earlier else {}
+        if was.get("layout") == MODELOPT and was.get("rest") != FP8.name and not self._recipe.has_budget:
             self._recipe = self._recipe.preferring_modelopt()  # an output keeps its layout, unless one is named
         self._source_config, architecture = read_config(location, self._recipe.family)
         self._recipe.require_data(architecture.family)

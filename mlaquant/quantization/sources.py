@@ -54,9 +54,12 @@ def has_fp8_linears(source: Checkpoint) -> bool:
 def keeping_fp8(source: Checkpoint, recipe: Recipe) -> Iterator[Recipe]:
     """The recipe with the settings that it leaves open for keeping the source's FP8. Those that keep most come first.
 
-    The layout changes for that only if an engine is named. A budget weighs --rest itself.
+    The layout changes for that only if an engine is named. A budget weighs --rest itself. A recipe that names a layout
+    and no target is taken as it is, since that is how an output's manifest and card repeat it.
     """
     if recipe.rest not in (None, FP8.name) or (recipe.has_budget and not recipe.rest) or not has_fp8_linears(source):
+        return
+    if recipe.layout and not (recipe.engine or recipe.has_budget):
         return
     architecture, family, kept = source.architecture, source.architecture.family, replace(recipe, rest=FP8.name)
     if not (recipe.engine or kept.scheme.layout == recipe.scheme.layout or family.quirks.experts_beside_fp8):

@@ -9,6 +9,7 @@ from mlaquant import InputError, dequantize, plan, quantize
 from mlaquant.calibrate import passes
 from mlaquant.calibrate.sensitivity import Measuring
 from mlaquant.checkpoint.sensitivity import Sensitivity
+from mlaquant.cli.summaries import fit_line
 from mlaquant.quantization import choice
 from tests.helpers.interrupting import interrupt
 from tests.helpers.oracles import decoded, sequences_of, token_kl, whole_model, with_weights
@@ -86,6 +87,8 @@ def test_a_loss_is_the_kl_of_rounding_that_group_alone(uneven, measured, uniform
 def test_stored_losses_serve_other_budgets(uneven, measured, size):
     asked = [{"max_size": int(share * size), "sensitivity": measured.output} for share in (0.9, 1, 1.3)]
     fits = [plan(uneven, **x, **VLLM).choices[0] for x in asked]
+    assert plan(uneven, max_size=size, sensitivity=f"{measured.output}/mlaquant.json", **VLLM).choices[0] == fits[1]
+    assert "pruning" in fit_line(fits[0], {"prune": "25%"}) and "pruning" not in fit_line(fits[0], {})
     assert fits[0].predicted_kl > fits[1].predicted_kl > fits[2].predicted_kl
     assert all(0.97 * x["max_size"] < fit.output_bytes <= x["max_size"] for x, fit in zip(asked, fits, strict=True))
 
@@ -94,6 +97,7 @@ def test_the_manifest_is_a_recipe_for_the_same_weights(uneven, measured, job, ou
     data = {key: job[key] for key in ("calibration", "samples", "seq_len")}
     quantize(uneven, out, recipe=Path(measured.output, "mlaquant.json"), **data)
     assert shards_of(out) == shards_of(Path(measured.output))
+    assert "--allow-unloadable" not in (out / "README.md").read_text()  # vLLM loads it
 
 
 def test_losses_of_another_model_or_of_none_are_refused(toy, uneven, measured, size, tmp_path):

@@ -83,6 +83,11 @@ def test_bad_budgets_are_refused(setting, words):
         Recipe(**setting)
 
 
+def test_tokens_and_labels_are_read_alike_everywhere():
+    recipe = Recipe(decode_context="32K", long_tokens="1.5k", layer_format="*.o_proj=INT4_G128")
+    assert (recipe.decode_context, recipe.long_tokens, recipe.layer_format) == (32768, 1536, {"*.o_proj": "int4-g128"})
+
+
 def test_a_recipe_holds_a_budget(tmp_path):
     (tmp_path / "r.yaml").write_text("fit: 4xH100\ncontext: 128K\nmax-size: 350 GB\n")
     recipe = load_recipe(tmp_path / "r.yaml").override({"scope": "all"})
@@ -118,6 +123,14 @@ def test_a_source_keeps_its_fp8_and_its_four_bit_codes(release, out):
     assert plan(release("deepseek_v32"), max_size="1TB").recipe["rest"] == "fp8"
     result = quantize(release("kimi_k25"), out, max_size="1TB")
     assert result.carried_matrices == result.quantized_matrices > 0
+
+
+def test_a_budget_loses_no_server_and_needs_no_data_without_cause(toy):
+    in_fp8 = plan(toy(), format="nvfp4", rest="fp8")
+    assert in_fp8.engines["sglang"].loads is False
+    assert plan(toy(), format="nvfp4", max_size=(tight := in_fp8.output_bytes)).engines["sglang"].loads
+    planned = plan(toy(), layout="modelopt", method="rtn", max_size=tight)
+    assert planned.fits and not planned.recipe.get("rest")
 
 
 def test_warnings_are_of_the_named_engine_and_of_a_choice_that_fits(toy):

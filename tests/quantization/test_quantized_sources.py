@@ -136,10 +136,18 @@ def test_an_mtp_layer_in_bf16_is_recorded_and_repeated(released, tmp_path, out, 
     assert "--mtp-dtype fp8 keeps" in refused(toy(), "--mtp-dtype", "fp8")
     quantize(source, out, rest="fp8", mtp_dtype="bf16")
     assert tensors_of(out)["model.layers.2.mlp.experts.0.up_proj.weight"].dtype == torch.bfloat16
-    assert quantize(source, out, recipe=out / "mlaquant.json").nothing_to_do
+    assert quantize(source, out, recipe=out).nothing_to_do
+    assert "rest" not in quantize(source, other := tmp_path / "other", format="int8", tp=2, ep=2).recipe
+    assert quantize(source, other, recipe=other).nothing_to_do
     with pytest.raises(InputError, match="mtp_dtype"):
         quantize(source, out, rest="fp8")
     assert "mtp_dtype" not in plan(source, rest="fp8", format="int4", engine=["transformers"]).recipe
+
+
+def test_fp8_that_was_kept_unasked_is_kept_again(released, out):
+    assert quantize(released("deepseek_v4"), out, format="nvfp4a16").recipe["rest"] == "fp8"
+    assert quantize(released("deepseek_v4"), out, format="nvfp4a16").nothing_to_do
+    assert quantize(released("deepseek_v4"), out, recipe=out).nothing_to_do
 
 
 def test_mimo_blocks_that_restart_at_each_head(copy, tmp_path):

@@ -4,11 +4,12 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from mlaquant.checkpoint.ngram import is_looked_up
 from mlaquant.checkpoint.weights import module_of
-from mlaquant.config.budget import MAX_CONTEXT
+from mlaquant.config.options import MAX_TOKENS
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Deployment, deployment_verdicts
 from mlaquant.models import EMBEDDING, Architecture, Role
@@ -99,12 +100,17 @@ class Serving:
 
     def most_tokens(self, layout: Layout, free: int) -> int:
         """How many the KV cache can hold, where a GPU has `free` bytes for it and the weights."""
-        return bisect_right(range(1, MAX_CONTEXT + 1), free - self.model.on_one_gpu(layout), key=self._cache(layout.tp))
+        return bisect_right(range(1, MAX_TOKENS + 1), free - self.model.on_one_gpu(layout), key=self._cache(layout.tp))
+
+    @cached_property
+    def servers(self) -> list[str]:
+        """Those that may load it."""
+        found = deployment_verdicts(self.deployment)
+        return [engine for engine in SERVERS if found[engine].loads is not False]
 
     def engines(self, layout: Layout, recipe: Recipe) -> list[str]:
         """The servers that may load it so. There are none if one that the recipe names does not."""
-        found = deployment_verdicts(replace(self.deployment, tp=layout.tp, ep=layout.ep))
-        engines = [engine for engine in SERVERS if found[engine].loads is not False]
+        engines = replace(self, deployment=replace(self.deployment, tp=layout.tp, ep=layout.ep)).servers
         return engines if set(SERVERS).intersection(recipe.engine) <= set(engines) else []
 
     def fewest(self, gib: float, recipe: Recipe) -> Layout | None:
