@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mlaquant.config.gpus import Gpus
 from mlaquant.config.options import Section, option, parse_tokens
 from mlaquant.config.target import TargetConfig
+from mlaquant.utils.engine_names import SERVERS
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.sizes import parse_size
 
@@ -47,6 +48,11 @@ class BudgetConfig(TargetConfig):
         super().__post_init__()
         if self.sensitivity and not self.has_budget:
             raise InputError("--sensitivity is for choosing within a budget. Give --fit or --max-size too.")
+        if self.fit is not None and self.engine and set(SERVERS).isdisjoint(self.engine):
+            raise InputError(
+                f"--fit counts a GPU's memory as vLLM and SGLang use it, and {self.engine[0]} holds the weights "
+                "otherwise. Give --max-size instead."
+            )
         for flag, ranks in (("--tp", self.tp), ("--ep", self.ep)):
             if self.gpus and ranks and ranks > self.gpus.number:
                 raise InputError(f"{flag} {ranks} needs {ranks} GPUs, and --fit has {self.gpus}. Lower it, or drop it.")

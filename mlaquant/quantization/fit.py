@@ -16,7 +16,7 @@ from mlaquant.config.gpus import Gpus, lacks_fp8
 from mlaquant.config.options import Default, flags_of
 from mlaquant.config.recipe import Recipe
 from mlaquant.formats.layouts import Packed
-from mlaquant.formats.registry import format_options
+from mlaquant.formats.registry import format_options, labelled_scheme
 from mlaquant.formats.scheme import Scheme
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.cost.serving import COUNTS, Layout, Serving, context_of, layouts, room
@@ -60,6 +60,11 @@ class Fit:
         large = [f"{share:.0%} {label}" for label, share in self.formats.items() if share >= 0.01]
         shares = ", ".join(large + ["and less of others"] * (len(large) < len(self.formats)))
         return f"formats by layer ({shares}) {flags}".strip() if self.is_mix else flags
+
+    @property
+    def narrow_share(self) -> float:
+        """That of the formats of under 4 bits."""
+        return sum(share for label, share in self.formats.items() if labelled_scheme(label).format.bits < 4)
 
     @property
     def is_mix(self) -> bool:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mlaquant.checkpoint.weights import module_of
-from mlaquant.formats.registry import labelled_scheme
 from mlaquant.quantization.cost.serving import longest_context, room
 from mlaquant.quantization.fit import Judge, Judged
 from mlaquant.quantization.fitter import Fitter
@@ -52,7 +51,7 @@ def _of_choice(fitter: Fitter, best: Judged) -> Iterator[str]:
     judge, fit = fitter.judge, best.fit
     if best.menu and best.menu.vllm_formats and not fitter.recipe.engine:
         yield "Nothing that SGLang loads fits, so this has formats that only vLLM loads"
-    if (narrow := sum(x for label, x in fit.formats.items() if labelled_scheme(label).format.bits < 4)) > _MANY_NARROW:
+    if (narrow := fit.narrow_share) > _MANY_NARROW:
         yield f"{narrow:.0%} of the weights get fewer than 4 bits, and each bit less loses about four times as much"
     if judge.gpus and fit.gpus != judge.gpus.number:
         yield f"It uses {fit.gpus} of the {judge.gpus.number} GPUs: the engines cannot divide it well among more"

@@ -77,7 +77,7 @@ class Fitter:
     @cached_property
     def pruned(self) -> Fit | None:
         """Where nothing fits in 4 bits: the uniform choice that fits with the least --prune. It is never taken."""
-        if self.recipe.prune or any(x.fit.fits for x in self.judge.uniform()):
+        if self.recipe.prune or any(x.fit.fits and not x.fit.narrow_share for x in self._all()):
             return None
         smallest = min(self.judge.uniform(), key=self.judge.distance).fit.settings
         settings = {key: x for key, x in smallest.items() if key not in ("tp", "ep", "kv_cache")}

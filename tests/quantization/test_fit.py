@@ -72,6 +72,7 @@ def test_gpus_as_people_write_them(text, number, gib):
         ({"fit": "8xMI300X"}, "2x96GiB"),
         ({"fit": "2xH100", "tp": 4}, "--tp 4 needs 4 GPUs"),
         ({"fit": "2x" + "9" * 400 + "GB"}, "2x96GiB"),
+        ({"fit": "H100", "engine": ["ktransformers"]}, "Give --max-size"),
         ({"context": "long"}, "128k"),
         ({"context": 0}, "128k"),
         ({"context": "1.5"}, "128k"),
@@ -127,10 +128,17 @@ def test_a_source_keeps_its_fp8_and_its_four_bit_codes(release, out):
 
 def test_a_budget_loses_no_server_and_needs_no_data_without_cause(toy):
     in_fp8 = plan(toy(), format="nvfp4", rest="fp8")
+    tight = in_fp8.output_bytes
     assert in_fp8.engines["sglang"].loads is False
-    assert plan(toy(), format="nvfp4", max_size=(tight := in_fp8.output_bytes)).engines["sglang"].loads
+    assert plan(toy(), format="nvfp4", max_size=tight).engines["sglang"].loads
     planned = plan(toy(), layout="modelopt", method="rtn", max_size=tight)
     assert planned.fits and not planned.recipe.get("rest")
+
+
+def test_pruning_is_not_offered_where_a_mix_of_4_bits_fits(toy):
+    source = toy(intermediate_size=192)  # so groups of 128 do not fit every matrix
+    planned = plan(source, max_size=plan(source, format="int4", group_size=64, scope="all").output_bytes - 5000)
+    assert planned.fits and planned.engines["sglang"].loads and not planned.pruned
 
 
 def test_warnings_are_of_the_named_engine_and_of_a_choice_that_fits(toy):
