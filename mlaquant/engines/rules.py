@@ -28,19 +28,15 @@ def general_faults(d: Deployment) -> Iterator[Fault]:
     if HEAD in d.in_fp8 and d.scheme.layout != MODELOPT:
         effect = f"it cannot divide the block scales of {HEAD} by the vocabulary"
         yield Fault("fp8-blocks", HEAD, effect, "quantize the head to INT8, or leave it alone", SERVING)
-    nvfp4 = [module for module in d.routed if d.schemes[module].format is NVFP4]
     if family.fuses_experts and (routed := [*d.routed, *d.fp8_experts]):
-        effect, fix = "its class takes 4-bit experts only in the release's MXFP4", "serve the release"
+        effect, fix = "of its 4-bit experts, only those in the release's MXFP4 have biases", "serve the release"
         yield Fault("family-class", routed[0], effect, fix, ON_SGLANG)
-        if nvfp4:
+        if nvfp4 := [module for module in d.routed if d.schemes[module].format is NVFP4]:
             effect = "its NVFP4 experts have no biases, which this family's need (use --format int4)"
             yield Fault("family-class", nvfp4[0], effect, fix, (VLLM,))
         elif d.fp8_experts or any(d.schemes[module].format is not INT4 for module in d.routed):
             effect = "its class has taken 4-bit experts only in the release's MXFP4 and in INT4 (use --format int4)"
             yield Fault("family-class", routed[0], effect, fix, (VLLM,), blocks=False, unknown=True)
-    if family.quirks.consolidated and not all(d.schemes[module].static_inputs for module in nvfp4):
-        effect = "its class demands input scales of NVFP4 experts (use --format int4, or nvfp4 with --calibration)"
-        yield Fault("family-class", nvfp4[0], effect, "quantize it so, or use SGLang", (VLLM,))
     if (d.quantized or d.only_fp8 or d.plain_experts) and not family.described:
         modules = QuantizedModules(
             four_bit=Counter(map(role, d.quantized)),

@@ -15,6 +15,7 @@ from mlaquant.formats.base import TINY, Format, Load, Operands, Parts, Quantizer
 from mlaquant.formats.encoding import Encoding, QuantizationArgs
 from mlaquant.formats.packing import Quantized, grouped, look_up_nibbles
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT, Scheme
+from mlaquant.models import Architecture, Role
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.lazy import np, torch
 
@@ -57,6 +58,15 @@ def reciprocal_shape(module: str) -> Shape:
     """The shape of a global scale in the compressed-tensors layout."""
     # SGLang concatenates these two modules' tensors unless they are scalars, and has room for one scale.
     return () if module.endswith((".q_a_proj", ".kv_a_proj_with_mqa")) else (1,)
+
+
+def idle_input_scale(architecture: Architecture, module: str, format: Format, layout: str | None) -> str | None:
+    """The input scale that vLLM's class demands of a weight-only matrix, although no kernel reads it."""
+    if not architecture.family.quirks.consolidated or format is not NVFP4:
+        return None
+    if layout == MODELOPT:
+        return "input_scale"
+    return "input_global_scale" if architecture.role(module) is Role.EXPERT else None
 
 
 class Nvfp4(Format):

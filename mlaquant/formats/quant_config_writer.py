@@ -68,9 +68,9 @@ class Assignment:
     def spelled(self, names: Iterable[str]) -> list[str]:
         """Common names as on disk, which vLLM's modules follow, and as SGLang and transformers differ from that."""
         family = self.architecture.family
-        ways = dict.fromkeys([family.naming, family.sglang_naming])
-        if family.quirks.transformers_naming and self.layout == COMPRESSED_TENSORS:
-            ways[family.quirks.transformers_naming] = None
+        ways, quirks = dict.fromkeys([family.naming, family.sglang_naming]), family.quirks
+        if quirks.transformers_naming and (self.layout == COMPRESSED_TENSORS or quirks.sglang_via_transformers):
+            ways[quirks.transformers_naming] = None
         return list(dict.fromkeys(way.on_disk(name) for name in dict.fromkeys(names) for way in ways))
 
     def ignored(self) -> tuple[list[str], list[str]]:
@@ -92,6 +92,10 @@ class Assignment:
             names += [f"{prefix}head" for prefix in sorted(filter(None, opened))]
         if HEAD not in self.quantized and HEAD not in names:  # a tied head has no tensor
             names.append(HEAD)
+        if family.quirks.sglang_via_transformers and self.layout == COMPRESSED_TENSORS:
+            names += [x for x in self.kept if role(x) is Role.VISION]
+        elif family.quirks.sglang_via_transformers and HEAD in names:
+            names.append(f"{HEAD}|{HEAD}")  # it puts `model.` before this, and reads it as a regular expression
         return self.spelled(names), [f"{tree}." for tree in self.spelled(trees)]
 
     @property
@@ -152,6 +156,9 @@ def _compressed_tensors(a: Assignment) -> Config:
             targets = _targets(a, modules)
         else:  # engines quantize a head only if a target names it
             targets = ["Linear", *a.spelled([HEAD])] if HEAD in modules else ["Linear"]
+        if a.architecture.family.quirks.sglang_via_transformers:  # it asks for expert 0
+            targets += a.spelled(x for x in modules if role(x) is not Role.EXPERT or x.split(".")[-2] == "0")
+            targets = list(dict.fromkeys(targets))
         weights, inputs = scheme.format.config_args(scheme)
         group = {"targets": targets, "weights": weights, "input_activations": inputs, "format": scheme.format.packing}
         groups[f"group_{number}"] = group

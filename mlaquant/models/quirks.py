@@ -20,7 +20,10 @@ class Quirks:
     needs_modelopt: bool = False
     """An engine loads its NVFP4 in no other layout, so that is the default."""
     consolidated: bool = False
-    """They build it from params.json, which they read only beside shards that are named as Mistral's."""
+    """They build it from params.json, which they read only beside shards that are named as Mistral's.
+
+    vLLM's class for such files demands input scales of weight-only NVFP4 too.
+    """
     expert_dtype: str | None = None
     """What they take the experts of an FP8 config for, if they read `expert_dtype` and it is absent."""
     own_kv_cache: bool = False
@@ -35,6 +38,8 @@ class Quirks:
     """A prefix that vLLM changes in the plain entries of an ignore list, but in no regular expression."""
     sglang_naming: Naming | None = None
     """The names of SGLang's modules, where they are not the disk's."""
+    sglang_via_transformers: bool = False
+    """SGLang builds it from transformers' modules, and then matches only the plain names in a quantization config."""
     sglang_takes_disk_names: bool = False
     """SGLang matches the disk's names too, in every layout and not only in modelopt's."""
     sglang_maps_gate_up: bool = False

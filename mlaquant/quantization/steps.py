@@ -236,6 +236,24 @@ class Scales:
         return torch.stack([found[scale] for scale in self.scales.values()])
 
 
+@dataclass(frozen=True)
+class Ones:
+    """A layer's scales that a loader demands, and nothing reads."""
+
+    specs: list[TensorSpec]
+    naming: Naming = field(default_factory=Naming)
+    reads: ClassVar[Sequence[TensorRef]] = ()
+    needs_calibration: ClassVar[bool] = False
+
+    @property
+    def writes(self) -> list[TensorSpec]:
+        return on_disk(self.specs, self.naming)
+
+    def run(self, io: TensorIO, shard: ShardWriter) -> Counter[str]:
+        shard.put(self.writes, [torch.ones(len(self.specs))], io)
+        return Counter()
+
+
 def plain_steps(checkpoint: Checkpoint, weights: Mapping[str, Weight]) -> list[Plain]:
     """Steps that write weights unquantized, under the names and shapes that engines and transformers load."""
     architecture = checkpoint.architecture

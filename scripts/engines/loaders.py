@@ -31,6 +31,7 @@ from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines.evidence import DERIVED_FILE, class_name, kinds
+from mlaquant.models.linears import STACKS
 from mlaquant.quantization.plan import make_plan
 from tests.helpers.named import KEYS, WITH_MLA, add_draft, make_named
 from tests.helpers.toys import editing
@@ -53,7 +54,7 @@ _WITH_DRAFTS = {"qwen3_next": "vllm", "qwen4_exp": None, "qwen4_moe": None}
 _DRAFTS = {"nvfp4-draft": _NVFP4, "int4-draft": _INT4, "int4-quantized-draft": _INT4 | {"quantize_mtp": True}}
 _SERVED = {
     "vllm": ("mixtral", "minimax_m2", "axk1", "mistral4"),
-    "sglang": ("mixtral",),
+    "sglang": ("mixtral", "mistral4"),
 }
 """The others need an image processor, or kernels that the CPU builds lack."""
 _CASES = [
@@ -94,11 +95,23 @@ class Named(Outputs):
             return folder
         if case.family not in _TEXT_ONLY:
             make_named(folder, case.family)
+            if case.family == "mistral4":  # SGLang serves the source too, and loads no stacks through transformers
+                _unstack(folder)
             return add_draft(folder) if case.draft else folder
         with editing(super().source(Case("", None, family=case.family.removesuffix("_text"))).rename(folder)) as held:
             for name in list(filter(TOWER.search, held)):
                 del held[name]
         return folder
+
+
+def _unstack(folder: Path) -> None:
+    with editing(folder) as tensors:
+        for name in [x for x in tensors if ".experts." in x]:
+            experts, _, stack = name.rpartition(".")
+            for number, matrices in enumerate(tensors.pop(name)):
+                parts = STACKS[stack].projections
+                for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                    tensors[f"{experts}.{number}.{part}.weight"] = matrix.clone()
 
 
 def run(engine: str, cases: list[Case], outputs: Named) -> Iterator[tuple[str, str, str]]:

@@ -12,7 +12,8 @@ _WIDTHS = """intermediate_size moe_intermediate_size shared_expert_intermediate_
 dense_intermediate_size intermediate_size_mlp ffn_hidden_size expert_ffn_hidden_size moe_latent_size
 moe_shared_expert_intermediate_size q_lora_rank index_head_dim indexer_head_dim linear_head_dim"""
 _MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64}
-_SIZES = dict.fromkeys(("hy_v4", "longcat_flash", "mistral3", "mistral4", "mistral_large4", "axk1", "axk2"), _MLA) | {
+_SIZES = dict.fromkeys(("hy_v4", "longcat_flash", "mistral_large4", "axk1", "axk2"), _MLA) | {
+    **dict.fromkeys(("mistral3", "mistral4"), _MLA | {"qk_nope_head_dim": 64, "tie_word_embeddings": False}),
     "glm5_next": _MLA | {"qk_rope_head_dim": 0, "head_dim": 0, "indexer_types": ["full"] * 4},
     "bailing_hybrid": _MLA | {"head_dim": 128},
     "minimax_m3_vl": {"index_n_heads": 2, "head_dim": 128},

@@ -105,7 +105,7 @@ OWN = {
     "minimax_m3_vl_text": _DENSE_FIRST
     | {"layer_types": [_FULL, _INDEXED] * 2, "rotary_dim": 16, "index_block_size": 8, "index_topk_blocks": 2}
     | {"index_n_heads": 2},
-    "mistral3": {"text_config": "mistral4"},
+    "mistral3": {"text_config": "mistral4", "tie_word_embeddings": True},
     "mistral_large4_text": _SHARED_INDICES | {"kv_source_layers": [0, 0, 0, 3]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [32] * 4, "depths": [1] * 4},
     "nemotron3_5_transcribe_word_timestamp": {"blank_token_id": 1, "num_key_value_heads": 4},

@@ -121,12 +121,33 @@ def test_mistral_large_is_written_in_its_releases_files(large, tmp_path, out):
     assert "params.json" in check(out, sample=0).verdicts["sglang"].problems[0]
 
 
+def test_a_split_of_mistral_large_does_not_name_the_releases_index(large, tmp_path):
+    split(large, parts := tmp_path / "parts", ranks=2)
+    merge(parts, merged := tmp_path / "merged")
+    assert not any("transformers_weights" in json_of(x / "config.json") for x in (parts / "rank-01", merged))
+    assert_same_tensors(merged, large)
+    assert not model_class("mistral_large4").from_pretrained(merged, output_loading_info=True)[1]["missing_keys"]
+
+
+@pytest.mark.parametrize("layout, part", [("modelopt", "input_scale"), ("compressed-tensors", "input_global_scale")])
+def test_mistral_large_has_the_input_scales_that_vllm_demands(large, tmp_path, out, layout, part):
+    made = quantize(large, out, layout=layout, method="rtn", engine=["vllm", "sglang"])
+    assert not made.check.findings and check(out, thorough=True).verdicts["sglang"] == made.engines["sglang"]
+    scales = [x.item() for name, x in tensors_of(out).items() if name.endswith(part)]
+    assert scales == [1.0] * 3 * 4 * 3  # layers, experts and matrices
+    quantize(out, again := tmp_path / "again", format="nvfp4a16", layout=layout)
+    assert shards_of(again) == shards_of(out)
+    with editing(out) as tensors:
+        del tensors[f"layers.1.experts.0.w1.{part}"]
+    verdicts = check(out, sample=0).verdicts
+    assert "demands this scale" in verdicts["vllm"].problems[0] and not verdicts["sglang"].problems
+
+
 def test_mistral_large_gets_params_from_its_config_and_refuses_foreign_ones(large, out, refused):
     (large / "params.json").write_text('{"learning_rate": 1}')
     assert "params.json has no 'moe'" in refused(large, "--format", "int4")
     (large / "params.json").unlink()
-    made = quantize(large, out, format="nvfp4a16", method="rtn")
-    assert [made.engines[x].loads for x in ("vllm", "sglang")] == [False, True]
+    quantize(large, out, method="rtn")
     params = json_of(out / "params.json")
     assert params["nope"] == "rope,rope,rope,nope" and params["kv_sharing"] == {"source_layers_str": "0,0,0,3"}
     assert params["dsa"]["sharing"] == "full,shared,full,shared" and not params["yarn"]["apply_scale"]
@@ -203,6 +224,23 @@ def test_an_ngram_table_is_read_by_rows_and_stored_in_fp8_on_request(named, tmp_
 
 def test_a_model_without_ngram_tables_refuses_their_flag(toy, refused):
     assert "no n-gram table" in refused(toy(), "--ngram-dtype", "fp8")
+
+
+@pytest.mark.parametrize(
+    "name, kept", [("llama4", "k_proj"), ("glm5_next", "kv_a_proj_with_mqa"), ("qwen3_next", "v_proj")]
+)
+def test_linears_that_an_engine_loads_only_unquantized_stay_so(named, out, name, kept):
+    quantize(named(name), out, scope="all", method="rtn", engine=["vllm", "sglang"])
+    packed = {key.split(".")[-2] for key in tensors_of(out) if key.endswith(".weight_scale")}
+    assert "o_proj" in packed and kept not in packed
+
+
+def test_sglang_finds_mistral_small_under_plain_names(named, out):
+    made = quantize(named("mistral3"), out, format="int4", method="rtn", engine=["sglang"])
+    targets = json_of(out / "config.json")["quantization_config"]["config_groups"]["group_0"]["targets"]
+    assert "language_model.model.layers.1.mlp.experts.0.up_proj" in targets
+    assert "--model-impl transformers" in made.engines["sglang"].command
+    assert check(named("mistral3"), sample=0).verdicts["sglang"].loads is None
 
 
 def test_longcat_is_not_promised_to_sglang_without_rope_scaling(named, tmp_path):

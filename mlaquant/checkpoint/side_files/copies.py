@@ -65,6 +65,8 @@ def _recoded(path: Path) -> bytes:
 def stage_side_file(source: Path, name: str, folder: Path) -> Path:
     """Write the partial file of a copy."""
     target, data = folder / name, without_figures(source) if name == CARD else cleaned(source, name)
+    if name == CONFIG and isinstance(config := parse_json(data or (source / name).read_bytes()), dict):
+        data = json_bytes(config) if config.pop("transformers_weights", None) else data  # a copy has its own index
     target.parent.mkdir(parents=True, exist_ok=True)
     if data is None:
         shutil.copyfile(source / name, partial_of(target))

@@ -7,7 +7,9 @@ from mlaquant.checkpoint.matching import Built, Matcher, Refused, built_as, fits
 from mlaquant.engines.check.configs import Quantization
 from mlaquant.engines.check.modules import INPUT_SCALES, REQUANTIZE, Model, Module
 from mlaquant.engines.support import support_for
+from mlaquant.formats.bf16 import BF16
 from mlaquant.formats.layouts import Packed
+from mlaquant.formats.nvfp4 import idle_input_scale
 from mlaquant.formats.quant_config import PLAIN
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, MODELOPT
 from mlaquant.models import Architecture, Role
@@ -19,6 +21,7 @@ _BUILT_PLAIN = "the module is built unquantized: loading stops, or takes codes f
 _BUILT_PACKED = "the module is built quantized: loading stops, or its scales stay uninitialised"
 _OTHER_FORMAT = "the config declares another format: loading stops, or scales are misread"
 _NO_INPUT_SCALE = "inputs are declared quantized, and this scale is missing: it stays uninitialised or becomes 1"
+_NO_IDLE_SCALE = "its class for this family demands this scale even of weight-only NVFP4, and it is missing"
 _SPARE_INPUT_SCALE = "the config declares no such scale: it goes unused, or its name stops the load"
 _FIXES = {
     _REFUSED: "give every matrix of the module the same place in the ignore list or the targets",
@@ -26,6 +29,7 @@ _FIXES = {
     _BUILT_PACKED: "add the name that it is built under to the ignore list; if nothing is quantized, drop the config",
     _OTHER_FORMAT: "declare the format that is on disk",
     _NO_INPUT_SCALE: "calibrate again, or declare the weights alone quantized",
+    _NO_IDLE_SCALE: "give it to 'mlaquant quantize --format nvfp4a16', which keeps the codes",
     _SPARE_INPUT_SCALE: "declare the inputs quantized, or drop the tensor",
 }
 
@@ -52,7 +56,11 @@ def agreement_faults(model: Model, architecture: Architecture, quantization: Qua
             if draft and engine == SGLANG and declared.method == MODELOPT and not declared.targets:
                 continue  # it builds the layer unquantized: see the rule mtp-quantized
             names = built_as([x.name for x in unit], architecture, engine, declared.method)
-            for fault in min((list(_compare(matchers[engine], x, unit)) for x in names), key=len):
+            stored = first.weight.format if isinstance(first.weight, Packed) else BF16
+            idle = idle_input_scale(architecture, first.name, stored, declared.method)
+            for fault in min((list(_compare(matchers[engine], x, unit, idle)) for x in names), key=len):
+                if fault.effect == _NO_IDLE_SCALE and engine != VLLM:
+                    continue
                 rule = "mtp-ignore" if draft and fault.rule == "ignore-list" else fault.rule
                 problems[rule, fault.subject, fault.effect, fault.blocks].append((engine, fault.detail))
         yield from _merged(problems)
@@ -69,7 +77,7 @@ def _following_the_config(architecture: Architecture, module: Module) -> tuple[s
     return () if packed and module.name.endswith((".indexer.wk", ".indexer.weights_proj")) else None
 
 
-def _compare(matcher: Matcher, built: Built, unit: list[Module]) -> Iterator[Fault]:
+def _compare(matcher: Matcher, built: Built, unit: list[Module], idle: str | None) -> Iterator[Fault]:
     first = unit[0]
     subject = first.name.rsplit(".", 2)[0] if built.experts else first.name
     try:
@@ -87,7 +95,9 @@ def _compare(matcher: Matcher, built: Built, unit: list[Module]) -> Iterator[Fau
         for module in unit:
             if encoding.input_scale and encoding.input_scale not in module.parts:
                 yield Fault("input-scale", f"{module.name}.{encoding.input_scale}", _NO_INPUT_SCALE, "")
-            for part in (part for part in INPUT_SCALES if part in module.parts and part != encoding.input_scale):
+            elif idle and idle not in module.parts:
+                yield Fault("input-scale", f"{module.name}.{idle}", _NO_IDLE_SCALE, "")
+            for part in (x for x in INPUT_SCALES if x in module.parts and x not in (encoding.input_scale, idle)):
                 yield Fault("input-scale", f"{module.name}.{part}", _SPARE_INPUT_SCALE, "", blocks=False)
 
 

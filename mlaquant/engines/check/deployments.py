@@ -31,6 +31,8 @@ def deployment_of(
     encodings = declared.targets.values() if declared else ()
     by_channel = any(x.group == "channel" and x.format is not FP8 for x in encodings)
     in_w4a8 = _in_w4a8(model, architecture, declared)
+    declares_scales = any(x.input_scale for x in (declared.encodings if declared else ()))
+    idle_scales = architecture.family.quirks.consolidated and not declares_scales
     for name, unit in model.units.items():
         experts = unit[0].role is Role.EXPERT
         for module in {x.name.rpartition(".")[2]: x for x in reversed(unit)}.values():  # one expert stands for all
@@ -40,6 +42,8 @@ def deployment_of(
             elif weight.format is not FP8 and weight.format.options:
                 shapes[module.name] = weight.shape
                 schemes[module.name] = _scheme(module, weight, by_channel and weight.scales.shape[1] == 1)
+                if idle_scales:
+                    schemes[module.name] = replace(schemes[module.name], static_inputs=False)
                 if name in in_w4a8:
                     schemes[module.name] = replace(schemes[module.name], format=W4A8)
             elif weight.format.bits == 8 and (layout == MODELOPT or weight.has_blocks):

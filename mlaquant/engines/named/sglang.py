@@ -31,12 +31,22 @@ def _faults(d: Deployment) -> Iterator[Fault]:
         advice = "block FP8 needs a GPU of compute capability 8.9 or later"
         yield Fault("fp8-blocks", next(iter(d.in_fp8)), advice, "on older GPUs, store these in BF16", blocks=False)
     quirks = d.architecture.family.quirks
+    if quirks.sglang_via_transformers:
+        yield from _via_transformers(d)
     if d.drafts and quirks.experts_beside_fp8:
         problem = "it builds the MTP layer's experts in MXFP4, so speculation fails"
         yield Fault("mtp-quantized", d.drafts[0], problem, "drop --quantize-mtp")
     elif d.drafts and d.scheme.layout == MODELOPT and not (d.in_fp8 or d.is_mix or quirks.sglang_quantizes_draft):
         problem = "under the modelopt layout it builds MTP layers unquantized, so speculation fails"
         yield Fault("mtp-quantized", d.drafts[0], problem, "keep the MTP layer in BF16, or use compressed-tensors")
+
+
+def _via_transformers(d: Deployment) -> Iterator[Fault]:
+    advice = "launch with {}: it has no class of its own for these tensor names"
+    yield launch_with("family-class", "architectures", advice, SGLANG, "--model-impl transformers")
+    if d.plain_experts or not d.routed:
+        effect = "through transformers it loads no experts that are stacked, as unquantized ones usually are"
+        yield Fault("family-class", "experts", effect, "quantize every layer's experts", blocks=False, unknown=True)
 
 
 def _format_faults(d: Deployment) -> Iterator[Fault]:

@@ -1,6 +1,7 @@
 """Deriving a family from transformers' model. What cannot be derived is refused by its cause."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
@@ -12,9 +13,9 @@ from mlaquant.models.architecture import MTP_KEYS
 from mlaquant.models.derived.disk import DiskLayout, own_stack
 from mlaquant.models.derived.family import Derived
 from mlaquant.models.derived.meta_model import MetaModel, is_experts
-from mlaquant.models.derived.releases import MISSAVED, RELEASES
+from mlaquant.models.derived.releases import MISSAVED, RELEASES, UNQUANTIZED
 from mlaquant.models.derived.roles import attention_names, block_linears
-from mlaquant.models.linears import EXPERT_LINEARS, Linear
+from mlaquant.models.linears import EXPERT_LINEARS, Linear, Role
 from mlaquant.models.names import HEAD, Naming, layer_prefix, split_layer
 from mlaquant.models.quirks import Quirks
 from mlaquant.utils.errors import InputError
@@ -29,15 +30,16 @@ _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 def derive(config: str) -> Derived:
     """From the text of a config.json. An InputError's message ends the sentence "... is not supported: "."""
     try:
-        family = _derive(json.loads(config))
-        return RELEASES.get(family.config["model_type"], replace)(family)
+        keys = json.loads(config)
+        release = keys["model_type"].removesuffix("_text")
+        return RELEASES.get(release, replace)(_derive(keys, release))
     except InputError:
         raise
     except Exception as error:  # its validators and its models raise classes of several libraries
         raise InputError(f"transformers cannot build it from this config: {error!r}") from error
 
 
-def _derive(keys: dict[str, Any]) -> Derived:
+def _derive(keys: dict[str, Any], release: str) -> Derived:
     model = MetaModel.of(keys)
     layers, config = list(model.decoder.layers), model.decoder.config
     routed = {(i, name): x for i, layer in enumerate(layers) for name, x in layer.named_modules() if is_experts(x)}
@@ -52,7 +54,7 @@ def _derive(keys: dict[str, Any]) -> Derived:
     inputs, width = sides[::-1] if own["down_proj"].transposed else sides
 
     disk = DiskLayout(model, {f"{model.decoder_name}.layers.{i}.{path}": x for (i, _), x in routed.items()})
-    disk.read(MISSAVED.get(keys["model_type"], {}))
+    disk.read(MISSAVED.get(release, {}))
     naming = disk.naming()
     settings = _settings(config)
     kinds = settings.get("layer_types") or ()
@@ -61,6 +63,8 @@ def _derive(keys: dict[str, Any]) -> Derived:
     modules = {split_layer(name)[1].rpartition(".")[0] or split_layer(name)[1]: x for name, x in disk.tensors.items()}
     routers = tuple(f"{path.removesuffix('experts')}{name}." for name in _ROUTERS)
     linears, gated = _linears(layers, attentions, disk, naming), "gate_up_proj" in own
+    if kept := UNQUANTIZED.get(release):
+        linears |= {name: replace(x, role=Role.FIXED) for name, x in linears.items() if re.search(kept, name)}
     return Derived(
         type(model.whole).__name__.split("For")[0],
         linears,

@@ -1,12 +1,15 @@
-"""What transformers' model does not tell of a derived family: a release's quirks, and what an engine demands."""
+"""What transformers' model does not tell of a derived family: a release's quirks, and what an engine demands.
+
+The tables go by model type, and hold for its `_text` twin too.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from mlaquant.models.derived.family import Derived
-from mlaquant.models.linears import Role
+from mlaquant.models.families.qwen import MTP_NAMES, QWEN35
 from mlaquant.models.names import HEAD, Naming, under
-from mlaquant.utils.engine_names import ON_SGLANG, VLLM
+from mlaquant.utils.engine_names import ON_SGLANG, SGLANG, VLLM
 from mlaquant.utils.faults import Fault, launch_with
 
 
@@ -21,71 +24,62 @@ def _ling(family: Derived) -> Derived:
     return _in_sglang(replace(family, naming=naming, faults=[advice]), head, self_attn="attention", **mlp)
 
 
-def _longcat(family: Derived) -> Derived:
-    fault = Fault("family-class", "rope_scaling", "its class fails without 'rope_scaling'", "use vLLM", ON_SGLANG)
-    return family if family.config.get("rope_scaling") else replace(family, faults=[fault])
-
-
-def _hunyuan(family: Derived) -> Derived:
-    fault = Fault("family-class", "weight_scale", "its class takes every scale for block FP8's", "use vLLM", ON_SGLANG)
-    return replace(family, faults=[fault])
+def _not_in_sglang(family: Derived, subject: str, effect: str) -> Derived:
+    return replace(family, faults=[Fault("family-class", subject, effect, "use vLLM", ON_SGLANG)])
 
 
 def _in_sglang(family: Derived, outer: dict[str, str], **local: str) -> Derived:
     """With the names under which SGLang looks its modules up in an ignore list."""
-    names = family.naming
-    own = replace(names, outer=outer, local={**names.local, **local})
+    own = replace(family.naming, outer=outer, local={**family.naming.local, **local})
     return replace(family, quirks=replace(family.quirks, sglang_naming=own, sglang_takes_disk_names=True))
-
-
-def _minimax_m3(family: Derived) -> Derived:
-    """vLLM fuses the indexer's matrices with those of attention."""
-    return replace(family, linears={name: x for name, x in family.linears.items() if x.role is not Role.ATTENTION})
 
 
 def _mistral(family: Derived) -> Derived:
     advice = "launch with {}: its own class finds none for the language model"
     fault = launch_with("family-class", "text_config", advice, VLLM, "--model-impl transformers")
+    effect = "it fails on a path that has 'mistral-small-4' in it, where it looks for Mistral's own files"
+    path = Fault("family-class", "params.json", effect, "serve it under another name", (SGLANG,), blocks=False)
     naming = Naming(under("model.language_model.") | {x: f"model.{x}" for x in family.towers})
-    return replace(family, faults=[fault], quirks=replace(family.quirks, transformers_naming=naming))
-
-
-def _mistral_large(family: Derived) -> Derived:
-    """vLLM builds the projection into the latent KV unquantized."""
-    linears = {name: x for name, x in family.linears.items() if name != "self_attn.kv_a_proj_with_mqa"}
-    return replace(family, linears=linears, quirks=replace(family.quirks, consolidated=True, sglang_naming=Naming()))
+    quirks = replace(family.quirks, transformers_naming=naming, sglang_via_transformers=True)
+    return replace(family, faults=[fault, path], quirks=quirks)
 
 
 def _qwen(family: Derived) -> Derived:
     """Qwen4's MTP layer goes on from the model's streams, and has its own module to join them."""
-    mixer, norms = "hyper_connection_mixer", {"enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden"}
-    own, last = {"eh_proj": "mtp.fc"}, {"{}.shared_head.norm": "mtp.norm"}
+    mixer, names, last = "hyper_connection_mixer", QWEN35.mtp_names, QWEN35.draft_names
     if "hc_count" in family.settings:
-        own = {"e_proj": "mtp.fc_embedding", "h_proj": "mtp.fc_hidden", mixer: f"mtp.{mixer}"}
+        names = MTP_NAMES | {"e_proj": "mtp.fc_embedding", "h_proj": "mtp.fc_hidden", mixer: f"mtp.{mixer}"}
         last = {f"model.{mixer}": f"mtp.{mixer}"}
-    family = replace(family, has_draft_class=True, mtp_names={"": "mtp.layers.{}"} | own | norms, draft_names=last)
+    family = replace(family, has_draft_class=True, mtp_names=names, draft_names=last)
     return replace(family, native_attention=True, norm_offset=1.0, routing={"scoring_func": "softmax"})
-
-
-def _qwen3_next(family: Derived) -> Derived:
-    """SGLang would build its MTP layer in the formats of the model's first."""
-    return replace(_qwen(family), uncounted_mtp_layers=1, quirks=replace(family.quirks, sglang_speculation=""))
 
 
 RELEASES: dict[str, Callable[[Derived], Derived]] = {
     "bailing_hybrid": _ling,
-    "glm5_next": lambda family: replace(family, native_attention=True, routing={"scoring_func": "sigmoid"}),
-    "gpt_oss": lambda family: replace(family, fuses_experts=True),
-    "hy_v4": _hunyuan,
-    "longcat_flash": _longcat,
-    **dict.fromkeys(("minimax_m3_vl", "minimax_m3_vl_text"), _minimax_m3),
+    "glm5_next": lambda x: replace(x, native_attention=True, routing={"scoring_func": "sigmoid"}),
+    "gpt_oss": lambda x: replace(x, fuses_experts=True),
+    "hy_v4": lambda x: _not_in_sglang(x, "weight_scale", "its class takes every scale for block FP8's"),
+    "longcat_flash": lambda x: (
+        x if x.config.get("rope_scaling") else _not_in_sglang(x, "rope_scaling", "its class needs 'rope_scaling'")
+    ),
     "mistral3": _mistral,
-    "mistral_large4": _mistral_large,
-    "qwen3_next": _qwen3_next,
-    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), _qwen),
-    "mixtral": lambda family: _in_sglang(family, {"model.layers": "layers"}),
-    "qwen3_vl_moe": lambda family: _in_sglang(family, {"model.layers": "language_model.model.language_model.layers"}),
+    "mistral4": lambda x: replace(x, quirks=replace(x.quirks, sglang_via_transformers=True)),
+    "mistral_large4": lambda x: replace(x, quirks=replace(x.quirks, consolidated=True, sglang_naming=Naming())),
+    "mixtral": lambda x: _in_sglang(x, {"model.layers": "layers"}),
+    # SGLang would build its MTP layer in the formats of the model's first.
+    "qwen3_next": lambda x: replace(_qwen(x), uncounted_mtp_layers=1, quirks=replace(x.quirks, sglang_speculation="")),
+    "qwen3_vl_moe": lambda x: _in_sglang(x, {"model.layers": "language_model.model.language_model.layers"}),
+    **dict.fromkeys(("qwen4_exp", "qwen4_moe"), _qwen),
 }
+UNQUANTIZED = {
+    # SGLang joins these two as if each were one tensor.
+    **dict.fromkeys(("bailing_hybrid", "glm5_next", "longcat_flash"), "q_a_proj|kv_a_proj_with_mqa"),
+    "llama4": r"\.[qkv]_proj",  # SGLang reorders the rows of only unquantized ones for RoPE
+    "minimax_m3_vl": "self_attn",  # vLLM fuses it with the indexer
+    "mistral_large4": "kv_a_proj_with_mqa",
+    **dict.fromkeys(("qwen3_next", "qwen4_exp", "qwen4_moe"), r"\.[qkv]_proj"),  # in the modelopt layout
+}
+"""Patterns for the linears that an engine loads only unquantized."""
 _HY = {r"hc_pre\.(?=hc_head)": "", r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre", r"(?<!attn)\.linear_gate": ".gate_proj"}
 MISSAVED = dict.fromkeys(("hy_v4", "hy_v4_vl"), _HY)
 """Patterns for the names that save_pretrained gets wrong, and the release's, which alone the engines load."""

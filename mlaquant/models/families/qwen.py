@@ -47,7 +47,8 @@ _DELTA_NET = {
     "linear_attn.in_proj_z": _QKVZ,
     "linear_attn.out_proj": Linear(Role.RECURRENT, "inputs"),
 }
-_TEXT = Qwen35(
+MTP_NAMES = {"": "mtp.layers.{}", "enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden"}
+QWEN35 = Qwen35(
     "Qwen3.5",
     GQA | mlp_linears("mlp.shared_expert.", Role.SHARED) | _DELTA_NET,
     classes=("Qwen3_5MoeForCausalLM",),
@@ -56,12 +57,7 @@ _TEXT = Qwen35(
     linear_attention="linear_attn",
     norm_offset=1.0,
     respellings={r"^model\.(language_model\.)+": "model."},
-    mtp_names={
-        "": "mtp.layers.{}",
-        "eh_proj": "mtp.fc",
-        "enorm": "mtp.pre_fc_norm_embedding",
-        "hnorm": "mtp.pre_fc_norm_hidden",
-    },
+    mtp_names=MTP_NAMES | {"eh_proj": "mtp.fc"},
     draft_names={"{}.shared_head.norm": "mtp.norm"},
     mtp_kinds={"layer_types": "full_attention"},
     shared_count_keys=(),
@@ -85,14 +81,14 @@ FAMILIES = {
         quirks=Quirks(vllm_quantizes_router=True, sglang_maps_gate_up=True),
     ),
     "qwen3_5_moe": replace(
-        _TEXT,
-        classes=("Qwen3_5MoeForConditionalGeneration", *_TEXT.classes),
+        QWEN35,
+        classes=("Qwen3_5MoeForConditionalGeneration", *QWEN35.classes),
         towers=("model.visual",),
         naming=Naming(under("model.language_model.")),
         respellings={r"^model\.(language_model\.)+(?=visual\.|language_model\.)": "model."},
         build_as="qwen3_5_moe_text",
         text_model="qwen3_5_moe_text",
-        quirks=replace(_TEXT.quirks, vllm_moves="model.language_model.", in_sglang_kt=True),
+        quirks=replace(QWEN35.quirks, vllm_moves="model.language_model.", in_sglang_kt=True),
     ),
-    "qwen3_5_moe_text": _TEXT,
+    "qwen3_5_moe_text": QWEN35,
 }
