@@ -37,7 +37,7 @@ class Launch:
             settings = dict(json.loads(_read(location, _SETTINGS)))
         template = _read(location, _TEMPLATE) or "".join(_strings(settings.get("chat_template")))
         template += "".join(_strings(settings.get("bos_token")))
-        parsers = fitting(family.tool_parsers, template), fitting(family.reasoning_parsers, template)
+        parsers = fitting(family.parsers.tools, template), fitting(family.parsers.reasoning, template)
         return cls(deployment, *parsers, bool(settings.get("auto_map")))
 
     def line(self, *words: str) -> str:

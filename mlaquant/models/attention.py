@@ -47,12 +47,15 @@ def mla(model: Architecture, layer: int) -> Shapes:
         shapes["g_proj"] = (heads * v_head_dim, hidden)
     # Where layers share their top-k indices, only some have an indexer.
     if config.number("index_topk") and (not model.shared_indices or config.entry("indexer_types", layer) == "full"):
-        index_heads, index_dim = config.number("index_n_heads"), config.number("index_head_dim")
-        shapes["indexer.wq_b"] = (index_heads * index_dim, q_lora_rank)
-        shapes["indexer.wk"] = (index_dim, hidden)
-        shapes["indexer.weights_proj"] = (index_heads, hidden)
-        shapes["indexer.k_norm"] = (index_dim,)
+        index_dim = config.number("index_head_dim")
+        shapes |= indexer_queries(model) | {"indexer.wk": (index_dim, hidden), "indexer.k_norm": (index_dim,)}
     return prefixed("self_attn.", shapes)
+
+
+def indexer_queries(model: Architecture, queries: str = "wq_b", weights: str = "weights_proj") -> Shapes:
+    """The matrices by which an indexer of sparse attention makes its queries, and weighs their heads."""
+    heads, head_dim, q_lora_rank = map(model.config.number, ("index_n_heads", "index_head_dim", "q_lora_rank"))
+    return prefixed("indexer.", {queries: (heads * head_dim, q_lora_rank), weights: (heads, model.hidden)})
 
 
 def kda(model: Architecture) -> Shapes:

@@ -23,6 +23,12 @@ class LenientConfig(Config):
         values = self.get(key)
         return values[layer] if isinstance(values, list | str) and layer < len(values) else None
 
+    def count(self, key: str, layer: int) -> int:
+        return value if type(value := self.entry(key, layer)) is int else 0
+
+    def listed(self, key: str) -> list[object]:
+        return values if isinstance(values := self.get(key), list) else []
+
     def section(self, key: str) -> "LenientConfig":
         nested = self.get(key)
         return LenientConfig(nested if isinstance(nested, dict) else {})

@@ -14,7 +14,7 @@ from mlaquant.models.architecture import Architecture
 from mlaquant.models.config import Config, LenientConfig, text_config
 from mlaquant.models.linears import EXPERT_LINEARS, STACKS, Linear, Role, Stack
 from mlaquant.models.names import EMBEDDING, Naming, layer_prefix
-from mlaquant.models.parsers import Parser
+from mlaquant.models.parsers import Parsers
 from mlaquant.models.quirks import QuantizedModules, Quirks
 from mlaquant.models.rewrites import Rewrite
 from mlaquant.models.shapes import Shapes
@@ -136,9 +136,8 @@ class Family:
     fuses_experts: bool = False
     """Whether vLLM takes its INT4 experts only with the gate and up rows alternating in one matrix."""
     has_draft_class: bool = False
-    """Whether vLLM and SGLang both have a class for its MTP layer."""
-    tool_parsers: tuple[Parser, ...] = ()
-    reasoning_parsers: tuple[Parser, ...] = ()
+    """Whether vLLM and SGLang both have a class for its MTP layer. `mtp_names` says so too."""
+    parsers: Parsers = field(default_factory=Parsers)
     quirks: Quirks = field(default_factory=Quirks)
     rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
     """How `rename` makes it another model type, for each that is sound."""
@@ -318,8 +317,10 @@ class Family:
     # The family's own engine rules
 
     def speculates(self, model: Architecture) -> bool:
-        """Whether the servers would draft with the MTP layer, given its tensors."""
-        return self.has_draft_class and bool(model.mtp_layers or self.uncounted_mtp_layers)
+        """Whether the servers would draft with the MTP layer, given its tensors. A DSpark draft may take its place."""
+        has_class = self.has_draft_class or bool(self.mtp_names)
+        has_layers = bool(model.mtp_layers or self.uncounted_mtp_layers)
+        return has_class and has_layers and not (self.mtp_names and "dspark_block_size" in model.config)
 
     def config_faults(self, model: Architecture) -> Iterator[Fault]:
         """What the engines' classes for it demand of config.json."""

@@ -16,6 +16,11 @@ class Parser(NamedTuple):
     sglang: str
 
 
+class Parsers(NamedTuple):
+    tools: tuple[Parser, ...] = ()
+    reasoning: tuple[Parser, ...] = ()
+
+
 def fitting(parsers: Iterable[Parser], template: str) -> Parser:
     """The first whose markers are all there, or one without names."""
     return next((x for x in parsers if all(marker in template for marker in x.markers)), Parser((), "", ""))

@@ -89,7 +89,7 @@ def _planned(outputs: Outputs) -> Iterator[Command]:
     for name in ("deepseek_v3", *FAMILIES):
         source = outputs.source(baseline(name))
         config, family = shutil.copy(source / "config.json", folder), read_config(locate(source))[1].family
-        for parsers in zip_longest(family.tool_parsers, family.reasoning_parsers):
+        for parsers in zip_longest(*family.parsers):
             (folder / "chat_template.jinja").write_text(" ".join(x for y in parsers if y for x in y.markers))
             for format in ("nvfp4a16", "int4"):
                 yield from _printed(plan(config, format=format, method="rtn", allow_unloadable=True).engines)

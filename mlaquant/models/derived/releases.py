@@ -50,7 +50,7 @@ def _qwen(family: Derived) -> Derived:
     if "hc_count" in family.settings:
         names = MTP_NAMES | {"e_proj": "mtp.fc_embedding", "h_proj": "mtp.fc_hidden", mixer: f"mtp.{mixer}"}
         last = {f"model.{mixer}": f"mtp.{mixer}"}
-    family = replace(family, has_draft_class=True, mtp_names=names, draft_names=last)
+    family = replace(family, mtp_names=names, draft_names=last)
     return replace(family, native_attention=True, norm_offset=1.0, routing={"scoring_func": "softmax"})
 
 

@@ -4,12 +4,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mlaquant.models.architecture import Architecture
 from mlaquant.models.config import Config
 from mlaquant.models.family import Family
 from mlaquant.models.linears import MLA, MLPS
-from mlaquant.models.parsers import Parser
+from mlaquant.models.parsers import Parser, Parsers
 from mlaquant.models.quirks import Quirks
 from mlaquant.models.rewrites import Rewrite
 from mlaquant.utils.engine_names import ON_SGLANG, SERVING, VLLM
@@ -19,20 +20,25 @@ SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 EVERY_LAYER = {"moe_layer_freq": 1}
 AS_V3 = Rewrite("deepseek_v3", removed=("auto_map",), assumed=SIGMOID_ROUTING, defaults=EVERY_LAYER)
 
-DEEPSEEK_TOKENIZER = ("<｜begin▁of▁sentence｜>",)
-"""It marks the releases that have code in the place of a chat template."""
 KIMI_TOOLS = (Parser(("<|tool_calls_section_begin|>",), "kimi_k2", "kimi_k2"),)
-GLM_TOOLS = (Parser(("}<arg_key>",), "glm47", "glm47"), Parser(("<arg_key>",), "glm45", "glm"))
-GLM_REASONING = (Parser(("[gMASK]", "<think>"), "glm45", "glm45"),)
+_GLM_TOOLS = (Parser(("}<arg_key>",), "glm47", "glm47"), Parser(("<arg_key>",), "glm45", "glm"))
+GLM_PARSERS = Parsers(_GLM_TOOLS, (Parser(("[gMASK]", "<think>"), "glm45", "glm45"),))
 _V31_TOOLS = Parser(("<｜tool▁sep｜>",), "deepseek_v31", "deepseekv31")
 # Kimi and GLM can be renamed to V3, and keep their templates.
-_TOOLS = (Parser(("<｜tool▁sep｜>", "```json"), "deepseek_v3", "deepseekv3"), _V31_TOOLS, *KIMI_TOOLS, *GLM_TOOLS)
+_TOOLS = (Parser(("<｜tool▁sep｜>", "```json"), "deepseek_v3", "deepseekv3"), _V31_TOOLS, *KIMI_TOOLS, *_GLM_TOOLS)
 _REASONING = (
     Parser(("<｜Assistant｜>", " thinking"), "deepseek_v3", "deepseek-v3"),
     Parser(("<｜Assistant｜>", "</think>"), "deepseek_r1", "deepseek-r1"),
     Parser(("<|im_middle|>", "<think>"), "kimi_k2", "kimi_k2"),
-    *GLM_REASONING,
+    *GLM_PARSERS.reasoning,
 )
+
+
+def deepseek_parsers(tools: str, reasoning: str, *earlier: Parser) -> Parsers:
+    """By version, for the releases that have code in the place of a chat template. Their first token marks them."""
+    own = partial(Parser, ("<｜begin▁of▁sentence｜>",))
+    calls = own(f"deepseek_{tools}", f"deepseek{tools}")
+    return Parsers((*earlier, calls), (own(f"deepseek_{reasoning}", f"deepseek-{reasoning}"),))
 
 
 @dataclass(frozen=True)
@@ -90,10 +96,10 @@ V3 = Deepseek(
     MLA | MLPS,
     classes=tuple(f"{name}ForCausalLM" for name in _CLASSES),
     has_draft_class=True,
-    tool_parsers=_TOOLS,
-    reasoning_parsers=_REASONING,
+    parsers=Parsers(_TOOLS, _REASONING),
     quirks=Quirks(llama_cpp_drops_mtp=True),
 )
+RELATIVE = replace(V3, quirks=Quirks(), engine_count_keys=V3.expert_count_keys)
 
 _V32_NOTES = (
     "model_type stays deepseek_v32 and the indexer stays. Under deepseek_v3, transformers would attend to every "
@@ -104,22 +110,17 @@ _V32_NOTES = (
 
 FAMILIES = {
     "deepseek_v2": replace(
-        V3,
+        RELATIVE,
         title="DeepSeek V2",
         routing={"scoring_func": "softmax"},
         has_draft_class=False,
-        quirks=Quirks(),
-        engine_count_keys=V3.expert_count_keys,
         why_no_rewrite="it routes by softmax, and transformers' V3 always routes by sigmoid and a bias",
     ),
     "deepseek_v3": V3,
     "deepseek_v32": replace(
-        V3,
+        RELATIVE,
         title="DeepSeek V3.2",
-        tool_parsers=(_V31_TOOLS, Parser(DEEPSEEK_TOKENIZER, "deepseek_v32", "deepseekv32")),
-        reasoning_parsers=(Parser(DEEPSEEK_TOKENIZER, "deepseek_v3", "deepseek-v3"),),
-        engine_count_keys=V3.expert_count_keys,
-        quirks=Quirks(),
+        parsers=deepseek_parsers("v32", "v3", _V31_TOOLS),
         rewrites={"deepseek_v3": Rewrite("deepseek_v32", sparse=True, notes=_V32_NOTES)},
     ),
 }

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlaquant.models.families.deepseek import AS_V3, EVERY_LAYER, GLM_REASONING, GLM_TOOLS, V3
+from mlaquant.models.families.deepseek import AS_V3, EVERY_LAYER, GLM_PARSERS, RELATIVE, V3
 from mlaquant.models.family import Family
 from mlaquant.models.linears import GQA, MLPS
 from mlaquant.models.quirks import Quirks
@@ -15,8 +15,7 @@ FAMILIES = {
         GQA | MLPS,
         classes=("Glm4MoeForCausalLM",),
         has_draft_class=True,
-        tool_parsers=GLM_TOOLS,
-        reasoning_parsers=GLM_REASONING,
+        parsers=GLM_PARSERS,
     ),
     "glm4_moe_lite": replace(
         V3,
@@ -26,12 +25,10 @@ FAMILIES = {
         rewrites={"deepseek_v3": replace(AS_V3, defaults=_FLASH_DEFAULTS, keeps_defaults=True)},
     ),
     "glm_moe_dsa": replace(
-        V3,
+        RELATIVE,
         title="GLM-5",
         mtp_has_head=False,
         routing={**V3.routing, "indexer_rope_interleave": True},
-        quirks=Quirks(),
-        engine_count_keys=V3.expert_count_keys,
         why_no_rewrite="transformers rotates GLM-5's indexer by another RoPE than V3.2's, and vLLM keeps its router in "
         "FP32 only under its own model_type",
     ),

@@ -2,7 +2,7 @@
 
 from mlaquant.models.family import Family
 from mlaquant.models.linears import GQA
-from mlaquant.models.parsers import Parser
+from mlaquant.models.parsers import Parser, Parsers
 from mlaquant.models.quirks import Quirks
 
 FAMILIES = {
@@ -19,7 +19,7 @@ FAMILIES = {
         routing={"scoring_func": "softmax", "norm_topk_prob": True},
         ties_head=True,
         moves_experts=(),
-        tool_parsers=(Parser(("<|tool_call|>",), "granite", ""),),
+        parsers=Parsers(tools=(Parser(("<|tool_call|>",), "granite", ""),)),
         quirks=Quirks(sglang_attention_dp=False, transformers_maps_experts=False),
     ),
 }

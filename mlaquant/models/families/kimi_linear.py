@@ -11,11 +11,13 @@ from mlaquant.models.families.kimi_k2 import TOWERS, WRAPPED
 from mlaquant.models.family import Family
 from mlaquant.models.linears import MLA, MLPS, Role
 from mlaquant.models.names import NUMBERED, Naming
-from mlaquant.models.parsers import Parser
+from mlaquant.models.parsers import Parser, Parsers
 from mlaquant.models.quirks import QuantizedModules, Quirks
 from mlaquant.models.shapes import Shapes
 from mlaquant.utils.engine_names import SGLANG
 from mlaquant.utils.faults import Fault
+
+_KDA_SIZES = {"head_dim": "head_dim", "num_heads": "num_heads", "short_conv_kernel_size": "conv_kernel_dim"}
 
 
 class KimiLinear(Family):
@@ -27,20 +29,11 @@ class KimiLinear(Family):
         return replace(family, title="Kimi K3 with sparse attention", runs=False) if sparse else family
 
     def _from_transformers(self, saved: Config) -> Config:
-        kinds = list(enumerate(saved["layer_types"], 1))
-        sizes = {
-            "head_dim": saved.get("linear_head_dim"),
-            "num_heads": saved.get("linear_num_heads"),
-            "short_conv_kernel_size": saved.get("linear_conv_kernel_dim"),
-        }
-        layers = {
-            "kda_layers": [number for number, kind in kinds if kind == "linear_attention"],
-            "full_attn_layers": [number for number, kind in kinds if kind != "linear_attention"],
-        }
-        return {
-            "linear_attn_config": sizes | saved.get("linear_attn_config", {}) | layers,
-            "mla_use_nope": saved.get("mla_use_nope", True),
-        }
+        sizes = {key: saved.get(f"linear_{theirs}") for key, theirs in _KDA_SIZES.items()}
+        linear = sizes | saved.get("linear_attn_config", {}) | {"kda_layers": [], "full_attn_layers": []}
+        for number, kind in enumerate(saved["layer_types"], 1):
+            linear["kda_layers" if kind == "linear_attention" else "full_attn_layers"].append(number)
+        return {"linear_attn_config": linear, "mla_use_nope": saved.get("mla_use_nope", True)}
 
     def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
         """SGLang builds the shared experts without a name, so all get what the config gives an unlisted linear."""
@@ -52,9 +45,7 @@ class KimiLinear(Family):
         else:
             fits = four_bit[Role.SHARED] == matrices
         if not fits:
-            effect = (
-                "its Kimi Linear class gives all shared experts the format of a linear that the config does not name"
-            )
+            effect = "its Kimi Linear class gives all shared experts the format of an unlisted linear"
             fix = "treat all shared experts and dense MLPs alike"
             yield Fault("family-class", "shared_experts", effect, fix, (SGLANG,))
 
@@ -67,11 +58,9 @@ class KimiK3(KimiLinear):
 
     def shared_modules(self, model: Architecture) -> Shapes:
         """The routed experts work in a narrower space, with a projection on either side."""
-        return {
-            "mlp.routed_expert_down_proj": (model.expert_inputs, model.hidden),
-            "mlp.routed_expert_up_proj": (model.hidden, model.expert_inputs),
-            **super().shared_modules(model),
-        }
+        down, _, up = _LATENT
+        latent: Shapes = {down: (model.expert_inputs, model.hidden), up: (model.hidden, model.expert_inputs)}
+        return latent | super().shared_modules(model)
 
     def quantization_faults(self, quantized: QuantizedModules) -> Iterator[Fault]:
         if not quantized.modelopt:
@@ -83,7 +72,8 @@ class KimiK3(KimiLinear):
 
 
 _K3_PARSERS = (Parser((), "kimi_k3", "kimi_k3"),)
-_LATENT = [f"mlp.routed_expert_{name}" for name in ("down_proj", "norm", "up_proj")]
+_LATENT_PARTS = [f"routed_expert_{name}" for name in ("down_proj", "norm", "up_proj")]
+_LATENT = [f"mlp.{name}" for name in _LATENT_PARTS]
 _LAST_MIX = "model.output_attn_res_norm", "model.output_attn_res_proj"
 _QUIRKS = Quirks(fuses_attention=True, sglang_naming=Naming())
 _LINEAR = KimiLinear(
@@ -93,7 +83,7 @@ _LINEAR = KimiLinear(
     linear_attention="self_attn.forget_gate",
     fp32_router_bias=False,
     naming=Naming(
-        local={f"mlp.{x}": f"block_sparse_moe.{x}" for x in ("experts", "gate", "shared_experts")}
+        local={f"mlp.{x}": f"block_sparse_moe.{x}" for x in ("experts", "gate", "shared_experts", *_LATENT_PARTS)}
         | {f"self_attn.forget_gate.{x}": f"self_attn.{x}" for x in ("f_a_proj", "f_b_proj", "dt_bias", "A_log")},
         projections=NUMBERED,
     ),
@@ -101,26 +91,23 @@ _LINEAR = KimiLinear(
     joined={"self_attn.conv1d.weight": tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv")},
     engine_count_keys=("num_experts", "num_local_experts"),
     moves_experts=(),
-    tool_parsers=KIMI_TOOLS,
+    parsers=Parsers(tools=KIMI_TOOLS),
     quirks=replace(_QUIRKS, sglang_unnamed_shared=True, sglang_attention_dp=False),
     why_no_rewrite="most of its layers use linear attention, which DeepSeek's code does not have",
 )
-_K3_LOCAL = {**_LINEAR.naming.local, **{name: name.replace("mlp", "block_sparse_moe") for name in _LATENT}}
 _K3_TEXT = replace(
     KimiK3(**vars(_LINEAR)),
     title="Kimi K3",
     fixed=("self_attn", "self_attention_res_proj", "mlp_res_proj", *_LATENT, *_LAST_MIX),
     quantizes_attention=False,
     fp32_router_bias=True,
-    naming=replace(_LINEAR.naming, local=_K3_LOCAL),
     padded=("self_attn.forget_gate.A_log",),  # the release has 128 values for 96 heads
     expert_input_key="routed_expert_hidden_size",
     streams_key="attn_res_block_size",
     own_model="kimi_k3",
     build_as="mlaquant_kimi_k3",
     moves_experts=(SGLANG,),  # vLLM does only with its MegaMoE backend
-    tool_parsers=_K3_PARSERS,
-    reasoning_parsers=_K3_PARSERS,
+    parsers=Parsers(_K3_PARSERS, _K3_PARSERS),
     quirks=replace(_QUIRKS, sglang_maps_gate_up=True, needs_modelopt=True),
 )
 

@@ -8,7 +8,7 @@ from mlaquant.models.config import Config, LenientConfig
 from mlaquant.models.families.deepseek import SIGMOID_ROUTING
 from mlaquant.models.family import Family, layer_kinds
 from mlaquant.models.linears import GQA, Role, mlp_linears
-from mlaquant.models.parsers import Parser
+from mlaquant.models.parsers import Parser, Parsers
 from mlaquant.models.quirks import Quirks
 from mlaquant.models.shapes import Shapes
 
@@ -33,18 +33,13 @@ class Mimo(Family):
     def attention_modules(self, model: Architecture, layer: int) -> Shapes:
         config = model.config
         if _slides(model, layer):
-            own = {
-                key.removeprefix("swa_"): config[key] for key in config if key.startswith("swa_") and config.number(key)
-            }
-            config = LenientConfig(config | own)
+            own = filter(config.number, (key for key in config if key.startswith("swa_")))
+            config = LenientConfig(config | {key.removeprefix("swa_"): config[key] for key in own})
         return gqa(config, model.hidden, config.number("v_head_dim"))
 
     def layer_parameters(self, model: Architecture, layer: int) -> Shapes:
-        parameters = super().layer_parameters(model, layer)
-        kind = "swa" if _slides(model, layer) else "full"
-        if model.config.get(f"add_{kind}_attention_sink_bias"):
-            parameters[_SINK] = (model.heads,)
-        return parameters
+        has_sink = model.config.get(f"add_{'swa' if _slides(model, layer) else 'full'}_attention_sink_bias")
+        return super().layer_parameters(model, layer) | ({_SINK: (model.heads,)} if has_sink else {})
 
     def _from_transformers(self, saved: Config) -> Config:
         full, sliding = (saved["rope_parameters"][f"{kind}_attention"] for kind in ("full", "sliding"))
@@ -63,9 +58,7 @@ class Mimo(Family):
 
     def transformers_keys(self, release: Config) -> Config:
         """transformers reads none of the release's keys for these, and has MiMo-V2-Flash's values as defaults."""
-        keys: Config = {}
-        if "layernorm_epsilon" in release:
-            keys["rms_norm_eps"] = release["layernorm_epsilon"]
+        keys: Config = {"rms_norm_eps": release["layernorm_epsilon"]} if "layernorm_epsilon" in release else {}
         for key, (theirs, *kinds) in _LISTS.items():
             keys |= {theirs: [kinds[bool(x)] for x in release[key]]} if isinstance(release.get(key), list) else {}
         if window := release.get("sliding_window_size"):
@@ -101,9 +94,7 @@ FAMILIES = {
         draft_names={"{}.shared_head.norm": "model.mtp.layers.0.final_layernorm"},
         mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "dense"},
         uncounted_mtp_layers=3,
-        has_draft_class=True,
-        tool_parsers=(Parser(("<function=",), "mimo", "mimo"),),
-        reasoning_parsers=(_REASONING,),
+        parsers=Parsers((Parser(("<function=",), "mimo", "mimo"),), (_REASONING,)),
         quirks=Quirks(sglang_maps_gate_up=True, sglang_quantizes_draft=True),
     ),
 }

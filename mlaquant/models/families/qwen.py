@@ -7,7 +7,7 @@ from mlaquant.models.attention import gqa
 from mlaquant.models.family import Family
 from mlaquant.models.linears import GQA, MLPS, Linear, Role, mlp_linears
 from mlaquant.models.names import Naming, under
-from mlaquant.models.parsers import Parser
+from mlaquant.models.parsers import Parser, Parsers
 from mlaquant.models.quirks import Quirks
 from mlaquant.models.shapes import Shapes, mlp, prefixed
 
@@ -20,16 +20,10 @@ class Qwen35(Family):
         heads, v_head_dim = config.number("linear_num_value_heads"), config.number("linear_value_head_dim")
         keys, values = config.number("linear_num_key_heads") * config.number("linear_key_head_dim"), heads * v_head_dim
         qkv = 2 * keys + values if keys and values else 0
-        shapes: Shapes = {
-            "in_proj_qkv": (qkv, hidden),
-            "in_proj_z": (values, hidden),
-            "in_proj_b": (heads, hidden),
-            "in_proj_a": (heads, hidden),
-            "out_proj": (hidden, values),
-            "conv1d": (qkv, 1, config.number("linear_conv_kernel_dim") or 4),
-            "norm": (v_head_dim,),
-        }
-        return prefixed("linear_attn.", shapes)
+        rows = {"qkv": qkv, "z": values, "b": heads, "a": heads}
+        shapes: Shapes = {f"in_proj_{name}": (count, hidden) for name, count in rows.items()}
+        shapes["conv1d"] = (qkv, 1, config.number("linear_conv_kernel_dim") or 4)
+        return prefixed("linear_attn.", shapes | {"out_proj": (hidden, values), "norm": (v_head_dim,)})
 
     def shared_modules(self, model: Architecture) -> Shapes:
         width = model.config.number("shared_expert_intermediate_size")
@@ -37,16 +31,11 @@ class Qwen35(Family):
 
 
 _TOOLS = (Parser(("<function=",), "qwen3_coder", "qwen3_coder"), Parser(("<tool_call>",), "hermes", "qwen"))
-_REASONING = (
-    Parser(("enable_thinking",), "qwen3", "qwen3"),
-    Parser((r"assistant\n<think>",), "deepseek_r1", "qwen3-thinking"),  # the prompt always opens it
-)
+_THINKING = Parser((r"assistant\n<think>",), "deepseek_r1", "qwen3-thinking")  # the prompt always opens it
+_PARSERS = Parsers(_TOOLS, (Parser(("enable_thinking",), "qwen3", "qwen3"), _THINKING))
 _QKVZ = Linear(Role.RECURRENT, "outputs", "input_layernorm", ("in_proj_qkvz",))
-_DELTA_NET = {
-    "linear_attn.in_proj_qkv": _QKVZ,
-    "linear_attn.in_proj_z": _QKVZ,
-    "linear_attn.out_proj": Linear(Role.RECURRENT, "inputs"),
-}
+_DELTA_NET = {f"linear_attn.in_proj_{x}": _QKVZ for x in ("qkv", "z")}
+_DELTA_NET["linear_attn.out_proj"] = Linear(Role.RECURRENT, "inputs")
 MTP_NAMES = {"": "mtp.layers.{}", "enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden"}
 QWEN35 = Qwen35(
     "Qwen3.5",
@@ -63,9 +52,7 @@ QWEN35 = Qwen35(
     shared_count_keys=(),
     routing={"scoring_func": "softmax", "norm_topk_prob": True},
     ties_head=True,
-    has_draft_class=True,
-    tool_parsers=_TOOLS,
-    reasoning_parsers=_REASONING,
+    parsers=_PARSERS,
     quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, in_sglang_kt=False),
 )
 
@@ -76,8 +63,7 @@ FAMILIES = {
         classes=("Qwen3MoeForCausalLM",),
         qk_norm=True,
         routing={"scoring_func": "softmax"},
-        tool_parsers=_TOOLS,
-        reasoning_parsers=_REASONING,
+        parsers=_PARSERS,
         quirks=Quirks(vllm_quantizes_router=True, sglang_maps_gate_up=True),
     ),
     "qwen3_5_moe": replace(
