@@ -18,9 +18,16 @@ AXK2ForCausalLM:
       int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts in int4 (compressed-tensors),
     shared experts in nvfp4a16 (modelopt)]
 BailingMoeV3ForCausalLM:
-  sglang: [routed experts alone in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors),
-    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
-    routed experts in a mix of formats]
+  sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
+      of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
+      MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in
+      int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts alone
+      in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts in
+      a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
+    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
+      in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
+    shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -45,8 +52,11 @@ Gemma4ForConditionalGeneration:
       a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
     routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
 Glm5NextForConditionalGeneration:
-  sglang: [routed experts alone in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
-    routed experts alone in nvfp4a16 (modelopt)]
+  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
+      (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
+    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
+    routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
+      in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -75,14 +85,15 @@ KimiLinearForCausalLM:
   vllm: []
 Llama4ForConditionalGeneration:
   sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
-    attention in nvfp4a16 (compressed-tensors), dense MLPs in a mix of formats, dense MLPs in int4 (compressed-tensors),
-    dense MLPs in int8 (compressed-tensors), dense MLPs in nvfp4a16 (compressed-tensors), routed experts
-      alone in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts
-      alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
-      in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
-    routed experts in nvfp4a16 (compressed-tensors), shared experts in a mix of formats, shared experts
-      in int4 (compressed-tensors), shared experts in int8 (compressed-tensors), shared experts in nvfp4a16
-      (compressed-tensors)]
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
+      of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
+      MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in
+      int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts alone
+      in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts in
+      a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
+    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
+      in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
+    shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -94,9 +105,14 @@ Llama4ForConditionalGeneration:
       in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
     shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 LongcatFlashForCausalLM:
-  sglang: [routed experts alone in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors),
-    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
-    routed experts in a mix of formats]
+  sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
+      of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
+      MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in
+      int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts alone
+      in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts in
+      a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
+    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -131,6 +147,16 @@ MiniMaxM3SparseForConditionalGeneration:
       in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
     shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 Mistral3ForConditionalGeneration:
+  sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
+      of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
+      MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in
+      int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts alone
+      in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts in
+      a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
+    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
+      in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
+    shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -142,6 +168,16 @@ Mistral3ForConditionalGeneration:
       in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
     shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 Mistral4ForCausalLM:
+  sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
+      of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
+      MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in
+      int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts alone
+      in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts in
+      a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
+    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
+      in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
+    shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -164,9 +200,17 @@ MistralLarge4ForConditionalGeneration:
       experts in nvfp4a16 (modelopt), shared experts in a mix of formats, shared experts in int4 (compressed-tensors),
     shared experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared
       experts in nvfp4a16 (modelopt)]
-  vllm: [attention in int4 (compressed-tensors), dense MLPs in int4 (compressed-tensors), routed experts
-      alone in int4 (compressed-tensors), routed experts alone in nvfp4 (modelopt), routed experts in
-      int4 (compressed-tensors), shared experts in int4 (compressed-tensors)]
+  vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
+      of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
+      MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in
+      int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts alone
+      in nvfp4 (modelopt), routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone
+      in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in int4 (compressed-tensors),
+    routed experts in int8 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed
+      experts in nvfp4a16 (modelopt), shared experts in a mix of formats, shared experts in int4 (compressed-tensors),
+    shared experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared
+      experts in nvfp4a16 (modelopt)]
 MixtralForCausalLM:
   sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
@@ -198,12 +242,13 @@ NemotronHForCausalLM:
     shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 Qwen3NextForCausalLM:
   sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
-    attention in nvfp4a16 (compressed-tensors), routed experts alone in int4 (compressed-tensors), routed
-      experts alone in int8 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
-    routed experts alone in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in
-      int4 (compressed-tensors), routed experts in int8 (compressed-tensors), routed experts in nvfp4a16
-      (compressed-tensors), shared experts in a mix of formats, shared experts in int4 (compressed-tensors),
-    shared experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors)]
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
+      in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts
+      alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
+      in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
+    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
+      in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
+    shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), quantized MTP layers,
     routed experts alone in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors),
@@ -238,25 +283,30 @@ Qwen4ExpForConditionalGeneration:
       experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared experts
       in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
-    attention in nvfp4a16 (compressed-tensors), quantized MTP layers, routed experts alone in int4 (compressed-tensors),
-    routed experts alone in int8 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
-    routed experts alone in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in
-      int4 (compressed-tensors), routed experts in int8 (compressed-tensors), routed experts in nvfp4a16
-      (compressed-tensors), shared experts in a mix of formats, shared experts in int4 (compressed-tensors),
-    shared experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors)]
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), quantized MTP layers,
+    routed experts alone in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors),
+    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
+    routed experts in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in
+      int8 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16
+      (modelopt), shared experts in a mix of formats, shared experts in int4 (compressed-tensors), shared
+      experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared experts
+      in nvfp4a16 (modelopt)]
 Qwen4MoeForConditionalGeneration:
   sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
-    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
-      in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts
-      alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
-      in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
-    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
-      in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
-    shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), quantized MTP layers,
+    routed experts alone in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors),
+    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
+    routed experts in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in
+      int8 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16
+      (modelopt), shared experts in a mix of formats, shared experts in int4 (compressed-tensors), shared
+      experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared experts
+      in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
-    attention in nvfp4a16 (compressed-tensors), quantized MTP layers, routed experts alone in int4 (compressed-tensors),
-    routed experts alone in int8 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
-    routed experts alone in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in
-      int4 (compressed-tensors), routed experts in int8 (compressed-tensors), routed experts in nvfp4a16
-      (compressed-tensors), shared experts in a mix of formats, shared experts in int4 (compressed-tensors),
-    shared experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors)]
+    attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), quantized MTP layers,
+    routed experts alone in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors),
+    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
+    routed experts in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in
+      int8 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16
+      (modelopt), shared experts in a mix of formats, shared experts in int4 (compressed-tensors), shared
+      experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared experts
+      in nvfp4a16 (modelopt)]

@@ -28,10 +28,14 @@ def _weights_only(model: torch.nn.Module, weights: Iterator, device: torch.devic
 
 def _start_tokenizer(manager: TokenizerManager, start: Callable, *arguments, **options) -> None:
     """It would stop the server while that loads, since the toys have no image processor."""
-    if "SAVE_MODEL" in os.environ:
-        multiprocessing.connection.wait([child.sentinel for child in multiprocessing.active_children()])
-        raise RuntimeError("The loader has ended")
-    start(manager, *arguments, **options)
+    if "SAVE_MODEL" not in os.environ:
+        try:
+            return start(manager, *arguments, **options)
+        except OSError:
+            if "SAVE_DRAFT" not in os.environ:
+                raise
+    multiprocessing.connection.wait([child.sentinel for child in multiprocessing.active_children()])
+    raise RuntimeError("The loader has ended")
 
 
 def patch(read: Callable[..., dict[str, torch.Tensor]] = _weights_only) -> None:
