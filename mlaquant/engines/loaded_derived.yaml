@@ -11,11 +11,13 @@ AXK1ForCausalLM:
       in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
     shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 AXK2ForCausalLM:
-  vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
-      (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
-    routed experts alone in int8 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors),
-    routed experts alone in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in
-      int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts in int4 (compressed-tensors),
+  vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (compressed-tensors), attention
+      in nvfp4a16 (modelopt), dense MLPs in int4 (compressed-tensors), dense MLPs in nvfp4a16 (compressed-tensors),
+    dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors), routed experts
+      alone in int8 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed
+      experts alone in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in int4
+      (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16
+      (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors),
     shared experts in nvfp4a16 (modelopt)]
 BailingMoeV3ForCausalLM:
   sglang: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
@@ -39,10 +41,12 @@ BailingMoeV3ForCausalLM:
       in a mix of formats, shared experts in int4 (compressed-tensors), shared experts in int8 (compressed-tensors),
     shared experts in nvfp4a16 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
 Gemma4ForConditionalGeneration:
-  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
-      (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
-    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
-    routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
+  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (compressed-tensors), attention
+      in nvfp4a16 (modelopt), dense MLPs in int4 (compressed-tensors), dense MLPs in nvfp4a16 (compressed-tensors),
+    dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors), routed experts
+      alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
+      in int4 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in
+      nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -52,11 +56,13 @@ Gemma4ForConditionalGeneration:
       a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
     routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
 Glm5NextForConditionalGeneration:
-  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
-      (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
-    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
-    routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
-      in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
+  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (compressed-tensors), attention
+      in nvfp4a16 (modelopt), dense MLPs in int4 (compressed-tensors), dense MLPs in nvfp4a16 (compressed-tensors),
+    dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors), routed experts
+      alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
+      in int4 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in
+      nvfp4a16 (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors),
+    shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -128,16 +134,18 @@ MiniMaxM2ForCausalLM:
       alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
       in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
     routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
-  vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
-      in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
-      alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts in nvfp4a16
+  vllm: [attention in int4 (compressed-tensors), attention in nvfp4a16 (compressed-tensors), attention
+      in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors), routed experts alone
+      in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts in
+      int4 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16
       (modelopt)]
 MiniMaxM3SparseForConditionalGeneration:
-  sglang: [dense MLPs in int4 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts
-      alone in int4 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed
-      experts alone in nvfp4a16 (modelopt), routed experts in int4 (compressed-tensors), routed experts
-      in nvfp4a16 (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16
-      (modelopt)]
+  sglang: [dense MLPs in int4 (compressed-tensors), dense MLPs in nvfp4a16 (compressed-tensors), dense
+      MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors), routed experts alone
+      in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts in
+      int4 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16
+      (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors),
+    shared experts in nvfp4a16 (modelopt)]
   vllm: [dense MLPs in a mix of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors),
     dense MLPs in nvfp4a16 (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone
       in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts
@@ -225,11 +233,13 @@ MixtralForCausalLM:
       in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in int8 (compressed-tensors),
     routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
 NemotronHForCausalLM:
-  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in int4
-      (compressed-tensors), dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors),
-    routed experts alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt),
-    routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt), shared experts
-      in int4 (compressed-tensors), shared experts in nvfp4a16 (modelopt)]
+  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (compressed-tensors), attention
+      in nvfp4a16 (modelopt), dense MLPs in int4 (compressed-tensors), dense MLPs in nvfp4a16 (compressed-tensors),
+    dense MLPs in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors), routed experts
+      alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
+      in int4 (compressed-tensors), routed experts in nvfp4a16 (compressed-tensors), routed experts in
+      nvfp4a16 (modelopt), shared experts in int4 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors),
+    shared experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), dense MLPs in a mix
       of formats, dense MLPs in int4 (compressed-tensors), dense MLPs in int8 (compressed-tensors), dense
@@ -259,10 +269,11 @@ Qwen3NextForCausalLM:
       experts in int8 (compressed-tensors), shared experts in nvfp4a16 (compressed-tensors), shared experts
       in nvfp4a16 (modelopt)]
 Qwen3VLMoeForConditionalGeneration:
-  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
-      in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts
-      alone in nvfp4a16 (compressed-tensors), routed experts alone in nvfp4a16 (modelopt), routed experts
-      in a mix of formats, routed experts in int4 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
+  sglang: [attention in int4 (compressed-tensors), attention in nvfp4a16 (compressed-tensors), attention
+      in nvfp4a16 (modelopt), routed experts alone in int4 (compressed-tensors), routed experts alone
+      in int8 (compressed-tensors), routed experts alone in nvfp4a16 (compressed-tensors), routed experts
+      alone in nvfp4a16 (modelopt), routed experts in a mix of formats, routed experts in int4 (compressed-tensors),
+    routed experts in nvfp4a16 (compressed-tensors), routed experts in nvfp4a16 (modelopt)]
   vllm: [attention in a mix of formats, attention in int4 (compressed-tensors), attention in int8 (compressed-tensors),
     attention in nvfp4a16 (compressed-tensors), attention in nvfp4a16 (modelopt), routed experts alone
       in int4 (compressed-tensors), routed experts alone in int8 (compressed-tensors), routed experts

@@ -40,7 +40,7 @@ RESULTS = Path(__file__).resolve().parent / "results/loaders.json"
 """By engine and case, the fault, or nothing."""
 _NVFP4, _INT4, _ALL, _FP8_TABLE = {"format": "nvfp4a16"}, {"format": "int4"}, {"scope": "all"}, {"ngram_dtype": "fp8"}
 _OUTPUTS = {"nvfp4": _NVFP4, "nvfp4-ct": _NVFP4 | {"layout": "compressed-tensors"}, "int4": _INT4}
-_OUTPUTS |= {"nvfp4-all": _NVFP4 | _ALL, "int4-all": _INT4 | _ALL}
+_OUTPUTS |= {f"{name}-all": options | _ALL for name, options in _OUTPUTS.items()}
 _MIXES = {
     "mix": {"format": "int8", "layer_format": {"model.layers.1*.experts": "nvfp4a16"}},
     "mix-int8-all": {"format": "int8", "layer_format": {"model.layers.[13].*": "nvfp4a16"}} | _ALL,

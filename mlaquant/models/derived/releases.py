@@ -58,7 +58,7 @@ RELEASES: dict[str, Callable[[Derived], Derived]] = {
     "bailing_hybrid": _ling,
     "glm5_next": lambda x: replace(x, native_attention=True, routing={"scoring_func": "sigmoid"}),
     "gpt_oss": lambda x: replace(x, fuses_experts=True),
-    "hy_v4": lambda x: _not_in_sglang(x, "weight_scale", "its class takes every scale for block FP8's"),
+    "hy_v4": lambda x: _not_in_sglang(x, "weight_scale", "it renames every 'weight_scale' as block FP8's"),
     "longcat_flash": lambda x: (
         x if x.config.get("rope_scaling") else _not_in_sglang(x, "rope_scaling", "its class needs 'rope_scaling'")
     ),
