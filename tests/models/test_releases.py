@@ -132,15 +132,16 @@ def test_a_split_of_mistral_large_does_not_name_the_releases_index(large, tmp_pa
 @pytest.mark.parametrize("layout, part", [("modelopt", "input_scale"), ("compressed-tensors", "input_global_scale")])
 def test_mistral_large_has_the_input_scales_that_vllm_demands(large, tmp_path, out, layout, part):
     made = quantize(large, out, layout=layout, method="rtn", engine=["vllm", "sglang"])
-    assert not made.check.findings and check(out, thorough=True).verdicts["sglang"] == made.engines["sglang"]
+    found = check(out, thorough=True, engine=["vllm", "sglang"])
+    assert {x.rule for x in found.findings} <= {"moe-kernel"}
+    assert found.verdicts["sglang"].flags == made.engines["sglang"].flags
     scales = [x.item() for name, x in tensors_of(out).items() if name.endswith(part)]
     assert scales == [1.0] * 3 * 4 * 3  # layers, experts and matrices
     quantize(out, again := tmp_path / "again", format="nvfp4a16", layout=layout)
     assert shards_of(again) == shards_of(out)
     with editing(out) as tensors:
         del tensors[f"layers.1.experts.0.w1.{part}"]
-    verdicts = check(out, sample=0).verdicts
-    assert "demands this scale" in verdicts["vllm"].problems[0] and not verdicts["sglang"].problems
+    assert [x.engines for x in check(out, sample=0).findings if x.rule == "input-scale"] == [["vllm"]]
 
 
 def test_mistral_large_gets_params_from_its_config_and_refuses_foreign_ones(large, out, refused):

@@ -103,7 +103,8 @@ class DeepseekV4(Compressed):
 
     def per_layer_keys(self, model: Architecture, layers: Sequence[Shapes]) -> dict[str, list[object]]:
         kinds = {ratio: kind for kind, ratio in _RATIOS.items()}
-        keys = super().per_layer_keys(model, layers) | {"layer_types": [kinds.get(_ratio(x)) for x in layers]}
+        keys = super().per_layer_keys(model, layers)
+        keys["layer_types"] = [kinds.get(_ratio(layer)) for layer in layers]
         return keys | {"mlp_layer_types": layer_kinds(layers, _HASH_TABLE, "hash_moe", "moe")}
 
     def stale_keys(self, model: Architecture, layers: Sequence[Shapes]) -> Iterator[StaleKey]:
