@@ -1,8 +1,4 @@
-"""Settings against a budget: whether they fit, how they lie on the GPUs, and the uniform ones in the order of loss.
-
-That order is of the losses in docs/benchmarks.md: a wider scope loses less than larger groups, and those less than an
-FP8 cache.
-"""
+"""Settings against a budget: whether they fit, and how they lie on the GPUs."""
 
 import math
 import shlex
@@ -10,25 +6,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mlaquant.config.gpus import Gpus, lacks_fp8
-from mlaquant.config.options import Default, flags_of
+from mlaquant.config.gpus import Gpus
+from mlaquant.config.options import flags_of
 from mlaquant.config.recipe import Recipe
-from mlaquant.formats.layouts import Packed
-from mlaquant.formats.registry import format_options, labelled_scheme
+from mlaquant.formats.registry import labelled_scheme
 from mlaquant.formats.scheme import Scheme
 from mlaquant.quantization.cost.sample import Sample
 from mlaquant.quantization.cost.serving import COUNTS, Layout, Serving, context_of, layouts, room
 from mlaquant.quantization.cost.work import Work
-from mlaquant.quantization.menu import Menu, candidates
+from mlaquant.quantization.menu import Menu
 from mlaquant.quantization.plan import make_plan
-from mlaquant.quantization.selection import SCOPES
-from mlaquant.quantization.sources import first_four_bit
-from mlaquant.utils.engine_names import VLLM
+from mlaquant.quantization.uniform import Settings, cache_settings, weight_settings
 from mlaquant.utils.errors import InputError
 
-Settings = dict[str, Any]
 _DOUBT = 0.01
 
 
@@ -118,8 +110,8 @@ class Judge:
 
         With no engine named, those that lose a server which takes the best come last.
         """
-        refusals, choices = [], list(product(caches or self.caches(), self._weights()))
-        wanted, last = set[str](), []
+        source, refusals, wanted, last = self.sample.source, [], set[str](), []
+        choices = list(product(caches or cache_settings(source, self.recipe), weight_settings(source, self.recipe)))
         for cache, settings in choices:
             try:
                 judged = self.judged(settings, cache)
@@ -177,39 +169,3 @@ class Judge:
         if layout := next((x for x in possible if serving.engines(x, self.recipe)), None):
             return layout
         raise InputError(f"With this --tp, --ep, --eplb and --engine, neither vLLM nor SGLang loads it on {gpus}.")
-
-    def _weights(self) -> Iterator[Settings]:
-        """What the recipe leaves open. A source's 4-bit codes and its FP8 cost nothing to keep, and so come first."""
-        recipe, source = self.recipe, self.sample.source
-        names = [recipe.format] if recipe.format_given else [x.name for x in candidates() if x.format.bits == 4]
-        formats: list[Settings] = []
-        for name in dict.fromkeys(names):
-            sizes = [recipe.group_size] if recipe.group_size else format_options()[name].group_sizes
-            has_choice = len(format_options()[name].group_sizes) > 1
-            formats += [{"format": name, "group_size": x} for x in sizes] if has_choice else [{"format": name}]
-        if packed := first_four_bit(source):
-            own, size = packed.format.passthrough_format.options, packed.group_size
-            formats.sort(key=lambda x: x["format"] not in own or x.get("group_size", size) != size)
-        stays = self.in_fp8 and (not self._lacks_fp8 or set(recipe.engine) == {VLLM})  # it has a kernel for older GPUs
-        rests = [recipe.rest] if recipe.rest else ["fp8", None] if stays else [None, "fp8"]
-        family, has_data = source.architecture.family, recipe.calibration or recipe.allows_data
-        if not (recipe.rest or has_data) and replace(recipe, rest="fp8").scales_rest(family):
-            rests = [None]
-        scopes = SCOPES if isinstance(recipe.scope, Default) else [recipe.scope]
-        for format, scope, rest in product(formats, scopes, rests):
-            if scope != "all" or rest != "fp8" or recipe.rest or self.in_fp8:  # or nothing would be left for it
-                yield format | {"scope": scope} | ({"rest": rest} if rest else {})
-
-    @property
-    def _lacks_fp8(self) -> bool:
-        return bool(self.gpus and lacks_fp8(self.gpus.capability))
-
-    @cached_property
-    def in_fp8(self) -> bool:
-        return any(isinstance(x, Packed) and x.format.is_fp8 for x in self.sample.source.weights.values())
-
-    def caches(self) -> list[Settings]:
-        family, recipe = self.sample.source.architecture.family, replace(self.recipe, kv_cache="fp8")
-        has_scales = not recipe.scales_cache(family) or recipe.calibration or (recipe.allows_data and family.runs)
-        is_open = not self.recipe.kv_cache and not family.quirks.own_kv_cache
-        return [{}, {"kv_cache": "fp8"}] if self.gpus and not self._lacks_fp8 and is_open and has_scales else [{}]

@@ -22,6 +22,7 @@ from mlaquant.quantization.cost.serving import longest_context
 from mlaquant.quantization.fit import Fit, Judge, Judged
 from mlaquant.quantization.menu import Choice, Menu
 from mlaquant.quantization.pruning import removed_share
+from mlaquant.quantization.uniform import cache_settings, has_fp8
 from mlaquant.utils.engine_names import VLLM
 from mlaquant.utils.errors import InputError, first_of
 
@@ -125,7 +126,7 @@ class Fitter:
         if self.recipe.layout == MODELOPT:
             return []
         bases = []
-        for cache in self.judge.caches():
+        for cache in cache_settings(self.judge.sample.source, self.recipe):
             with suppress(InputError):
                 fitting = next((x for x in self.judge.uniform([cache]) if x.fit.fits), None)
                 bases.append(fitting or min(self.judge.uniform([cache]), key=self.judge.distance))
@@ -146,7 +147,7 @@ class Fitter:
         if not engines or not menu.is_open:
             return None
         kept = {key: x for key, x in base.fit.settings.items() if key in ("tp", "ep", "kv_cache")}
-        rest = recipe.rest or (base.fit.settings.get("rest") if self.judge.in_fp8 else None)
+        rest = recipe.rest or (base.fit.settings.get("rest") if has_fp8(sample.source) else None)
 
         def judge(choice: Choice) -> Judged:
             judged = self.judge.judged(menu.settings(choice, rest) | kept, {})
