@@ -126,6 +126,17 @@ def test_a_source_keeps_its_fp8_and_its_four_bit_codes(release, out):
     assert result.carried_matrices == result.quantized_matrices > 0
 
 
+def test_the_gpus_generation_decides_what_loads(release, toy):
+    source, asked = release("deepseek_v32"), {"format": "int4", "method": "search"}
+    for engines, rest in (([], None), (["sglang"], None), (["vllm"], "fp8")):
+        planned = plan(source, fit="A100", engine=engines, **asked)
+        assert planned.recipe.get("rest") == rest and planned.engines["sglang"].loads == (rest is None)
+    assert plan(source, fit="H100", engine=["sglang"], **asked).recipe["rest"] == "fp8"
+    assert plan(toy(), fit="H100", format="w4a8", engine=["sglang"]).fits
+    with pytest.raises(InputError, match="needs Hopper"):
+        plan(toy(), fit="B200", format="w4a8", engine=["sglang"])
+
+
 def test_a_budget_loses_no_server_and_needs_no_data_without_cause(toy):
     in_fp8 = plan(toy(), format="nvfp4", rest="fp8")
     tight = in_fp8.output_bytes

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from mlaquant.config.gpus import lacks_fp8
 from mlaquant.engines.deployment import Deployment
 from mlaquant.engines.engine import Engine
 from mlaquant.engines.launch import Launch, flag
@@ -27,9 +28,10 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     for part in d.parts:
         yield from _format_faults(part)
     yield from _shared_experts(d)
-    if (d.quantized or d.only_fp8) and d.in_fp8 and d.scheme.layout != MODELOPT:
+    is_old = lacks_fp8(d.capability)
+    if (d.quantized or d.only_fp8) and d.in_fp8 and d.scheme.layout != MODELOPT and (is_old or not d.capability):
         advice = "block FP8 needs a GPU of compute capability 8.9 or later"
-        yield Fault("fp8-blocks", next(iter(d.in_fp8)), advice, "on older GPUs, store these in BF16", blocks=False)
+        yield Fault("fp8-blocks", next(iter(d.in_fp8)), advice, "on older GPUs, store these in BF16", blocks=is_old)
     quirks = d.architecture.family.quirks
     if quirks.sglang_via_transformers:
         yield from _via_transformers(d)
@@ -62,7 +64,8 @@ def _format_faults(d: Deployment) -> Iterator[Fault]:
         problem = f"it takes {title} only in routed experts, and not in {first_of(linears)} (use --scope experts)"
         yield Fault("moe-kernel", linears[0], problem, "give the linears another format")
     if support.sglang_advice:
-        yield Fault("moe-kernel", first, f"{title} {support.sglang_advice}", "use another format", blocks=False)
+        advice = f"{title} {support.sglang_advice}"
+        yield Fault("moe-kernel", first, advice, "use another format", blocks=d.lacks_hopper)
     if d.routed and support.sglang_experts == MARLIN:
         yield from _moe_kernels(d)
     yield from linear_faults(d, d.ranks)
