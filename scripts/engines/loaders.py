@@ -73,6 +73,10 @@ _CASES = [
         for y, options in _DRAFTS.items()
     ),
     *(
+        Case(f"{x}-nvfp4-quantized-draft", None, _NVFP4 | {"quantize_mtp": True}, x, draft=True, only="vllm")
+        for x in _WITH_DRAFTS
+    ),
+    *(
         Case(f"{family}-{y}-served-{engine}", None, _OUTPUTS[y], family, only=engine)
         for engine, families in _SERVED.items()
         for family in families
