@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from mlaquant.kernels.decode.operands import Routes
+from mlaquant.kernels.decode.operands import Norm, Routes
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.models import layer_prefix
 from mlaquant.runtime.experts import ExpertPlacement, Experts, MlpWeights, without_repeats
@@ -83,26 +83,28 @@ class Mlp:
 
     def __call__(self, hidden: Tensor, sums: Tensor, ctx: ForwardContext) -> Piecewise[None]:
         """Add the MLP's output to `sums`, which may be `hidden` too."""
-        kernels, factor = ctx.kernels, self.config.residual_multiplier
-        inner = self._dense and self._activated(hidden, self._dense, kernels)
-        gate = kernels.linear(hidden, self._shared_gate, self._norm, fp32=True) if self._shared_gate else None
+        kernels, factor, norm = ctx.kernels, self.config.residual_multiplier, self._norm
+        if self._experts and not kernels.fuses_norm(len(hidden)):
+            hidden, norm = kernels.normalize(hidden, norm), None
+        inner = self._dense and self._activated(hidden, norm, self._dense, kernels)
+        gate = kernels.linear(hidden, self._shared_gate, norm, fp32=True) if self._shared_gate else None
         if self._experts:
-            logits = kernels.linear(hidden, self._router.matrix, self._norm, fp32=True)
+            logits = kernels.linear(hidden, self._router.matrix, norm, fp32=True)
             routes = self._router(logits, ctx, self._experts.fuses_shared)
             if gate is not None and self._experts.fuses_shared:
                 torch.sigmoid(gate, out=routes.weights[:, -1:])
             if latent := self._latent:
-                outputs = torch.zeros_like(inputs := kernels.linear(hidden, latent.down, self._norm, fp32=True))
+                outputs = torch.zeros_like(inputs := kernels.linear(hidden, latent.down, norm, fp32=True))
                 yield from self._experts.add(outputs, inputs, None, routes, ctx.positions, kernels)
                 kernels.add_linear(sums, kernels.normalize(outputs, latent.norm), latent.up, factor)
             else:
-                yield from self._experts.add(sums, hidden, self._norm, routes, ctx.positions, kernels, factor)
+                yield from self._experts.add(sums, hidden, norm, routes, ctx.positions, kernels, factor)
         if self._dense and inner is not None and gate is not None:
             sums.addcmul_(kernels.linear(inner, self._dense.down, fp32=True), gate.sigmoid(), value=factor)
         elif self._dense and inner is not None:
             kernels.add_linear(sums, inner, self._dense.down, factor)
 
-    def _activated(self, hidden: Tensor, mlp: MlpWeights, kernels: ReferenceKernels) -> Tensor:
+    def _activated(self, hidden: Tensor, norm: Norm | None, mlp: MlpWeights, kernels: ReferenceKernels) -> Tensor:
         if activation := self.config.activation:
-            return activation(kernels.linear(hidden, mlp.gate_up, self._norm, fp32=True))
-        return kernels.linear(hidden, mlp.gate_up, self._norm, gated=True)
+            return activation(kernels.linear(hidden, mlp.gate_up, norm, fp32=True))
+        return kernels.linear(hidden, mlp.gate_up, norm, gated=True)

@@ -24,10 +24,12 @@ def random_matrix(number_format, count, rows, columns, **more):
     return Matrix("nvfp4", words, random_bytes(columns // 16, high=127), 16, (1 + torch.rand(count)) / 5000, **more)
 
 
-def in_float64(matrix):
-    words, scales = matrix.data[0].cpu(), None if matrix.scales is None else matrix.scales[0].cpu()
+def in_float64(matrix, index=0):
+    words, scales = matrix.data[index].cpu(), None if matrix.scales is None else matrix.scales[index].cpu()
     if matrix.format == "nvfp4":
-        return decode_nvfp4(words.view(torch.uint8), scales.view(torch.float8_e4m3fn), float(matrix.global_scales[0]))
+        return decode_nvfp4(
+            words.view(torch.uint8), scales.view(torch.float8_e4m3fn), float(matrix.global_scales[index])
+        )
     if matrix.format == "fp8":
         return words.view(torch.float8_e4m3fn).double() * scales.repeat_interleave(128, 1)[:, : matrix.shape[2]]
     if matrix.format == "int8":

@@ -1,12 +1,13 @@
 """Each Triton decode kernel against its reference, and the references' products against float64."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 from mlaquant.formats.activations import Rule
-from mlaquant.kernels.decode import attention, gemv
+from mlaquant.kernels.decode import attention, gemv, gpu, routing
 from mlaquant.kernels.decode.operands import (
     AttentionMetadata,
     AttentionOutput,
@@ -115,9 +116,9 @@ def test_routers_agree(count, rule):
     ("number_format", "tokens", "limit"),
     [
         ("nvfp4", 0, None),
-        ("nvfp4", 3, None),
+        ("nvfp4", 2, None),
         ("nvfp4", 70, None),
-        ("int4", 3, None),
+        ("int4", 2, None),
         ("int8", 2, None),
         ("plain", 9, None),
         ("nvfp4", 2, 0.2),
@@ -136,6 +137,34 @@ def test_experts_agree(number_format, tokens, limit):
     assert torch.equal(got[2:3], start[2:3])
     if tokens:
         close(got - start, expected - start)
+
+
+@pytest.mark.parametrize(("number_format", "group"), [("nvfp4", 16), ("int4", 32), ("int4", 128)])
+def test_experts_with_few_tokens_each_agree_with_float64(monkeypatch, number_format, group):
+    """Expert 0 is idle, and expert 2 has two blocks of slots."""
+    monkeypatch.delattr(gpu, "gemm")
+    stacks = [random_matrix(number_format, 3, *sizes) for sizes in ((512, 256), (32, 256))]
+    if group == 128:
+        stacks = [replace(x, scales=x.scales[..., :2].contiguous(), group=group) for x in stacks]
+    experts = torch.tensor([[2, 1], [-1, -1], [-1, 2]] + [[2, -1]] * 8, dtype=torch.int32)
+    inputs, weights = torch.randn(11, 256, dtype=DTYPE), torch.rand(11, 2)
+    FAST.add_experts(got := torch.zeros(11, 32), inputs, None, *stacks, Routes(experts, weights), 0.7)
+    expected = torch.zeros(11, 32, dtype=torch.float64)
+    for expert in range(3):
+        gate_up, down = (in_float64(x, expert).to(DEVICE) for x in stacks)
+        gate, up = (inputs.double() @ gate_up.T).chunk(2, 1)
+        expected += 0.7 * (weights * (experts == expert)).sum(1, keepdim=True) * (gate * gate.sigmoid() * up) @ down.T
+    close(got, expected)
+
+
+@pytest.mark.parametrize(("tokens", "count", "top"), [(1, 5, 2), (8, 3, 3), (50, 37, 4)])
+def test_blocks_hold_each_slot_once_under_its_expert(tokens, count, top):
+    experts = (torch.rand(tokens, count) * torch.arange(1, count + 1)).topk(top).indices.int()
+    experts[1::7, 0] = -1
+    blocks = [x for x in routing.align_block_size(experts, count, 8).tolist() if x[0] != -1]
+    found = sorted((slot, expert) for expert, *slots in blocks for slot in slots if slot != -1)
+    assert found == [(slot, expert) for slot, expert in enumerate(experts.flatten().tolist()) if expert >= 0]
+    assert len(blocks) == experts[experts >= 0].bincount().add(7).floor_divide(8).sum()
 
 
 def poisoned(slots, heads, v_dim, k_dim, in_fp8):

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mlaquant.kernels.decode.bits import widen
@@ -15,6 +16,12 @@ from mlaquant.kernels.decode.operands import AttentionMetadata, AttentionOutput,
 
 _NEG_INF, _LOG2_E = tl.constexpr(float("-inf")), tl.constexpr(math.log2(math.e))
 _PROGRAMS, _WINDOW_SPLITS = 132, 4
+
+
+@triton.jit
+def _log(x: tl.tensor, pdl: tl.constexpr) -> tl.tensor:
+    """A GPU that has PDL is NVIDIA's, where one instruction does for thirty."""
+    return libdevice.fast_logf(x) if pdl else tl.log(x)
 
 
 @triton.jit
@@ -103,6 +110,8 @@ def _attend(
         row_max = tl.load(sinks + kv_head * group_size + head, mask=counted, other=-1e30) * _LOG2_E
         exp_sum = counted.to(tl.float32)
     acc = tl.zeros((v_dim_padded, block_m) if transposed else (block_m, v_dim_padded), tl.float32)
+    if transposed:  # the keys lie across warps, so they are summed once, at the end
+        exp_sum = tl.where(tl.arange(0, block_n)[None, :] == 0, exp_sum[:, None], 0)
     scale *= _LOG2_E * (k_scale if q_latent is None else v_scale)
     # What LICM would hoist does not fit in registers.
     for first in tl.range(start, stop, block_n, disable_licm=transposed):
@@ -141,12 +150,15 @@ def _attend(
         acc = _dot(
             weights.to(values.dtype), values, acc * (alpha[None, :] if transposed else alpha[:, None]), transposed
         )
-        row_max, exp_sum = new_max, exp_sum * alpha + tl.sum(weights, 1)
+        exp_sum = exp_sum * alpha[:, None] + weights if transposed else exp_sum * alpha + tl.sum(weights, 1)
+        row_max = new_max
 
+    if transposed:
+        exp_sum = tl.sum(exp_sum, 1)
     some, column = tl.where(exp_sum == 0, 1, exp_sum), tl.arange(0, v_dim_padded)[None, :]
     acc = ((tl.trans(acc) if transposed else acc) * (v_scale / some)[:, None]).to(results.dtype.element_ty)
     tl.store(results + place[:, None] * v_dim + column, acc, mask=real[:, None] & (column < v_dim))
-    tl.store(lse + place, tl.where(exp_sum == 0, _NEG_INF, row_max / _LOG2_E + tl.log(some)), mask=real)
+    tl.store(lse + place, tl.where(exp_sum == 0, _NEG_INF, row_max / _LOG2_E + _log(some, pdl)), mask=real)
 
 
 def _can_use_tma(cache: KVCache, metadata: AttentionMetadata) -> bool:
@@ -280,7 +292,7 @@ def _merge_attn_states(
     acc = (tl.sum(accs, 0) / divisor).to(results.dtype.element_ty)
     tl.store(results + query * width + column, acc, mask=column < width)
     tl.store(
-        merged_lse + query, tl.where(exp_sum == 0, _NEG_INF, row_max + tl.log(divisor)), mask=tl.program_id(1) == 0
+        merged_lse + query, tl.where(exp_sum == 0, _NEG_INF, row_max + _log(divisor, pdl)), mask=tl.program_id(1) == 0
     )
 
 

@@ -150,8 +150,7 @@ def _gemm(
             place = (index * tl.num_programs(1) + tl.program_id(1)) * (tl.num_programs(0) // split_k) + row_tile
             acc, whole = _reduce_split_k(acc, partial, counters, place, split, split_k)
         if whole:
-            if global_scales is not None:
-                acc *= tl.load(global_scales + index) / tiles.FP4_UNIT
+            acc *= tiles.lift(format) * (1.0 if global_scales is None else tl.load(global_scales + index))
             if bias is not None:
                 acc += tl.load(bias + rows)[:, None]
             result = tl.trans(acc)

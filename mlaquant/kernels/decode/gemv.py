@@ -133,8 +133,9 @@ def _gemv(
     for part in tl.static_range(summed):
         index = tl.program_id(1) if experts is None else tl.load(experts + job * summed + part)
         route_weight = 1.0 if weights is None else tl.load(weights + job * summed + part)
+        route_weight *= tiles.lift(format)
         if global_scales is not None:
-            route_weight *= tl.load(global_scales + tl.maximum(index, 0)) / tiles.FP4_UNIT
+            route_weight *= tl.load(global_scales + tl.maximum(index, 0))
         route_weights += ((index >= 0, route_weight),)
         firsts += (tl.maximum(index, 0).to(tl.int64) * height + first_row,)
     fetched = _fetch(data, scales, firsts, 0, height, columns, group, unit, lanes, block, gated, warps)

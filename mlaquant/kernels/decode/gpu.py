@@ -23,18 +23,14 @@ from mlaquant.kernels.decode.operands import (
 )
 from mlaquant.kernels.decode.reference import ReferenceKernels
 from mlaquant.kernels.decode.sinkhorn import sinkhorn
+from mlaquant.kernels.decode.skinny_gemm import BLOCK_M, skinny_gemm, skinny_gemm_supports
 
-GEMV_TOKENS = 4
+GEMV_TOKENS = 2
 """Up to this many tokens, each reads the weights for itself, in `gemv`."""
 
 
 def _uses_gemv(inputs: Tensor, matrix: Matrix) -> bool:
     return len(inputs) <= GEMV_TOKENS and gemv_supports(matrix)
-
-
-def _unit(matrix: Matrix, use_gemv: bool) -> int:
-    """The weights in a word that inputs are shuffled for. `gemv` shuffles its own."""
-    return 1 if use_gemv else PER_WORD[matrix.format]
 
 
 class TritonKernels(ReferenceKernels):
@@ -43,6 +39,9 @@ class TritonKernels(ReferenceKernels):
     index_scores = staticmethod(attention.index_scores)
     remember = staticmethod(delta.remember)
     sinkhorn = staticmethod(sinkhorn)
+
+    def fuses_norm(self, tokens: int) -> bool:
+        return tokens <= GEMV_TOKENS
 
     def normalize(self, inputs: Tensor, norm: Norm | None) -> Tensor:
         return prepare(inputs, norm, None, self.dtype)
@@ -76,26 +75,29 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         (tokens, slots), (count, height, width) = routes.experts.shape, down.shape
         use_gemv = _uses_gemv(inputs, gate_up) and _uses_gemv(inputs, down)
-        inputs, norm = self._prepare_inputs(inputs, gate_up, norm, use_gemv)
+        use_gemm = not use_gemv and not all(skinny_gemm_supports(x, tokens * slots) for x in (gate_up, down))
+        if not use_gemv or gate_up.inputs:
+            inputs, norm = self._prepare(inputs, gate_up, norm, use_gemm), None
         inputs, gated = inputs[:, None].expand(-1, slots, -1), activation is None  # the products know only SwiGLU
         inner = inputs.new_empty(tokens, slots, width if gated else 2 * width, dtype=self.dtype)
 
         def activated() -> Tensor:
-            return prepare(
-                activation(inner.float()) if activation else inner, None, down.inputs, self.dtype, _unit(down, use_gemv)
-            )
+            return self._prepare(activation(inner.float()) if activation else inner, down, None, use_gemm)
 
         if use_gemv:
             gemv(inner, inputs, gate_up, norm, experts=routes.experts, gated=gated)
             gemv(hidden, activated(), down, experts=routes.experts, weights=routes.weights, factor=factor)
-        else:
-            expert_slots, outputs = (
-                routing.slots_by_expert(routes.experts, count),
-                inner.new_empty(tokens, slots, height),
-            )
+            return
+        outputs = inner.new_empty(tokens, slots, height)
+        if use_gemm:
+            expert_slots = routing.slots_by_expert(routes.experts, count)
             gemm(inner, inputs, gate_up, expert_slots=expert_slots, gated=gated)
             gemm(outputs, activated(), down, expert_slots=expert_slots)
-            routing.add_slots(hidden, outputs, routes, factor)
+        else:
+            blocks = routing.align_block_size(routes.experts, count, BLOCK_M.value)
+            skinny_gemm(inner, inputs, gate_up, blocks, gated)
+            skinny_gemm(outputs, activated(), down, blocks)
+        routing.add_slots(hidden, outputs, routes, factor)
 
     def rope_and_cache(
         self, queries: Heads, keys: Heads, values: Heads, rope: RoPE, positions: Tensor, slots: Tensor, cache: KVCache
@@ -130,16 +132,13 @@ class TritonKernels(ReferenceKernels):
         self, results: Tensor, inputs: Tensor, matrix: Matrix, norm: Norm | None, gated: bool, factor: float | None
     ) -> None:
         use_gemv = _uses_gemv(inputs, matrix)
-        inputs, norm = self._prepare_inputs(inputs, matrix, norm, use_gemv)
+        if not use_gemv or matrix.inputs:
+            inputs, norm = self._prepare(inputs, matrix, norm, not use_gemv), None
         if use_gemv:
             gemv(results, inputs[:, None], matrix, norm, gated=gated, factor=factor)
         else:
             gemm(results, inputs[:, None], matrix, gated=gated, factor=factor)
 
-    def _prepare_inputs(
-        self, inputs: Tensor, matrix: Matrix, norm: Norm | None, use_gemv: bool
-    ) -> tuple[Tensor, Norm | None]:
-        """Return the inputs, and the norm if the product is to apply it."""
-        if use_gemv and not matrix.inputs:
-            return inputs, norm
-        return prepare(inputs, norm, matrix.inputs, self.dtype, _unit(matrix, use_gemv)), None
+    def _prepare(self, inputs: Tensor, matrix: Matrix, norm: Norm | None, for_gemm: bool) -> Tensor:
+        """Only `gemm` needs its inputs shuffled."""
+        return prepare(inputs, norm, matrix.inputs, self.dtype, PER_WORD[matrix.format] if for_gemm else 1)

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaquant.kernels.decode.bits import to_e4m3
-from mlaquant.kernels.decode.launch import launch, pdl_wait
+from mlaquant.kernels.decode.launch import launch, pdl_launch_dependents, pdl_wait
 from mlaquant.kernels.decode.operands import Heads, KVCache, Matrix, RoPE
 
-_ROWS = tl.constexpr(8)
-"""The rows of MLA's absorbed query that one program computes."""
+_ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(64)
+"""The rows of MLA's absorbed query that one program computes, and the columns of each of its loads."""
 
 
 @triton.jit
@@ -59,14 +59,17 @@ def _absorb(
     matrix: tl.tensor,
     first: tl.tensor,
     width: tl.constexpr,
-    padded: tl.constexpr,
     pdl: tl.constexpr,
 ) -> None:
-    row, column = first + tl.arange(0, _ROWS), tl.arange(0, padded)[:, None]
-    weights = tl.load(matrix + row * width + column, mask=column < width, other=0.0)
+    row, column, weights = first + tl.arange(0, _ROWS), tl.arange(0, _COLUMNS)[:, None], ()
+    for start in tl.static_range(0, width, _COLUMNS):
+        weights += (tl.load(matrix + row * width + start + column, mask=start + column < width, other=0.0),)
     pdl_wait(pdl, eager=True)
-    x = tl.load(source + column, mask=column < width, other=0.0).to(tl.float32)
-    tl.store(q_latent + row, tl.sum(weights.to(tl.float32) * x, 0).to(q_latent.dtype.element_ty))
+    sums = tl.zeros((_COLUMNS, _ROWS), tl.float32)
+    for start in tl.static_range(0, width, _COLUMNS):
+        x = tl.load(tl.broadcast_to(source + start + column, sums.shape), mask=start + column < width, other=0.0)
+        sums += weights[start // _COLUMNS].to(tl.float32) * x.to(tl.float32)
+    tl.store(q_latent + row, tl.sum(sums, 0).to(q_latent.dtype.element_ty))
 
 
 @triton.jit
@@ -92,7 +95,6 @@ def _rope_and_cache(
     q_nope: tl.tensor,
     matrix: tl.tensor,
     nope_dim: tl.constexpr,
-    nope_dim_padded: tl.constexpr,
     eps: float,
     k_scale: float,
     v_scale: float,
@@ -107,11 +109,12 @@ def _rope_and_cache(
     pdl: tl.constexpr,
 ) -> None:
     """A program takes one head of one token: the queries', the keys', then the values'. Later ones absorb some rows."""
+    pdl_launch_dependents(pdl and matrix is not None)
     token, job = tl.program_id(0), tl.program_id(1)
     if matrix is not None and job >= heads + 2 * kv_heads:
         first = (job - heads - 2 * kv_heads) * _ROWS
         source = q_nope + token * query_stride + first // v_dim * query_head_stride
-        _absorb(q_latent + token * heads * v_dim, source, matrix, first, nope_dim, nope_dim_padded, pdl)
+        _absorb(q_latent + token * heads * v_dim, source, matrix, first, nope_dim, pdl)
         return
     cos_sin += tl.maximum(tl.load(positions + token), 0) * 2 * half
     slot, head = tl.load(slots + token), (job - heads) % kv_heads
@@ -195,7 +198,6 @@ def rope_and_cache(
         *sources,
         *product or [None] * 3,
         nope_dim,
-        triton.next_power_of_2(nope_dim),
         eps,
         cache.k_scale,
         cache.v_scale,

@@ -48,6 +48,13 @@ def pdl_wait(pdl: tl.constexpr, eager: tl.constexpr = False) -> None:
 
 
 @triton.jit
+def pdl_launch_dependents(pdl: tl.constexpr) -> None:
+    """Let the next kernel start now. The compiler may put off an eager `pdl_wait` until the loads before it arrive."""
+    if pdl:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(start: tl.tensor, count: tl.tensor, pdl: tl.constexpr) -> None:
     """Have `count` entries brought into the L2 cache. It is only a hint, so it may come before `pdl_wait`."""
     if pdl:

@@ -35,6 +35,10 @@ class ReferenceKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
+    def fuses_norm(self, tokens: int) -> bool:
+        """Whether a product applies its norm at no cost. If not, products that share one should `normalize` once."""
+        return True
+
     def normalize(self, inputs: Tensor, norm: Norm | None) -> Tensor:
         return normalized(inputs, norm).to(self.dtype)
 

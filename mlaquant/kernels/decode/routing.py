@@ -121,6 +121,44 @@ def slots_by_expert(experts: Tensor, count: int) -> Tensor:
     return expert_slots
 
 
+@triton.jit(do_not_specialize=["total", "length"])
+def _align_block_size(
+    blocks: tl.tensor,
+    experts: tl.tensor,
+    total: int,
+    length: int,
+    size: tl.constexpr,
+    count_padded: tl.constexpr,
+    total_padded: tl.constexpr,
+    pdl: tl.constexpr,
+) -> None:
+    """A program fills one expert's blocks, and its share of the empty ones."""
+    pdl_wait(pdl)
+    own, slot, expert = tl.program_id(0), tl.arange(0, total_padded), tl.arange(0, count_padded)
+    chosen = tl.load(experts + slot, mask=slot < total, other=-1)
+    needed = tl.cdiv(tl.histogram(chosen, count_padded, mask=chosen >= 0), size)
+    first, is_own = tl.sum(tl.where(expert < own, needed, 0)), chosen == own
+    found = tl.sum(is_own.to(tl.int32))
+    rank = tl.cumsum(is_own.to(tl.int32), 0) - 1
+    block = blocks + (first + rank // size) * (1 + size)
+    tl.store(block, own, mask=is_own & (rank % size == 0))
+    tl.store(block + 1 + rank % size, slot, mask=is_own)
+    spare = found + tl.arange(0, size)
+    is_spare = spare < tl.cdiv(found, size) * size
+    tl.store(blocks + (first + spare // size) * (1 + size) + 1 + spare % size, -1, mask=is_spare)
+    for empty in range(tl.sum(needed) + own, length, tl.num_programs(0)):
+        tl.store(blocks + empty * (1 + size), -1)
+
+
+def align_block_size(experts: Tensor, count: int, size: int) -> Tensor:
+    """int32 [blocks, 1 + size]: an expert, then some of its slots and -1 for the rest. Unused blocks have expert -1."""
+    total = experts.numel()
+    blocks = experts.new_empty(min(total, (total + count * (size - 1)) // size), 1 + size)
+    padded = map(triton.next_power_of_2, (max(32, count), max(128, total)))
+    launch(_align_block_size, (count,), blocks, experts, total, len(blocks), size, *padded)
+    return blocks
+
+
 @triton.jit
 def _add_slots(
     hidden: tl.tensor,

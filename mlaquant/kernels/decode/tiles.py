@@ -16,12 +16,18 @@ OWN = tl.constexpr(4)
 """The words of a row that a thread reads at once, in products for many tokens."""
 _FP4_LIFT = tl.constexpr(2.0**118)
 """The most that leaves E4M3's largest scale finite."""
-FP4_UNIT = tl.constexpr(2.0**-126 * _FP4_LIFT.value)
-"""Of unpacked NVFP4, which is exact in BF16, since the global scale is left for the end."""
+_INT4_LIFT = tl.constexpr(2.0**111)
+"""And FP16's."""
 
 
 def is_native(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+@triton.constexpr_function
+def lift(format: str) -> float:
+    """What sums over unpacked weights lack. NVFP4 lacks its global scale too, and so is exact in BF16."""
+    return {"nvfp4": 2.0**126 / _FP4_LIFT.value, "int4": 2.0**133 / _INT4_LIFT.value}.get(format, 1.0)
 
 
 @triton.constexpr_function
@@ -31,9 +37,9 @@ def _both(half: int) -> int:
 
 @triton.jit
 def _pair(words: tl.tensor, pair: tl.constexpr, format: tl.constexpr, native: tl.constexpr) -> tl.tensor:
-    """Codes `pair` and `pair + n / 2` of n, as BF16: FP4 times 2^-126, FP8 in `FP8_UNIT`, and INT4 plus 136.
+    """Codes `pair` and `pair + n / 2` of n, as BF16: FP4 times 2^-126, and FP8 in `FP8_UNIT`.
 
-    INT8's stay integers.
+    Integers stay integers, INT4's odd ones times 16. BF16 reads up to 255 as that many times 2^-133.
     """
     if format == "nvfp4":
         signs, sizes = (words << 8, words << 2) if pair < 2 else (words, words >> 6)
@@ -50,37 +56,87 @@ def _pair(words: tl.tensor, pair: tl.constexpr, format: tl.constexpr, native: tl
     elif format == "int8":
         pairs = words >> 8 * pair & _both(255)
     else:
-        pairs = words >> 4 * pair & _both(15) | _both(0x4300)
+        pairs = words >> 8 * (pair // 2) & _both(15 << 4 * (pair % 2))
     return pairs
 
 
 @triton.jit
+def _twice(values: tl.tensor) -> tl.tensor:
+    """As pairs of BF16."""
+    return values.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+
+
+@triton.jit
+def _times(pairs: tl.tensor, factor: tl.constexpr) -> tl.tensor:
+    factors = _twice(tl.full(pairs.shape, factor, tl.float32))
+    product: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(product, "=r,r,r,r", [pairs, factors, _both(0x8000)], tl.int32, True, 1)
+
+
+@triton.jit
+def steps_of(scales: tl.tensor, format: tl.constexpr, native: tl.constexpr) -> tl.tuple:
+    """For the codes of `_pair`: what even pairs are multiplied by, what odd ones are, and what is then added."""
+    if native and format == "nvfp4":  # the bits twice, as `widen_scale` moves them
+        even = _times(_times(scales.to(tl.int32) * 0x100010, 1 / FP8_UNIT), _FP4_LIFT)
+        odd, offset = even, tl.full(even.shape, _both(0x8000), tl.int32)
+    elif native and format == "int4":
+        both = _twice(scales)
+        even, odd, offset = _times(both, _INT4_LIFT), _times(both, _INT4_LIFT / 16), _times(both, -8 / lift(format))
+    elif format == "int4" or format == "int8":
+        even = widen_scale(scales) / lift(format)
+        odd, offset = (even / 16, -8 * even) if format == "int4" else (even, -128 * even)
+    else:
+        even = widen_scale(scales) * _FP4_LIFT if format == "nvfp4" else widen_scale(scales)
+        odd, offset = even, tl.zeros_like(even)
+    return even, odd, offset
+
+
+@triton.jit
 def _scaled(
-    pairs: tl.tensor, steps: tl.tensor, format: tl.constexpr, dtype: tl.constexpr
+    pairs: tl.tensor, steps: tl.tensor, offset: tl.tensor, format: tl.constexpr, dtype: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`steps` are float32, or pairs too."""
+    """`steps` and `offset` are float32, or pairs too."""
     if steps.dtype == tl.int32:
-        centring: tl.constexpr = "mov.b32 p, $2;" if format == "nvfp4" else "fma.rn.bf16x2 p, $2, one, offset;"
         low, high = tl.inline_asm_elementwise(
-            "{.reg .b32 p, one, offset, zero; mov.b32 one, 0x3F803F80; mov.b32 offset, 0xC308C308; "
-            "mov.b32 zero, 0x80008000;" + centring + "fma.rn.bf16x2 p, p, $3, zero; mov.b32 {$0, $1}, p;}",
-            "=h,=h,r,r",
-            [pairs, steps],
+            "{.reg .b32 p; fma.rn.bf16x2 p, $2, $3, $4; mov.b32 {$0, $1}, p;}",
+            "=h,=h,r,r,r",
+            [pairs, steps, offset],
             (tl.bfloat16, tl.bfloat16),
             True,
             1,
         )
-    elif format == "int8":
-        low, high = ((pairs & 255) - 128).to(tl.float32), ((pairs >> 16) - 128).to(tl.float32)
-        low, high = (low * steps).to(dtype), (high * steps).to(dtype)
+    elif format == "int4" or format == "int8":
+        low, high = (pairs & 255).to(tl.float32), (pairs >> 16).to(tl.float32)
+        low, high = (low * steps + offset).to(dtype), (high * steps + offset).to(dtype)
     else:
         low, high = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
-        if format == "int4":
-            low, high = low - 136, high - 136
-        elif format == "fp8":
+        if format == "fp8":
             low, high = low * (1 / FP8_UNIT), high * (1 / FP8_UNIT)
         low, high = (low * steps).to(dtype), (high * steps).to(dtype)
     return low, high
+
+
+@triton.jit
+def unpack_words(
+    codes: tl.tensor,
+    steps: tl.tuple,
+    format: tl.constexpr,
+    unit: tl.constexpr,
+    dtype: tl.constexpr,
+    native: tl.constexpr,
+) -> tl.tensor:
+    """[M, words, pair, half], with `steps_of` for each word. Joining keeps a word's weights in one thread."""
+    even, odd, offset = steps
+    lows, highs = (), ()
+    for pair in tl.static_range(unit // 2):
+        low, high = _scaled(_pair(codes, pair, format, native), odd if pair % 2 else even, offset, format, dtype)
+        lows += (low,)
+        highs += (high,)
+    if unit == 8:
+        lows = tl.join(lows[0], lows[2]), tl.join(lows[1], lows[3])
+        highs = tl.join(highs[0], highs[2]), tl.join(highs[1], highs[3])
+    values = tl.join(tl.join(lows[0], lows[1]), tl.join(highs[0], highs[1]))
+    return tl.reshape(values, (codes.shape[0], codes.shape[1], unit // 2, 2))
 
 
 @triton.jit
@@ -93,33 +149,14 @@ def unpack(
     dtype: tl.constexpr,
     native: tl.constexpr,
 ) -> tl.tensor:
-    """[M, columns], shuffled. Joining keeps a word's weights in one thread."""
+    """[M, columns], shuffled."""
     height: tl.constexpr = codes.shape[0]
-    if native and format == "nvfp4":  # the bits twice, as `widen_scale` moves them, times 2^120 and `_FP4_LIFT`
-        steps = tl.inline_asm_elementwise(
-            "{.reg .b32 unit, lift, zero; mov.b32 unit, 0x7B807B80; mov.b32 lift, 0x7A807A80; mov.b32 zero, 0x80008000;"
-            "fma.rn.bf16x2 $0, $1, unit, zero; fma.rn.bf16x2 $0, $0, lift, zero;}",
-            "=r,r",
-            [scales.to(tl.int32) * 0x100010],
-            tl.int32,
-            True,
-            1,
-        )
-    elif native and format == "int4":
-        steps = widen_scale(scales)
-        steps = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, $1;", "=r,r", [steps], tl.int32, True, 1)
-    else:
-        steps = widen_scale(scales) * _FP4_LIFT if format == "nvfp4" else widen_scale(scales)
-    steps = tl.broadcast_to(steps[:, :, None], (height, steps.shape[1], codes.shape[1] // steps.shape[1]))
-    lows, highs = (), ()
-    for pair in tl.static_range(unit // 2):
-        low, high = _scaled(_pair(codes, pair, format, native), tl.reshape(steps, codes.shape), format, dtype)
-        lows += (low,)
-        highs += (high,)
-    if unit == 8:
-        lows = tl.join(lows[0], lows[2]), tl.join(lows[1], lows[3])
-        highs = tl.join(highs[0], highs[2]), tl.join(highs[1], highs[3])
-    values = tl.join(tl.join(lows[0], lows[1]), tl.join(highs[0], highs[1]))
+    groups: tl.constexpr = scales.shape[1]
+    by_group, by_word = steps_of(scales, format, native), ()
+    for i in tl.static_range(3):
+        repeated = tl.broadcast_to(by_group[i][:, :, None], (height, groups, codes.shape[1] // groups))
+        by_word += (tl.reshape(repeated, codes.shape),)
+    values = unpack_words(codes, by_word, format, unit, dtype, native)
     values = tl.reshape(values, (height, codes.shape[1] // (4 * own), 4, own * unit // 2, 2))  # thread, pair, half
     return tl.reshape(tl.permute(values, 0, 1, 3, 2, 4), (height, codes.shape[1] * unit))
 
