@@ -148,7 +148,7 @@ def test_releases_and_their_outputs_run_on_the_gpu(release, name):
     for made, gpu_experts in zip(released(release(name), name), (None, 1), strict=True):
         session = session_of(made.folder, DEVICE, as_reference=True, gpu_experts=gpu_experts)
         error = typical_error(followed(session, *job), expected_logits(made.model, *job))
-        assert error < (0.15 if "index_topk" in made.model.config.to_dict() else 0.03), made.folder.name
+        assert error < (0.15 if hasattr(made.model.config, "index_topk") else 0.03), made.folder.name
 
 
 @needs_gpu

@@ -32,10 +32,15 @@ def _convolved(
     taps: tl.constexpr,
     channels: tl.constexpr,
 ) -> tl.tensor:
-    x = tl.zeros((place.shape[0], column.shape[1]), tl.float32)
-    for tap in tl.static_range(taps):
-        weight = tl.load(conv + tap * channels + column, mask=real, other=0.0)
-        x += _read(source, place + (tap + 1 - taps), column, real) * weight
+    if place.shape[0] == 1:  # a tap for each warp, or Triton has every thread convolve all that it needs of the vector
+        tap = tl.arange(0, triton.next_power_of_2(max(8, taps)))[:, None]
+        weight = tl.load(conv + tap * channels + column, mask=real & (tap < taps), other=0.0)
+        x = tl.sum(_read(source, place + (tap + 1 - taps), column, real & (tap < taps)) * weight, 0, keep_dims=True)
+    else:
+        x = tl.zeros((place.shape[0], column.shape[1]), tl.float32)
+        for tap in tl.static_range(taps):
+            weight = tl.load(conv + tap * channels + column, mask=real, other=0.0)
+            x += _read(source, place + (tap + 1 - taps), column, real) * weight
     return x * tl.sigmoid(x)
 
 
@@ -56,12 +61,13 @@ def _take_tile(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl
     """As the reference's `_advance`."""
     tile: tl.constexpr = q.shape[0]
     i, j = tl.arange(0, tile)[:, None], tl.arange(0, tile)[None, :]
-    whole, g = tl.sum(g, 0, keep_dims=True), tl.cumsum(g, 0)
+    whole = tl.sum(g, 0, keep_dims=True)
     if g.shape[1] == 1:
+        g = tl.sum(tl.where(j <= i, tl.trans(g), 0), 1, keep_dims=True)  # Triton 3.6 cannot compile `cumsum` here
         decays = tl.exp(tl.minimum(g - tl.trans(g), 0))
         qk, kk = tl.dot(q, tl.trans(k)) * decays, tl.dot(k, tl.trans(k)) * decays
     else:  # as a product of exp(g) and exp(-g), the decays could overflow
-        qk, kk = tl.zeros((tile, tile), tl.float32), tl.zeros((tile, tile), tl.float32)
+        g, qk, kk = tl.cumsum(g, 0), tl.zeros((tile, tile), tl.float32), tl.zeros((tile, tile), tl.float32)
         for n in range(tile):
             since = g - tl.sum(tl.where(i == n, g, 0), 0, keep_dims=True)
             key = tl.sum(tl.where(i == n, k, 0), 0, keep_dims=True) * tl.exp(tl.minimum(since, 0))
