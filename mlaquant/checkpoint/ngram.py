@@ -1,5 +1,6 @@
 """Qwen4's n-gram tables. One outweighs the rest of its 4-bit model, so none is ever held whole."""
 
+import mmap
 import os
 import re
 from collections import defaultdict
@@ -9,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ DTYPE_KEY, FP8_NAME = "ple_embedding_dtype", "float8_e4m3fn"
 """The config key, and its value, by which engines build the tables in FP8."""
 _READERS = 16
 """A drive answers scattered reads faster side by side."""
+_MAPPED_ROWS = 256
+"""The pages around these count as the process's memory, until they are let go."""
 _PART = re.compile(rf"(.+\.{MODULE})\.((shard_\d+\.)?weight|{SCALE})")
 
 
@@ -51,13 +55,18 @@ class Table:
 
 
 def _read(shard: TensorRef, rows: Tensor) -> bytes:
-    size = shard.nbytes // shard.shape[0]
+    """Through a mapping, since threads that make a system call for each row queue for the interpreter."""
     present = shard.store.reading(shard.path) if isinstance(shard, StreamedRef) else nullcontext()
     with present, opened(shard.path, os.O_RDONLY) as file:
-        data = b"".join(os.pread(file, size, offset) for offset in (shard.offset + rows * size).tolist())
-    if len(data) < size * len(rows):
-        raise InputError(f"{shard.path} was cut short while {shard.name} was being read.")
-    return data
+        if os.fstat(file).st_size < shard.offset + shard.nbytes:
+            raise InputError(f"{shard.path} was cut short while {shard.name} was being read.")
+        mapping = mmap.mmap(file, 0, access=mmap.ACCESS_READ)
+        mapping.madvise(mmap.MADV_RANDOM)
+        table, pieces = np.frombuffer(mapping, np.uint8, shard.nbytes, shard.offset).reshape(shard.shape[0], -1), []
+        for some in rows.split(_MAPPED_ROWS):
+            pieces.append(table.take(some.numpy(), 0).tobytes())
+            mapping.madvise(mmap.MADV_DONTNEED)
+    return b"".join(pieces)
 
 
 def is_table_part(name: str) -> bool:
