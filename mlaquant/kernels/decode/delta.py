@@ -23,7 +23,7 @@ def _read(source: tl.tuple, place: tl.tensor, column: tl.tensor, real: tl.tensor
 
 
 @triton.jit
-def _convolved(
+def _tapped(
     source: tl.tuple,
     place: tl.tensor,
     column: tl.tensor,
@@ -32,15 +32,22 @@ def _convolved(
     taps: tl.constexpr,
     channels: tl.constexpr,
 ) -> tl.tensor:
-    if place.shape[0] == 1:  # a tap for each warp, or Triton has every thread convolve all that it needs of the vector
+    """The convolution. One token's taps stay apart, one in each warp, or every thread would convolve many channels."""
+    if place.shape[0] == 1:
         tap = tl.arange(0, triton.next_power_of_2(max(8, taps)))[:, None]
         weight = tl.load(conv + tap * channels + column, mask=real & (tap < taps), other=0.0)
-        x = tl.sum(_read(source, place + (tap + 1 - taps), column, real & (tap < taps)) * weight, 0, keep_dims=True)
+        x = _read(source, place + (tap + 1 - taps), column, real & (tap < taps)) * weight
     else:
         x = tl.zeros((place.shape[0], column.shape[1]), tl.float32)
         for tap in tl.static_range(taps):
             weight = tl.load(conv + tap * channels + column, mask=real, other=0.0)
             x += _read(source, place + (tap + 1 - taps), column, real) * weight
+    return x
+
+
+@triton.jit
+def _activated(x: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    x = tl.sum(x, 0, keep_dims=True) if tile == 1 else x
     return x * tl.sigmoid(x)
 
 
@@ -141,15 +148,17 @@ def _gated_delta(
         stop = tl.minimum(first + tile, tl.where(first < settling, settling, end))
         source = values + token * width, ring + row * size * width, start, stop, width, size
         place = first + tl.arange(0, tile)[:, None]
-        q = _unit(_convolved(source, place, query, k_real, conv, taps, channels)) * k_dim**-0.5
-        k = _unit(_convolved(source, place, k_heads * k_dim + query, k_real, conv, taps, channels))
-        v = _convolved(source, place, 2 * k_heads * k_dim + head * v_dim + v_column, v_real, conv, taps, channels)
+        q = _tapped(source, place, query, k_real, conv, taps, channels)
+        k = _tapped(source, place, k_heads * k_dim + query, k_real, conv, taps, channels)
+        v = _tapped(source, place, 2 * k_heads * k_dim + head * v_dim + v_column, v_real, conv, taps, channels)
         g = _read(source, place, channels + head * decays + g_column, g_real) + bias
+        beta = tl.sigmoid(_read(source, place, width - heads + head, place < stop))
+        # No load can begin before a sum across warps that comes first has ended.
+        q, k, v = _unit(_activated(q, tile)) * k_dim**-0.5, _unit(_activated(k, tile)), _activated(v, tile)
         if lower_bound is None:
             g = -rate * (tl.maximum(g, 0) + tl.log(1 + tl.exp(-tl.abs(g))))
         else:
             g = lower_bound * tl.sigmoid(rate * g)
-        beta = tl.sigmoid(_read(source, place, width - heads + head, place < stop))
         g, beta = tl.where(place < stop, g, 0), tl.where(place < stop, beta, 0)
         if tile == 1:
             state, outputs = _take_token(state, q, k, v, g, beta)

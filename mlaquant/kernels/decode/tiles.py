@@ -60,17 +60,17 @@ def _pair(words: tl.tensor, pair: tl.constexpr, format: tl.constexpr, native: tl
     return pairs
 
 
-@triton.jit
-def _twice(values: tl.tensor) -> tl.tensor:
-    """As pairs of BF16."""
-    return values.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+@triton.constexpr_function
+def _twice(power: float) -> int:
+    """A power of two, of either sign, as a pair of BF16. As a tensor, it would send tiles through shared memory."""
+    exponent = int(abs(power) * 2**127).bit_length() - 1
+    return int(_both((power < 0) << 15 | exponent << 7))
 
 
 @triton.jit
 def _times(pairs: tl.tensor, factor: tl.constexpr) -> tl.tensor:
-    factors = _twice(tl.full(pairs.shape, factor, tl.float32))
     product: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
-    return tl.inline_asm_elementwise(product, "=r,r,r,r", [pairs, factors, _both(0x8000)], tl.int32, True, 1)
+    return tl.inline_asm_elementwise(product, "=r,r,r,r", [pairs, _twice(factor), _both(0x8000)], tl.int32, True, 1)
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def steps_of(scales: tl.tensor, format: tl.constexpr, native: tl.constexpr) -> t
         even = _times(_times(scales.to(tl.int32) * 0x100010, 1 / FP8_UNIT), _FP4_LIFT)
         odd, offset = even, tl.full(even.shape, _both(0x8000), tl.int32)
     elif native and format == "int4":
-        both = _twice(scales)
+        both = scales.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
         even, odd, offset = _times(both, _INT4_LIFT), _times(both, _INT4_LIFT / 16), _times(both, -8 / lift(format))
     elif format == "int4" or format == "int8":
         even = widen_scale(scales) / lift(format)
