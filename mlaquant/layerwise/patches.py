@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.func import functional_call
 from torch.nn.functional import rms_norm
 from torch.utils._pytree import tree_map, tree_map_only
 
+from mlaquant.layerwise.delta_rule import use_own_delta_rule
 from mlaquant.models import Family
 from mlaquant.models.derived.meta_model import WEIGHS_INPUTS
 
@@ -20,7 +20,6 @@ ATTENTION_MODULES = "self_attn", "linear_attn"
 BATCH_TOKENS = 2048
 STATE_TOKENS = 64
 """A sequence's state in linear attention takes about the memory of so many tokens, however short the sequence is."""
-_CHUNK_TOKENS = 16
 _HEAD_CHUNK_ROWS = 8192
 
 
@@ -54,7 +53,7 @@ def patch_layer(layer: nn.Module, family: Family, config: Any) -> None:
         if name in ("self_attn.q_a_layernorm", "self_attn.kv_a_layernorm") and not family.derived:
             module.variance_epsilon = config.rms_norm_eps  # as the engines; transformers has 1e-6
         elif name in ATTENTION_MODULES and is_linear_attention(module):
-            _use_short_chunks(module)
+            use_own_delta_rule(module)
         elif type(getattr(module, "experts", None)).__name__ == WEIGHS_INPUTS:
             module.forward = partial(_route, module)
         elif pieces and pieces[0] in family.linears:
@@ -125,20 +124,6 @@ def fuse_rms_norm(module: Any) -> None:
         return rms_norm(hidden, shape, module.weight, module.variance_epsilon)
 
     module.forward = forward
-
-
-def _use_short_chunks(module: nn.Module) -> None:
-    """Without flash-linear-attention, transformers pads a sequence to chunks of 64, and Kimi's take 64 x 64 x 128
-    numbers for each head. The result is the same for any size.
-    """
-
-    def shorten(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, kwargs | {
-            "chunk_size": min(_CHUNK_TOKENS, (args[0] if args else kwargs["hidden_states"]).shape[1])
-        }
-
-    if find_spec("fla") is None:
-        module.register_forward_pre_hook(shorten, with_kwargs=True)
 
 
 def project(hidden: Tensor, head: Tensor) -> Tensor:

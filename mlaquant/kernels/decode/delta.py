@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaquant.kernels.decode.delta_reference import L2_EPS
 from mlaquant.kernels.decode.launch import launch, pdl_wait
 from mlaquant.kernels.decode.operands import Chunks, DeltaRule, History
+from mlaquant.kernels.delta_rule import L2_EPS
 
 _L2_EPS = tl.constexpr(L2_EPS)
 _TILE, _COPIED = 16, 1024
@@ -65,7 +65,7 @@ def _take_token(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: t
 
 @triton.jit
 def _take_tile(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor) -> tl.tuple:
-    """As the reference's `_advance`."""
+    """As `chunk_delta_rule`, for one chunk."""
     tile: tl.constexpr = q.shape[0]
     i, j = tl.arange(0, tile)[:, None], tl.arange(0, tile)[None, :]
     whole = tl.sum(g, 0, keep_dims=True)
