@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--model", default="tiny-mla", choices=MODELS)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rows", nargs="+", default=["*"], metavar="GLOB", help="of the rows' names")
+    parser.add_argument("--eval-samples", type=int, default=EVAL_SAMPLES, help="another number needs another WORK")
     options = parser.parse_args()
     calibration, samples, text, common = MODELS[options.model]
     common = common | {"allow_unloadable": True}
@@ -156,7 +157,7 @@ def main() -> None:
             quantize(source, work / "row", **uniform("nvfp4a16"), **common, **data)
         print(f"Processor seconds of guided: {time.process_time() - began - once.extra_seconds:.0f}", flush=True)
     for name in todo:
-        protocol = {"text": options.folder / "data" / f"{text}.txt", "samples": EVAL_SAMPLES, "seq_len": SEQ_LEN}
+        protocol = {"text": options.folder / f"data/{text}.txt", "samples": options.eval_samples, "seq_len": SEQ_LEN}
         found = validate(
             folder := write(name, once.look_up), reference=source, cache=work / "cache", **protocol, **device
         )
