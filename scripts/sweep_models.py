@@ -1,11 +1,10 @@
 """Run every command on a shrunken model of each MoE type that transformers has, and print the manual's table.
 
-    python scripts/sweep_models.py [MODEL_TYPE ...]
-
 tests/helpers/sweep.py has what each step must show. A type is either passed, refused by its cause before any work, or
 failed. The exit code is 1 if any failed.
 """
 
+import argparse
 import logging
 import os
 import sys
@@ -41,11 +40,16 @@ def outcome(model_type: str) -> str:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", metavar="MODEL_TYPE", help="by default, all")
+    asked = parser.parse_args().model_types
+    if unknown := sorted(set(asked) - set(moe_types())):
+        parser.error(f"transformers has no MoE of the type {unknown[0]!r}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     found = defaultdict(list)
-    for model_type in sys.argv[1:] or moe_types():
+    for model_type in asked or moe_types():
         found[result := outcome(model_type)].append(model_type)
         print(f"{model_type}: {result}", file=sys.stderr, flush=True)
     print(f"| Result with transformers {transformers.__version__} | Count | Model types |\n|---|---|---|")
