@@ -2,9 +2,9 @@
 
     python scripts/pin_outputs.py WORK [--record] [--only TEXT]
 
-It is for changes that must alter neither. The toys are made once, in the folder WORK. Figures depend on the processor
-and the libraries' versions, so record before a change and compare after it, on one machine. Of a refusal, only the
-exit code is kept.
+It is for changes that must alter neither. The folder WORK keeps the toys and the recording. Figures depend on the
+processor and the libraries' versions, so record before a change and compare after it, on one machine. Of a refusal,
+only the exit code is kept.
 """
 
 import argparse
@@ -27,7 +27,6 @@ import xxhash
 import mlaquant.cli.main
 from tests.helpers import releases, toys
 
-RECORDING = Path(__file__).with_name("pinned_outputs.json")
 VARYING = re.compile(r".*seconds|.*_per_second|modified|touched|reference|libraries|free_.*")
 DATA = "--calibration ../calibration.txt --samples 4 --seq-len 64 --trust-remote-code"
 TEXT = "--text ../text.txt --samples 2 --seq-len 96 --trust-remote-code"
@@ -144,7 +143,8 @@ def main():
     work = options.work.resolve()
     if not (work / "text.txt").exists():
         make_inputs(work)
-    pinned, changed = json.loads(RECORDING.read_text()) if RECORDING.exists() else {}, []
+    recording = work / "pinned.json"
+    pinned, changed = json.loads(recording.read_text()) if recording.exists() else {}, []
     for name, commands in scenarios():
         if not re.search(options.only, name):
             continue
@@ -163,7 +163,7 @@ def main():
             print(f"{name} differs in: {'; '.join(differing)}", flush=True)
         (work / f"{name}.{'recorded' if options.record else 'now'}.json").write_text(json.dumps(found, indent=1))
     if options.record:
-        RECORDING.write_text(json.dumps(pinned, indent=1) + "\n")
+        recording.write_text(json.dumps(pinned, indent=1) + "\n")
     sys.exit(f"Compare the .recorded.json and .now.json files in {work}." if changed else 0)
 
 
