@@ -52,4 +52,5 @@ def chunk_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, s
 
 def _by_chunk(x: Tensor, size: int) -> Tensor:
     """[chunks, sequences * heads, size, width]. The zeros that fill the last chunk leave a state as it is."""
-    return pad(x, (0, 0, 0, -x.shape[2] % size)).unflatten(2, (-1, size)).movedim(2, 0).flatten(1, 2).contiguous()
+    chunks: Tensor = pad(x, (0, 0, 0, -x.shape[2] % size)).unflatten(2, (-1, size))
+    return chunks.movedim(2, 0).flatten(1, 2).contiguous()

@@ -27,7 +27,7 @@ def is_native(device: torch.device) -> bool:
 @triton.constexpr_function
 def lift(format: str) -> float:
     """What sums over unpacked weights lack. NVFP4 lacks its global scale too, and so is exact in BF16."""
-    return {"nvfp4": 2.0**126 / _FP4_LIFT.value, "int4": 2.0**133 / _INT4_LIFT.value}.get(format, 1.0)
+    return float({"nvfp4": 2.0**126 / _FP4_LIFT.value, "int4": 2.0**133 / _INT4_LIFT.value}.get(format, 1))
 
 
 @triton.constexpr_function
