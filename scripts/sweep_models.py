@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import transformers
 
 from mlaquant.models import FAMILIES, Unsupported
-from tests.helpers.shrunk import moe_types
+from tests.helpers.shrunk import CLASSES, moe_types
 from tests.helpers.sweep import STEPS, Sweep
 
 
@@ -43,8 +43,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*", metavar="MODEL_TYPE", help="by default, all")
     asked = parser.parse_args().model_types
-    if unknown := sorted(set(asked) - set(moe_types())):
-        parser.error(f"transformers has no MoE of the type {unknown[0]!r}")
+    if unknown := sorted(set(asked) - set(CLASSES)):
+        parser.error(f"transformers has no decoder of the type {unknown[0]!r}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
