@@ -14,9 +14,12 @@ from mlaquant.cli import check, dequantize, generate, plan, push, quantize, rena
 from mlaquant.cli.usage import Program
 from mlaquant.utils.errors import MlaquantError, explained
 from mlaquant.utils.quoting import printable_lines
-from mlaquant.utils.signals import Terminated, stopping_on_sigterm
+from mlaquant.utils.signals import Failure, Terminated, stopping_on_sigterm
+from mlaquant.utils.torchrun import launched_rank
 
 INTERRUPTED = 130
+_SHARED_BY_RANKS = {"quantize", "generate", "validate"}
+"""Under torchrun, their standard output is rank 0's alone."""
 
 
 @click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -50,7 +53,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer or a path may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    report = partial(_report, json_to=sys.stdout if "--json" in arguments else None)  # a running command redirects it
+    rank = launched_rank() if _SHARED_BY_RANKS.intersection(arguments[:1]) else 0
+    json_to = sys.stdout if "--json" in arguments and rank == 0 else None  # a running command redirects it
+    report = partial(_report, rank=rank, json_to=json_to)
     try:
         with stopping_on_sigterm(report), explained("running mlaquant"):
             sys.exit(cli.main(arguments, prog_name="mlaquant", standalone_mode=False) or 0)
@@ -58,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(report(error))
 
 
-def _report(error: click.ClickException | click.Abort | MlaquantError | Terminated, json_to: TextIO | None) -> int:
+def _report(error: click.ClickException | click.Abort | Failure, rank: int, json_to: TextIO | None) -> int:
     """Print an error, and return its exit code."""
     if isinstance(error, click.ClickException):
         error.show()
@@ -69,7 +74,7 @@ def _report(error: click.ClickException | click.Abort | MlaquantError | Terminat
     else:
         message, code = str(error), error.exit_code
         label = "Error: " if isinstance(error, MlaquantError) else ""
-        click.echo(label + printable_lines(message), err=True)
+        click.echo((f"Error on rank {rank}: " if rank else label) + printable_lines(message), err=True)
     if json_to:
         click.echo(json.dumps({"error": message, "exit_code": code}), json_to)
     return code

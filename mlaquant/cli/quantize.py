@@ -17,8 +17,8 @@ from mlaquant.config.job import JobConfig
 from mlaquant.config.options import Section
 from mlaquant.config.recipe import Recipe
 from mlaquant.config.recipe_file import recipe_names
-from mlaquant.utils.errors import CheckFailed, MlaquantError
-from mlaquant.utils.signals import Terminated
+from mlaquant.utils.errors import CheckFailed
+from mlaquant.utils.torchrun import launched_rank
 
 RECIPE_FLAG = Flag(
     "--recipe",
@@ -50,21 +50,13 @@ def quantize(no_push: bool, as_json: bool, **options: Any) -> None:
     on text that the model writes itself. The same command again goes on where it stopped. Under torchrun, the ranks
     share the work.
     """
-    from mlaquant.utils.distributed import launched_rank
-
     if no_push and options["push"] is not None:
         raise click.UsageError("Give --push or --no-push, not both.")
     if no_push:
         options["push"] = False
     rank = launched_rank()
-    try:
-        with reporting(quiet=rank > 0) as progress:
-            result = mlaquant.quantize(**common.given(options), distributed=True, progress=progress)
-    except (MlaquantError, Terminated) as error:
-        if rank == 0:
-            raise
-        click.echo(f"Error on rank {rank}: {error}", err=True)  # standard output is rank 0's alone
-        sys.exit(error.exit_code)
+    with reporting(quiet=rank > 0) as progress:
+        result = mlaquant.quantize(**common.given(options), distributed=True, progress=progress)
     if rank > 0:
         return
     common.print_result(result, _summary(result), as_json, passed=result.passed)

@@ -39,9 +39,10 @@ from mlaquant.quantization.scratch import Route, expect, require_room_to_stream
 from mlaquant.quantization.stages import Stage
 from mlaquant.quantization.steps import Quantize, Scales
 from mlaquant.utils.devices import Memory
-from mlaquant.utils.distributed import ALONE, Ranks, local_ranks
+from mlaquant.utils.distributed import ALONE, Ranks
 from mlaquant.utils.errors import InputError, explained
 from mlaquant.utils.progress import Progress
+from mlaquant.utils.torchrun import local_ranks
 
 C = TypeVar("C", bound=Calibration)
 _FEWEST_TOKENS = 256

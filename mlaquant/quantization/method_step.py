@@ -20,10 +20,10 @@ from mlaquant.quantization.cost.work import Work
 from mlaquant.quantization.plan import make_plan
 from mlaquant.quantization.scratch import work_folder
 from mlaquant.utils.devices import release_device_memory
-from mlaquant.utils.distributed import local_ranks
 from mlaquant.utils.errors import InputError, MlaquantError, explained
 from mlaquant.utils.progress import log
 from mlaquant.utils.retry import TransientError
+from mlaquant.utils.torchrun import local_ranks
 
 _OPEN_KEYS = ("method", "seed", "rename_to")
 

@@ -39,9 +39,10 @@ from mlaquant.quantization.scratch import expect, streaming, work_folder
 from mlaquant.quantization.split_step import SplitStep
 from mlaquant.transforms.rename.configs import check_rewrite, report_rewrite, rewritten_configs
 from mlaquant.utils.devices import Memory, resolve_device
-from mlaquant.utils.distributed import Ranks, local_ranks
+from mlaquant.utils.distributed import Ranks
 from mlaquant.utils.errors import MlaquantError
 from mlaquant.utils.progress import Progress, log
+from mlaquant.utils.torchrun import local_ranks
 from mlaquant.utils.watch import working_together
 
 if TYPE_CHECKING:  # they bring in transformers and the Hub's client, which take seconds

@@ -15,9 +15,10 @@ from mlaquant.checkpoint.streaming import StreamedLocation, streamed
 from mlaquant.checkpoint.weights import module_of
 from mlaquant.models import split_layer
 from mlaquant.quantization.sharing import expert_number
-from mlaquant.utils.distributed import Ranks, local_ranks
+from mlaquant.utils.distributed import Ranks
 from mlaquant.utils.errors import InputError, explained
 from mlaquant.utils.progress import log
+from mlaquant.utils.torchrun import local_ranks
 
 Route = Sequence[int | None]
 """The layers in the order that a job reads them. None stands for the tensors outside the layers."""

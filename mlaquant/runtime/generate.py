@@ -21,9 +21,9 @@ from mlaquant.runtime.sampling import SamplingParams
 from mlaquant.runtime.session import open_session
 from mlaquant.runtime.worker import join_torchrun
 from mlaquant.utils.devices import resolve_device
-from mlaquant.utils.distributed import launched_rank
 from mlaquant.utils.errors import InputError
 from mlaquant.utils.progress import Progress
+from mlaquant.utils.torchrun import launched_rank
 
 _DECODE_OPTIONS: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 

@@ -18,9 +18,10 @@ from mlaquant.runtime.model_config import runs_natively
 from mlaquant.runtime.model_runner import ModelRunner
 from mlaquant.runtime.native_runner import NativeRunner
 from mlaquant.runtime.weights import Weights
-from mlaquant.utils.distributed import ALONE, Ranks, join_launched, join_started, launched_ranks
+from mlaquant.utils.distributed import ALONE, Ranks, join_launched, join_started
 from mlaquant.utils.errors import CheckFailed, InputError, MlaquantError, ResourceError, explained
 from mlaquant.utils.progress import Progress
+from mlaquant.utils.torchrun import launched_ranks
 from mlaquant.utils.watch import watched
 
 

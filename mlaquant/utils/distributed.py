@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlaquant.utils.errors import ResourceError
+from mlaquant.utils.torchrun import launched_rank, launched_ranks, local_ranks
 
 T = TypeVar("T")
 TIMEOUT = timedelta(days=7)
@@ -114,20 +115,6 @@ class Ranks:
 
 
 ALONE = Ranks()
-
-
-def launched_ranks() -> int:
-    """How many ranks torchrun started, or 1."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if dist.is_torchelastic_launched() else 1
-
-
-def launched_rank() -> int:
-    return int(os.environ["RANK"]) if launched_ranks() > 1 else 0
-
-
-def local_ranks() -> int:
-    """How many of torchrun's ranks run on this machine."""
-    return int(os.environ["LOCAL_WORLD_SIZE"]) if launched_ranks() > 1 else 1
 
 
 def join_launched(device: torch.device, timeout: timedelta = TIMEOUT) -> tuple[Ranks, torch.device]:

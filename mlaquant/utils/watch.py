@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,11 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mlaquant.utils.distributed import ALONE, TIMEOUT, Ranks, join_launched, launched_ranks
-from mlaquant.utils.errors import InputError, MlaquantError, ResourceError
-from mlaquant.utils.signals import Terminated
+from mlaquant.utils.distributed import ALONE, TIMEOUT, Ranks, join_launched
+from mlaquant.utils.errors import InputError, ResourceError
+from mlaquant.utils.signals import Failure, Terminated, exit_now
+from mlaquant.utils.torchrun import launched_ranks
 
-Failure = MlaquantError | Terminated
 JOIN_SECONDS = 600
 SILENCE_SECONDS = 120
 """A machine that loses power closes no socket. Its rank counts as dead after this long."""
@@ -110,8 +109,7 @@ class _Watchdog:
             self._failure = ResourceError(self._lost)
         self._over.set()
         if self._failure and not self._left.wait(GRACE_SECONDS):
-            print(f"Error: {self._failure}", file=sys.stderr, flush=True)
-            os._exit(self._failure.exit_code)  # the output bears a kill at any moment
+            exit_now(self._failure)
 
 
 def _put_off(before: Any, *_: object) -> None:

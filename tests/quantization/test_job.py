@@ -30,25 +30,11 @@ from mlaquant.cli.main import main
 def wait(_, __, step):
     if step == "layer 0" and os.environ.get("RANK", "0") == "0":
         os.write(1, b"waiting\\n")
-        time.sleep(600)
+        for _ in range(6000):  # one long sleep can miss the signal, which cli/test_signals.py is about
+            time.sleep(0.1)
 
 Progress.advance = wait
 main(sys.argv[1:])
-"""
-HANGS = """
-import os, signal, time
-import mlaquant
-from mlaquant.utils import signals
-from mlaquant.cli.main import main
-
-def check(**_):
-    try:
-        os.kill(os.getpid(), signal.SIGTERM)
-    finally:
-        time.sleep(600)
-
-signals.GRACE_SECONDS, mlaquant.check = 0.1, check
-main(["check", "anything", "--json"])
 """
 
 
@@ -297,11 +283,6 @@ def test_sigterm_stops_at_a_point_that_resumes(toy, out, tmp_path, ranks):
     assert mlaquant.quantize(source, out, method="rtn", device="cpu").resumed_layers == 1
     mlaquant.quantize(source, tmp_path / "whole", method="rtn", device="cpu")
     assert shards_of(out) == shards_of(tmp_path / "whole") and json_of(out / "mlaquant.json")["complete"]
-
-
-def test_sigterm_does_not_wait_for_ever():
-    done = subprocess.run([sys.executable, "-c", HANGS], timeout=60, **PIPES)
-    assert done.returncode == json.loads(done.stdout)["exit_code"] == 143
 
 
 def test_the_example_workflow_keeps_expressions_out_of_the_shell_and_its_recipes_may_push():

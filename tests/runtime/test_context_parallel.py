@@ -14,7 +14,7 @@ from mlaquant.checkpoint.location import locate
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.config.generation import RuntimeConfig
 from mlaquant.runtime.session import open_session
-from mlaquant.utils import watch
+from mlaquant.utils import signals, watch
 from mlaquant.utils.distributed import Ranks, started
 from tests.helpers.oracles import relative_error
 from tests.helpers.runtime_toys import CPU, NEW_TOKENS, PROMPTS, case, expected_logits, followed, has_mtp, session_of
@@ -53,7 +53,7 @@ def test_a_dead_rank_ends_one_that_waits_for_it_as_in_nccl(toy, monkeypatch, cap
         raise SystemExit(exits.get(timeout=300))
 
     monkeypatch.setattr(watch, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(watch, "os", SimpleNamespace(_exit=exits.put))
+    monkeypatch.setattr(signals, "os", SimpleNamespace(_exit=exits.put))
     monkeypatch.setattr(Ranks, "all_gather_tensor", never_told)
     with pytest.raises(SystemExit) as stopped:
         generate(toy(), "river", max_tokens=2, context_parallel=2, device="cpu")
