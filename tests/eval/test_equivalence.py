@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -15,6 +16,7 @@ from mlaquant.checkpoint.manifest import Manifest
 from mlaquant.checkpoint.output import locked
 from mlaquant.checkpoint.reader import open_checkpoint
 from mlaquant.eval.store.evidence import recorded_evidence
+from tests.helpers.named import make_named
 from tests.helpers.toys import add_mtp_layer, editing, editing_json
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -105,6 +107,17 @@ def test_a_damaged_tensor_is_named_though_the_text_does_not_reach_it(copy, valid
     assert list(found) == ["weights"]
     assert found["weights"].startswith(module), found
     assert status(copy) == "failed"
+
+
+@pytest.mark.parametrize(("stored", "passes"), [(math.inf, True), (-math.inf, False), (math.nan, False), (3, False)])
+def test_an_infinite_bound_must_only_be_the_same(tmp_path, out, validate, stored, passes):
+    source, bound = make_named(tmp_path / "source", "gemma4"), "feed_forward1.ffw_layer_1.input_max"
+    mlaquant.quantize(source, out, method="rtn")
+    with editing(out) as tensors:
+        assert tensors[name := f"model.audio_tower.layers.0.{bound}"] == math.inf
+        tensors[name].fill_(stored)
+    found = failures(validate(out, source, samples=1, seq_len=32))
+    assert not found if passes else found["weights"].startswith(f"{name} differs")
 
 
 def test_noise_in_a_few_rows_is_what_guided_leaves(reference, out, validate):

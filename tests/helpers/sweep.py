@@ -124,6 +124,7 @@ class Sweep:
         with patch.multiple("mlaquant.layerwise.model", BATCH_TOKENS=2 * LENGTH, STATE_TOKENS=1):
             result = mlaquant.validate(self.folder / "plain", reference=self.source, text=self.text, **self.sizes)
         assert abs(result.kl / expected - 1) < 0.01, (result.kl, expected)
+        assert result.passed, [gate.sentence() for gate in result.gates if not gate.passed]
         pairs = zip(self.reference.parameters(), self.dequantized.parameters(), strict=True)
         assert all(torch.equal(x, plain) or relative_error(plain, x) < 0.3 for x, plain in pairs)
 

@@ -28,7 +28,7 @@ def distance(got: Tensor, expected: Tensor) -> Distance:
     if got.squeeze().shape != expected.squeeze().shape:
         return UNRELATED
     if not expected.is_floating_point() or not expected.numel():
-        return EQUAL if bool((got.flatten() == expected.flatten()).all()) else UNRELATED
+        return _exactly(got, expected)
     rows = len(expected) if expected.ndim > 1 else 1
     step, sums = max(1, _CHUNK_VALUES * rows // expected.numel()), []
     for ours, theirs in zip(got.reshape(rows, -1).split(step), expected.reshape(rows, -1).split(step), strict=True):
@@ -39,6 +39,8 @@ def distance(got: Tensor, expected: Tensor) -> Distance:
     errors, lengths, along = torch.cat(sums, dim=1).double().cpu()
     if not errors.any():
         return EQUAL
+    if not errors.isfinite().all():  # a bound, such as Gemma 4's on a linear's inputs, may be infinite in both
+        return _exactly(got, expected)
     # The gain is the factor on `expected` that fits best. A row shorter than the average one is measured by that.
     error, gain_error = (errors.sum() / lengths.sum()).sqrt(), (along.sum() / lengths.sum()).abs()
     lengths = lengths.clamp_min(lengths.mean())
@@ -46,3 +48,7 @@ def distance(got: Tensor, expected: Tensor) -> Distance:
     whole_fits = error <= _MAX_ERROR and gain_error <= _MAX_GAIN_ERROR
     rows_fit = row_errors.max() <= _MAX_ROW_ERROR and row_gain_errors.max() <= _MAX_ROW_GAIN_ERROR
     return Distance(float(error), float(row_errors.median()), bool(whole_fits and rows_fit))
+
+
+def _exactly(got: Tensor, expected: Tensor) -> Distance:
+    return EQUAL if bool((got.flatten() == expected.flatten()).all()) else UNRELATED
