@@ -193,10 +193,10 @@ def built_as(unit: Sequence[str], architecture: Architecture, engine: str, metho
         built, *others = (draft + family.naming.on_disk(x).split(".", 2)[2] for x in (name, *members))
         yield Built(built, tuple(others), experts, mapped)
     elif engine == VLLM or draft in (None, _SGLANG_RENAMES):
-        namings = [family.naming if engine == VLLM else family.sglang_naming]
-        if namings[0] is not family.naming and (method != COMPRESSED_TENSORS or family.quirks.sglang_takes_disk_names):
+        namings = [family.vllm_naming if engine == VLLM else family.sglang_naming]
+        if engine != VLLM and (method != COMPRESSED_TENSORS or family.quirks.sglang_takes_disk_names):
             namings.append(family.naming)
-        for naming in namings:
+        for naming in dict.fromkeys(namings):
             yield Built(naming.on_disk(name), tuple(map(naming.on_disk, members)), experts, mapped)
 
 

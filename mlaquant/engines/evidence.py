@@ -7,7 +7,9 @@ from pathlib import Path
 import yaml
 
 from mlaquant.engines.deployment import Deployment
-from mlaquant.models import Architecture, Role
+from mlaquant.engines.support import support_for
+from mlaquant.formats.scheme import Scheme
+from mlaquant.models import Architecture, Role, split_layer
 from mlaquant.utils.engine_names import TRANSFORMERS
 from mlaquant.utils.faults import Fault
 
@@ -27,23 +29,41 @@ def class_name(model: Architecture) -> str:
     return str(model.config.entry("architectures", 0) or next(iter(model.family.classes), "this model"))
 
 
+def has_loaded(model: Architecture, engine: str) -> bool:
+    """Whether it has loaded any output of this class."""
+    return engine in loaded().get(class_name(model), {})
+
+
 def kinds(d: Deployment) -> set[str]:
     """What a class must have loaded, where the rules do not know its code and so cannot go from one run to the rest."""
     if not d.architecture.family.derived:
         return set()
+    role, layout = d.architecture.role, d.scheme.layout
     others = {
-        "FP8 linears": d.in_fp8,
         "an FP8 KV cache": d.kv_cache,
-        "unquantized experts among quantized ones": d.plain_experts,
+        f"unquantized experts among quantized ones ({layout})": d.plain_experts,
         "this mix of formats": d.other_formats,
         "quantized MTP layers": any(map(d.architecture.mtp_prefix, d.quantized)),
     }
-    held = {(d.architecture.role(module), d.schemes[module]) for module in d.quantized}
-    alone = " alone" * ({role for role, _ in held} == {Role.EXPERT})
-    found = {f"{role}{alone} in {scheme.name} ({scheme.layout})" for role, scheme in held}
-    # A mix names its modules, and a class may know some of them by other names.
-    found |= {f"{role} in a mix of formats" for role, _ in held if d.is_mix}
+    held = {(role(module), d.schemes[module]) for module in d.quantized}
+    alone = " alone" * ({part for part, _ in held} == {Role.EXPERT})
+    found = {f"{part}{alone} in {_format_name(scheme)} ({scheme.layout})" for part, scheme in held}
+    # A mix names its modules, and a class may know some of them by other names. Beside FP8, other linears are named.
+    found |= {f"{part} in a mix of formats" for part, _ in held if d.is_mix or (d.in_fp8 and part is not Role.EXPERT)}
+    found |= {f"{_fp8_part(d.architecture, module)} in FP8 ({layout})" for module in d.in_fp8}
     return found | {kind for kind, has in others.items() if has}
+
+
+def _format_name(scheme: Scheme) -> str:
+    """The widths that only vLLM has share one class there, and their tensors' names."""
+    return scheme.name if support_for(scheme.format).sglang_experts else "2, 3, 5 or 6 bits"
+
+
+def _fp8_part(model: Architecture, module: str) -> str:
+    """Each linear counts by itself, since a source's FP8 also stays in those that mlaquant would not quantize."""
+    if model.mtp_prefix(module):
+        return "MTP layers"
+    return str(Role.EXPERT) if model.role(module) is Role.EXPERT else split_layer(module)[1]
 
 
 def evidence_faults(d: Deployment, engine: str) -> Iterator[Fault]:

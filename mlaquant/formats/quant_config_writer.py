@@ -66,9 +66,9 @@ class Assignment:
         return self.spelled(name for module in modules for name in self._names_of(module))
 
     def spelled(self, names: Iterable[str]) -> list[str]:
-        """Common names as on disk, which vLLM's modules follow, and as SGLang and transformers differ from that."""
+        """Common names as on disk, and as each engine differs from that."""
         family = self.architecture.family
-        ways, quirks = dict.fromkeys([family.naming, family.sglang_naming]), family.quirks
+        ways, quirks = dict.fromkeys([family.naming, family.vllm_naming, family.sglang_naming]), family.quirks
         if quirks.transformers_naming and (self.layout == COMPRESSED_TENSORS or quirks.sglang_via_transformers):
             ways[quirks.transformers_naming] = None
         return list(dict.fromkeys(way.on_disk(name) for name in dict.fromkeys(names) for way in ways))
@@ -93,7 +93,7 @@ class Assignment:
         if HEAD not in self.quantized and HEAD not in names:  # a tied head has no tensor
             names.append(HEAD)
         if family.quirks.sglang_via_transformers and self.layout == COMPRESSED_TENSORS:
-            names += [x for x in self.kept if role(x) is Role.VISION]
+            names += [x for x in self.kept if role(x) is Role.VISION or (role(x) is Role.EXPERT and _of_expert_0(x))]
         elif family.quirks.sglang_via_transformers and HEAD in names:
             names.append(f"{HEAD}|{HEAD}")  # it puts `model.` before this, and reads it as a regular expression
         return self.spelled(names), [f"{tree}." for tree in self.spelled(trees)]
@@ -157,7 +157,7 @@ def _compressed_tensors(a: Assignment) -> Config:
         else:  # engines quantize a head only if a target names it
             targets = ["Linear", *a.spelled([HEAD])] if HEAD in modules else ["Linear"]
         if a.architecture.family.quirks.sglang_via_transformers:  # it asks for expert 0
-            targets += a.spelled(x for x in modules if role(x) is not Role.EXPERT or x.split(".")[-2] == "0")
+            targets += a.spelled(x for x in modules if role(x) is not Role.EXPERT or _of_expert_0(x))
             targets = list(dict.fromkeys(targets))
         weights, inputs = scheme.format.config_args(scheme)
         group = {"targets": targets, "weights": weights, "input_activations": inputs, "format": scheme.format.packing}
@@ -175,6 +175,10 @@ def _compressed_tensors(a: Assignment) -> Config:
         "ignore": names + [_tree_pattern(tree, a.architecture.family) for tree in trees],
         "kv_cache_scheme": fp8.STATIC_ARGS | {"strategy": "tensor", "symmetric": True} if a.kv_cache else None,
     }
+
+
+def _of_expert_0(module: str) -> bool:
+    return module.split(".")[-2] == "0"
 
 
 def _tree_pattern(tree: str, family: Family, inside: str = ".*") -> str:

@@ -190,6 +190,10 @@ class Family:
         return any(linear.role is Role.KV_B for linear in self.linears.values())
 
     @property
+    def vllm_naming(self) -> Naming:
+        return self.naming if self.quirks.vllm_naming is None else self.quirks.vllm_naming
+
+    @property
     def sglang_naming(self) -> Naming:
         return self.naming if self.quirks.sglang_naming is None else self.quirks.sglang_naming
 

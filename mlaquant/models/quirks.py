@@ -30,12 +30,16 @@ class Quirks:
     """Its KV cache has an FP8 format of its own, which takes no scales."""
     need_release_keys: tuple[str, ...] = SERVING
     """The engines that cannot read the config as transformers saves it."""
+    mix_no_stacks: tuple[str, ...] = ()
+    """The engines that cannot load a stack of experts beside layers that have theirs one by one."""
     vllm_quantizes_router: bool = False
     """vLLM builds the router as the quantization config says, like any other linear."""
     vllm_reads_mla_scales: bool = False
     """vLLM loads the scales of its MLA cache. For other families with MLA, it drops them."""
     vllm_moves: str | None = None
     """A prefix that vLLM changes in the plain entries of an ignore list, but in no regular expression."""
+    vllm_naming: Naming | None = None
+    """The names of vLLM's modules, where they are not the disk's."""
     sglang_naming: Naming | None = None
     """The names of SGLang's modules, where they are not the disk's."""
     sglang_via_transformers: bool = False

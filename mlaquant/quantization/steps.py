@@ -258,9 +258,15 @@ def plain_steps(checkpoint: Checkpoint, weights: Mapping[str, Weight]) -> list[P
     """Steps that write weights unquantized, under the names and shapes that engines and transformers load."""
     architecture = checkpoint.architecture
     family = architecture.family
+
+    def is_routed(name: str) -> bool:
+        return name.endswith(".weight") and architecture.role(module_of(name)) is Role.EXPERT
+
+    quantized = (x for x in checkpoint.weights if x not in weights and is_routed(x) and not architecture.mtp_prefix(x))
+    one_by_one = family.quirks.mix_no_stacks and any(quantized)
     steps, stacked = [], []
     for name, weight in weights.items():
-        if family.stacked and name.endswith(".weight") and architecture.role(module_of(name)) is Role.EXPERT:
+        if family.stacked and is_routed(name) and (not one_by_one or architecture.mtp_prefix(name)):
             stacked.append(architecture.scheme_group(module_of(name)))
         else:
             steps.append(Plain(TensorSpec(name, _plain_dtype(weight), weight.shape), {name: weight}))

@@ -8,12 +8,14 @@ import argparse
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -34,6 +36,7 @@ from mlaquant.engines.evidence import DERIVED_FILE, class_name, kinds
 from mlaquant.models.linears import STACKS
 from mlaquant.quantization.plan import make_plan
 from tests.helpers.named import KEYS, WITH_MLA, add_draft, make_named
+from tests.helpers.number_formats import with_fp8_linears
 from tests.helpers.toys import editing
 
 RESULTS = Path(__file__).resolve().parent / "results/loaders.json"
@@ -41,14 +44,29 @@ RESULTS = Path(__file__).resolve().parent / "results/loaders.json"
 _NVFP4, _INT4, _ALL, _FP8_TABLE = {"format": "nvfp4a16"}, {"format": "int4"}, {"scope": "all"}, {"ngram_dtype": "fp8"}
 _OUTPUTS = {"nvfp4": _NVFP4, "nvfp4-ct": _NVFP4 | {"layout": "compressed-tensors"}, "int4": _INT4}
 _OUTPUTS |= {f"{name}-all": options | _ALL for name, options in _OUTPUTS.items()}
+_FIRST = "model.layers.1*.experts"
 _MIXES = {
-    "mix": {"format": "int8", "layer_format": {"model.layers.1*.experts": "nvfp4a16"}},
+    "mix": {"format": "int8", "layer_format": {_FIRST: "nvfp4a16"}},
     "mix-int8-all": {"format": "int8", "layer_format": {"model.layers.[13].*": "nvfp4a16"}} | _ALL,
     "mix-nvfp4-all": _NVFP4 | {"layer_format": {"model.layers.[13].*": "int8"}} | _ALL,
 }
 """Between them, every part is in each format that a budget chooses from, beside the other."""
+_APART = {x: {"model.layers.0.self_attn.*" if x == "longcat_flash" else "model.layers.2.*": "nvfp4a16"} for x in KEYS}
+"""A config names the modules that have its first format. With these apart, it names the odd layers' too."""
+_OTHERS = {
+    "w4a4": {"format": "nvfp4"},
+    "w4a4-all": {"format": "nvfp4"} | _ALL,
+    **{f"{x}-excluded": _OUTPUTS[x] | {"exclude": [_FIRST]} for x in ("nvfp4", "int4")},
+    **dict.fromkeys(("fp8-rest", "fp8-source"), _INT4 | {"rest": "fp8"}),
+    "fp8-experts": _INT4 | {"layer_format": {_FIRST: "fp8"}},
+}
+_HUMMING = {"int3": {"format": "int3"}, "int5-all": {"format": "int5"} | _ALL}
+_NO_HUMMING = ("llama4",)
+"""That kernel cannot weight an expert's input, which no loader would show."""
 _TEXT_ONLY = ("qwen3_5_moe_text", "kimi_k3_text")
 """Built-in families without their towers, for which the engines have other classes."""
+_STACKED = ("granitemoe", "qwen3_5_moe", "qwen3_5_moe_text")
+"""Built-in families whose loaders may meet an unquantized layer's stacks before the quantized experts."""
 _WITH_DRAFTS = {"qwen3_next": "vllm", "qwen4_exp": None, "qwen4_moe": None}
 """With the one engine that speculates, if the other does not."""
 _DRAFTS = {"nvfp4-draft": _NVFP4, "int4-draft": _INT4, "int4-quantized-draft": _INT4 | {"quantize_mtp": True}}
@@ -62,10 +80,16 @@ _CASES = [
     *(
         Case(f"{x}-{y}", None, z | {"exclude": ["*kv_b_proj"] * (x in WITH_MLA)}, x)
         for x in KEYS
-        for y, z in _MIXES.items()
+        for y, z in (_MIXES | {"mix-odd-all": _MIXES["mix-int8-all"] | {"layer_format": _APART[x]}}).items()
     ),
     *(Case(f"{x}-{y}", None, _OUTPUTS[y], x) for x in _TEXT_ONLY for y in ("nvfp4", "int4")),
-    Case("mistral_large4-w4a4", None, {"format": "nvfp4"}, "mistral_large4"),
+    *(Case(f"{x}-{y}", None, options, x) for x in KEYS for y, options in _OTHERS.items()),
+    *(
+        Case(f"{x}-{y}-excluded", None, _OUTPUTS[y] | {"exclude": ["model.layers.0.*experts"]}, x)
+        for x in _STACKED
+        for y in ("nvfp4", "int4")
+    ),
+    *(Case(f"{x}-{y}", None, z, x, only="vllm") for x in KEYS for y, z in _HUMMING.items() if x not in _NO_HUMMING),
     *(Case(f"qwen4_moe-{x}-fp8-table", None, _OUTPUTS[x] | _FP8_TABLE, "qwen4_moe") for x in ("nvfp4", "int4")),
     *(
         Case(f"{family}-{y}", None, options, family, draft=True, only=engine)
@@ -95,14 +119,23 @@ _ANYHOW = {"method": "rtn", "allow_unloadable": True}
 
 class Named(Outputs):
     def source(self, case: Case) -> Path:
-        if (folder := self.work / f"source-{case.family}{'-mtp' * case.draft}").exists():
+        if case.name.endswith("-fp8-source"):
+            if not (folder := self.work / f"source-{case.name}").exists():
+                with_fp8_linears(shutil.copytree(self.source(replace(case, name="")), folder))
             return folder
-        if case.family not in _TEXT_ONLY:
-            make_named(folder, case.family)
+        # FP8's blocks must divide the keys and values. MiniMax M3's are never quantized, and tied to its indexer.
+        wide = "rest" in (case.options or {}) and case.family != "minimax_m3_vl"
+        if (folder := self.work / f"source-{case.family}{'-mtp' * case.draft}{'-wide' * wide}").exists():
+            return folder
+        if case.family in KEYS:
+            make_named(folder, case.family, **{"num_key_value_heads": 4} if wide else {})
             if case.family == "mistral4":  # SGLang serves the source too, and loads no stacks through transformers
                 _unstack(folder)
             return add_draft(folder) if case.draft else folder
-        with editing(super().source(Case("", None, family=case.family.removesuffix("_text"))).rename(folder)) as held:
+        whole = super().source(Case("", None, family=case.family.removesuffix("_text")))
+        if case.family not in _TEXT_ONLY:
+            return whole
+        with editing(shutil.copytree(whole, folder)) as held:
             for name in list(filter(TOWER.search, held)):
                 del held[name]
         return folder
@@ -120,9 +153,10 @@ def _unstack(folder: Path) -> None:
 
 def run(engine: str, cases: list[Case], outputs: Named) -> Iterator[tuple[str, str, str]]:
     """Each case's fault, and what was measured. A draft is loaded by the server, and so is what is served."""
-    alone = {x.name: outputs[x].verdicts[engine].flags for x in cases if not x.draft and not x.only}
+    cases = [x for x in cases if x.is_for(engine)]
+    started = [x for x in cases if x.draft or "-served-" in x.name]
+    alone = {x.name: outputs[x].verdicts[engine].flags for x in cases if x not in started}
     yield from ((case, fault, "loaded") for case, fault in (load(engine, alone, outputs.work) if alone else ()))
-    started = [x for x in cases if x.draft or x.only == engine]
     for x in _SERVERS[engine].run(started, outputs) if started else ():
         found = f"KL {x.kl:.2g}, BF16 {x.bf16_kl:.2g}" if x.kl else x.note
         yield x.case, "" if x.works else found, f"{x.evidence} {found}"

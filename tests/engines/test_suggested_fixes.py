@@ -3,9 +3,11 @@
 import re
 
 import pytest
+from compressed_tensors.utils.match import match_name
 
-from mlaquant import quantize
-from tests.helpers.toys import add_mtp_layer, json_of, make_toy, tensors_of
+from mlaquant import check, dequantize, quantize
+from tests.helpers.named import make_named
+from tests.helpers.toys import add_mtp_layer, editing, json_of, make_toy, same_bits, tensors_of
 
 LATENTS = [f"model.layers.0.self_attn.{name}" for name in ("q_a_proj", "kv_a_proj_with_mqa")]
 
@@ -33,3 +35,49 @@ def test_the_head_of_a_quantized_draft_is_ignored_under_vllms_name(tmp_path, out
     quantize(source, out, layout="modelopt", quantize_mtp=True, method="rtn")
     assert "model.layers.2.head" in json_of(out / "config.json")["quantization_config"]["ignore"]
     assert "model.layers.2.head" in json_of(out / "hf_quant_config.json")["quantization"]["exclude_modules"]
+
+
+@pytest.mark.parametrize(
+    "family, module, built_as",
+    [
+        ("axk2", "2.self_attn.q_gate_proj", "model.layers.2.self_attn.q_gate_proj"),
+        ("bailing_hybrid", "1.self_attn.o_proj", "model.layers.1.attention.o_proj"),
+        ("gemma4", "2.experts", "model.language_model.layers.2.moe.experts.0.up_proj"),
+        ("glm5_next", "2.mlp.experts", "model.layers.2.mlp.experts.0.up_proj"),
+        ("minimax_m2", "2.mlp.experts", "model.layers.2.mlp.experts.0.up_proj"),
+        ("minimax_m3_vl", "2.mlp.experts", "language_model.model.layers.2.mlp.experts.0.up_proj"),
+        ("nemotron_h", "1.mixer.experts", "model.layers.1.mixer.experts.0.up_proj"),
+    ],
+)
+def test_a_mix_names_a_module_as_the_engine_builds_it(tmp_path, out, family, module, built_as):
+    """Beside FP8, which takes the target `Linear`, every other format names its modules."""
+    source = make_named(tmp_path / "source", family)
+    labels = {f"model.layers.{module}": "int8"}
+    quantize(source, out, format="fp8", layer_format=labels, method="rtn", allow_unloadable=True)
+    groups = json_of(out / "config.json")["quantization_config"]["config_groups"].values()
+    (group,) = (x for x in groups if any(match_name(built_as, target) for target in x["targets"]))
+    assert (group["weights"]["type"], group["weights"]["num_bits"]) == ("int", 8)
+
+
+@pytest.mark.parametrize(
+    "family, layer, engine", [("qwen3_5_moe", 0, "sglang"), ("qwen3_vl_moe", 1, "sglang"), ("llama4", 1, "vllm")]
+)
+def test_no_stack_lies_beside_quantized_experts_where_a_loader_trips_on_it(
+    release, tmp_path, out, family, layer, engine
+):
+    source = release(family, quantized=False) if layer == 0 else make_named(tmp_path / "source", family)
+    excluded = re.compile(rf"model\.layers\.{layer}\..*experts\.").search
+    kept = {name: x for name, x in tensors_of(source).items() if excluded(name)}
+    assert len(kept) == 2
+    made = quantize(source, out, format="int4", exclude=[f"model.layers.{layer}.*experts"], method="rtn")
+    assert made.engines["vllm"].loads and made.engines["sglang"].loads and kept.keys().isdisjoint(tensors_of(out))
+    dequantize(out, tmp_path / "plain")
+    assert all(same_bits(tensors_of(tmp_path / "plain")[name], x) for name, x in kept.items())
+
+    with editing(out) as tensors:
+        for name in list(filter(excluded, tensors)):
+            del tensors[name]
+        tensors |= kept
+    verdicts = check(out).verdicts
+    assert [x for x in ("vllm", "sglang") if not verdicts[x].loads] == [engine]
+    assert "silently skips" in verdicts[engine].problems[0]

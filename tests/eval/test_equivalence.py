@@ -111,10 +111,11 @@ def test_a_damaged_tensor_is_named_though_the_text_does_not_reach_it(copy, valid
 
 @pytest.mark.parametrize(("stored", "passes"), [(math.inf, True), (-math.inf, False), (math.nan, False), (3, False)])
 def test_an_infinite_bound_must_only_be_the_same(tmp_path, out, validate, stored, passes):
-    source, bound = make_named(tmp_path / "source", "gemma4"), "feed_forward1.ffw_layer_1.input_max"
+    source = make_named(tmp_path / "source", "gemma4")
+    name = "model.audio_tower.layers.0.feed_forward1.ffw_layer_1.input_max"
     mlaquant.quantize(source, out, method="rtn")
     with editing(out) as tensors:
-        assert tensors[name := f"model.audio_tower.layers.0.{bound}"] == math.inf
+        assert tensors[name] == math.inf
         tensors[name].fill_(stored)
     found = failures(validate(out, source, samples=1, seq_len=32))
     assert not found if passes else found["weights"].startswith(f"{name} differs")

@@ -5,6 +5,9 @@ import shutil
 
 import torch
 
+from mlaquant.checkpoint.split_reader import open_model
+from mlaquant.models import Role
+from tests.helpers.releases import to_fp8
 from tests.helpers.toys import editing, editing_json
 
 FP8 = torch.float8_e4m3fn
@@ -76,3 +79,18 @@ def as_released(toy, name, folder):
         others = [key.removesuffix(".weight") for key in decoded if not _MATRIX.search(key)]
         config["quantization_config"] = declared | {"ignore" if "quant_algo" in declared else "ignored_layers": others}
     return release, plain
+
+
+def with_fp8_linears(folder):
+    """Turn every linear that blocks fit into FP8, as the releases do. The routed experts stay."""
+    model = open_model(folder).architecture
+    with editing(folder) as tensors, editing_json(folder / "config.json") as config:
+        others = []
+        for module in [key.removesuffix(".weight") for key, x in tensors.items() if x.ndim == 2 and "weight" in key]:
+            linear, matrix = model.linear(common := model.family.naming.common(module)), tensors.get(f"{module}.weight")
+            if linear and linear.role is not Role.EXPERT and (common.endswith("_mqa") or not len(matrix) % 128):
+                tensors[f"{module}.weight"], tensors[f"{module}.weight_scale_inv"] = to_fp8(matrix)
+            else:
+                others.append(module)
+        config["quantization_config"] = BLOCKS | {"ignored_layers": others}
+    return folder

@@ -9,6 +9,7 @@ import torch
 
 from mlaquant import InputError, Recipe, load_recipe, plan, quantize
 from mlaquant.config.gpus import Gpus
+from mlaquant.engines import evidence
 from mlaquant.models import Architecture
 from mlaquant.models.kv_cache import cache_size
 from tests.helpers.named import make_named
@@ -171,8 +172,10 @@ def test_large_mtp_layers_are_named_as_a_way_to_a_smaller_size(config):
     assert plan(config, max_size=int(0.9 * planned.output_bytes), engine=["sglang"], quantize_mtp=True).fits
 
 
-def test_a_mix_that_only_vllm_has_loaded_is_offered(tmp_path):
+def test_a_mix_that_only_vllm_has_loaded_is_offered(tmp_path, monkeypatch):
     source = make_named(tmp_path, "gemma4")
+    known = evidence.loaded()["Gemma4ForConditionalGeneration"]
+    monkeypatch.setitem(known, "sglang", [kind for kind in known["sglang"] if not re.search("mix|int8|FP8|unq", kind)])
     budget = int(1.05 * plan(source).output_bytes)
     portable, for_vllm = plan(source, max_size=budget), plan(source, max_size=budget, engine=["vllm"])
     assert portable.output_bytes < 0.97 * budget < for_vllm.output_bytes <= budget

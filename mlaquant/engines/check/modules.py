@@ -114,6 +114,8 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
         model.unread_experts |= {_layer_of(common(name)) for name in contents.lost if name.endswith(stacks)}
 
     yield from _table_faults(model)
+    if architecture and architecture.family.quirks.mix_no_stacks:
+        yield from _stack_faults(contents, architecture)
     size = architecture and architecture.key_head_size
     special = by_heads({name: module.parts for name, module in modules.items()}, size) if size else {}
     widths = DeclaredWidths(model.config, naming)
@@ -138,6 +140,16 @@ def gather(model: Model, contents: Contents, quantization: Quantization) -> Iter
             fix = f"restore the codes and scales that docs/reference.md lists, or {REQUANTIZE}"
             detail = f"no whole {readable_formats()} matrix: {found}"
             yield Fault("matrix-malformed", name, effect, fix, detail=detail)
+
+
+def _stack_faults(contents: Contents, architecture: Architecture) -> Iterator[Fault]:
+    """A draft has a loader of its own."""
+    family = architecture.family
+    names = [x for x in map(family.naming.common, contents.tensors) if not architecture.mtp_prefix(x)]
+    stack = next((name for name in names if name.endswith(tuple(family.stacks))), None)
+    if stack and any(f".{family.experts}.0." in name for name in names):
+        effect = "beside layers with their experts one by one, the loader stops or silently skips some experts"
+        yield Fault("tensor-names", stack, effect, REQUANTIZE, family.quirks.mix_no_stacks, detail="a stack")
 
 
 def _table_faults(model: Model) -> Iterator[Fault]:

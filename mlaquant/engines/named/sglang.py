@@ -46,7 +46,7 @@ def _faults(d: Deployment) -> Iterator[Fault]:
 def _via_transformers(d: Deployment) -> Iterator[Fault]:
     advice = "launch with {}: it has no class of its own for these tensor names"
     yield launch_with("family-class", "architectures", advice, SGLANG, "--model-impl transformers")
-    if d.plain_experts or not d.routed:
+    if not d.routed:
         effect = "through transformers it loads no experts that are stacked, as unquantized ones usually are"
         yield Fault("family-class", "experts", effect, "quantize every layer's experts", blocks=False, unknown=True)
 

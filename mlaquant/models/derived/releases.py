@@ -3,14 +3,18 @@
 The tables go by model type, and hold for its `_text` twin too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from mlaquant.models.derived.family import Derived
 from mlaquant.models.families.qwen import MTP_NAMES, QWEN35
 from mlaquant.models.names import HEAD, Naming, under
 from mlaquant.utils.engine_names import ON_SGLANG, SGLANG, VLLM
 from mlaquant.utils.faults import Fault, launch_with
+
+_VIA_TRANSFORMERS = {"sglang_via_transformers": True, "mix_no_stacks": ON_SGLANG}
+_QWEN_VL = {"model.layers": "language_model.model.language_model.layers"}
 
 
 def _ling(family: Derived) -> Derived:
@@ -21,17 +25,22 @@ def _ling(family: Derived) -> Derived:
     advice = launch_with("family-class", "head_dim", "launch with {}: transformers overwrites that key", VLLM, flag)
     mlp = {f"mlp.{x}": x for x in ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "experts", "shared_experts")}
     head = {HEAD: "$"}  # SGLang builds it without a name, which only this pattern matches
-    return _in_sglang(replace(family, naming=naming, faults=[advice]), head, self_attn="attention", **mlp)
+    attention = {"self_attn": "attention", "self_attn.o_proj": "attention.o_proj"}
+    return _in_sglang(replace(family, naming=naming, faults=[advice]), head, **attention, **mlp)
 
 
 def _not_in_sglang(family: Derived, subject: str, effect: str) -> Derived:
     return replace(family, faults=[Fault("family-class", subject, effect, "use vLLM", ON_SGLANG)])
 
 
-def _in_sglang(family: Derived, outer: dict[str, str], **local: str) -> Derived:
-    """With the names under which SGLang looks its modules up in an ignore list."""
+def _with(family: Derived, **quirks: Any) -> Derived:
+    return replace(family, quirks=replace(family.quirks, **quirks))
+
+
+def _in_sglang(family: Derived, outer: Mapping[str, str], **local: str) -> Derived:
+    """With the names under which SGLang looks its modules up. It renames a config's plain names, and no pattern."""
     own = replace(family.naming, outer=outer, local={**family.naming.local, **local})
-    return replace(family, quirks=replace(family.quirks, sglang_naming=own, sglang_takes_disk_names=True))
+    return _with(family, sglang_naming=own, sglang_takes_disk_names=True)
 
 
 def _mistral(family: Derived) -> Derived:
@@ -40,8 +49,7 @@ def _mistral(family: Derived) -> Derived:
     effect = "it fails on a path that has 'mistral-small-4' in it, where it looks for Mistral's own files"
     path = Fault("family-class", "params.json", effect, "serve it under another name", (SGLANG,), blocks=False)
     naming = Naming(under("model.language_model.") | {x: f"model.{x}" for x in family.towers})
-    quirks = replace(family.quirks, transformers_naming=naming, sglang_via_transformers=True)
-    return replace(family, faults=[fault, path], quirks=quirks)
+    return _with(replace(family, faults=[fault, path]), transformers_naming=naming, **_VIA_TRANSFORMERS)
 
 
 def _qwen(family: Derived) -> Derived:
@@ -55,20 +63,25 @@ def _qwen(family: Derived) -> Derived:
 
 
 RELEASES: dict[str, Callable[[Derived], Derived]] = {
+    **dict.fromkeys(("axk2", "minimax_m2"), lambda x: _with(x, vllm_naming=Naming())),
     "bailing_hybrid": _ling,
-    "glm5_next": lambda x: replace(x, native_attention=True, routing={"scoring_func": "sigmoid"}),
+    "gemma4": lambda x: _with(x, sglang_naming=replace(x.naming, local={"experts": "moe.experts"})),
+    "glm5_next": lambda x: _in_sglang(replace(x, native_attention=True, routing={"scoring_func": "sigmoid"}), {}),
     "gpt_oss": lambda x: replace(x, fuses_experts=True),
     "hy_v4": lambda x: _not_in_sglang(x, "weight_scale", "it renames every 'weight_scale' as block FP8's"),
+    "llama4": lambda x: _with(x, mix_no_stacks=(VLLM,)),
     "longcat_flash": lambda x: (
         x if x.config.get("rope_scaling") else _not_in_sglang(x, "rope_scaling", "its class needs 'rope_scaling'")
     ),
+    "minimax_m3_vl": lambda x: _in_sglang(x, x.naming.outer, **{"mlp.experts": "mlp.experts"}),
     "mistral3": _mistral,
-    "mistral4": lambda x: replace(x, quirks=replace(x.quirks, sglang_via_transformers=True)),
-    "mistral_large4": lambda x: replace(x, quirks=replace(x.quirks, consolidated=True, sglang_naming=Naming())),
+    "mistral4": lambda x: _with(x, **_VIA_TRANSFORMERS),
+    "mistral_large4": lambda x: _with(x, consolidated=True, sglang_naming=Naming()),
     "mixtral": lambda x: _in_sglang(x, {"model.layers": "layers"}),
+    "nemotron_h": lambda x: _in_sglang(x, {}),
     # SGLang would build its MTP layer in the formats of the model's first.
-    "qwen3_next": lambda x: replace(_qwen(x), uncounted_mtp_layers=1, quirks=replace(x.quirks, sglang_speculation="")),
-    "qwen3_vl_moe": lambda x: _in_sglang(x, {"model.layers": "language_model.model.language_model.layers"}),
+    "qwen3_next": lambda x: _with(replace(_qwen(x), uncounted_mtp_layers=1), sglang_speculation=""),
+    "qwen3_vl_moe": lambda x: _in_sglang(_with(x, mix_no_stacks=ON_SGLANG), _QWEN_VL),
     **dict.fromkeys(("qwen4_exp", "qwen4_moe"), _qwen),
 }
 UNQUANTIZED = {

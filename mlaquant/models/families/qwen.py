@@ -10,6 +10,7 @@ from mlaquant.models.names import Naming, under
 from mlaquant.models.parsers import Parser, Parsers
 from mlaquant.models.quirks import Quirks
 from mlaquant.models.shapes import Shapes, mlp, prefixed
+from mlaquant.utils.engine_names import ON_SGLANG
 
 
 class Qwen35(Family):
@@ -53,7 +54,7 @@ QWEN35 = Qwen35(
     routing={"scoring_func": "softmax", "norm_topk_prob": True},
     ties_head=True,
     parsers=_PARSERS,
-    quirks=Quirks(fuses_attention=True, sglang_maps_gate_up=True, in_sglang_kt=False),
+    quirks=Quirks(fuses_attention=True, mix_no_stacks=ON_SGLANG, sglang_maps_gate_up=True, in_sglang_kt=False),
 )
 
 FAMILIES = {
