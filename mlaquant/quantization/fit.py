@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -19,6 +19,7 @@ from mlaquant.quantization.cost.work import Work
 from mlaquant.quantization.menu import Menu
 from mlaquant.quantization.plan import make_plan
 from mlaquant.quantization.uniform import Settings, cache_settings, weight_settings
+from mlaquant.utils.engine_names import SERVERS
 from mlaquant.utils.errors import InputError
 
 _DOUBT = 0.01
@@ -108,8 +109,21 @@ class Judge:
     def uniform(self, caches: Sequence[Settings] | None = None) -> Iterator[Judged]:
         """Every choice that the engines take, best first. If there is none, it raises the least refusal.
 
-        With no engine named, those that lose a server which takes the best come last.
+        With no engine named, those that lose a server which takes the best come after the others.
         """
+        return self.proven_first(self._uniform(caches))
+
+    def proven_first(self, choices: Iterable[Judged]) -> Iterator[Judged]:
+        """Those that an engine may fail on come last, however little they lose, unless --allow-unloadable is given."""
+        doubtful = []
+        for judged in choices:
+            if not self.recipe.allow_unloadable and judged.serving.is_in_doubt(self.recipe.engine or SERVERS):
+                doubtful.append(judged)
+            else:
+                yield judged
+        yield from doubtful
+
+    def _uniform(self, caches: Sequence[Settings] | None) -> Iterator[Judged]:
         source, refusals, wanted, last = self.sample.source, [], set[str](), []
         choices = list(product(caches or cache_settings(source, self.recipe), weight_settings(source, self.recipe)))
         for cache, settings in choices:

@@ -115,7 +115,7 @@ class Fitter:
         return min(self._all(), key=self.judge.distance)
 
     def _all(self) -> Iterator[Judged]:
-        return chain(self._by_layer, self.judge.uniform())
+        return self.judge.proven_first(chain(self._by_layer, self.judge.uniform()))
 
     @cached_property
     def _by_layer(self) -> list[Judged]:

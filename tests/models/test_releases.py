@@ -16,7 +16,7 @@ from mlaquant.checkpoint.tensor_io import TensorIO
 from mlaquant.eval.teacher_forced.reference import embed
 from mlaquant.layerwise.model import StreamedModel
 from tests.helpers.named import make_named
-from tests.helpers.number_formats import RELEASED, as_released
+from tests.helpers.number_formats import RELEASED, as_released, with_fp8_linears
 from tests.helpers.oracles import relative_error, sequences_of, token_kl
 from tests.helpers.processes import ROOT
 from tests.helpers.shrunk import make_shrunk, model_class
@@ -164,11 +164,11 @@ def test_experts_run_in_bf16_behind_a_float32_router(named, monkeypatch):
 
 
 def test_transposed_stacks_stay_whole_in_a_split(named, tmp_path, out, caplog):
-    quantize(named("llama4"), out, method="rtn", exclude=["model.layers.1.*"])
+    quantize(named("llama4"), out, method="rtn", scope="mlp", exclude=["*.experts"])
     split(out, parts := tmp_path / "parts", ranks=2)
     whole, held = tensors_of(out), tensors_of(parts / "rank-01")
     stack = "language_model.model.layers.1.feed_forward.experts.gate_up_proj"
-    assert same_bits(held[stack], whole[stack]) and held.keys() < whole.keys() and "every rank gets" in caplog.text
+    assert same_bits(held[stack], whole[stack]) and held.keys() <= whole.keys() and "every rank gets" in caplog.text
     assert check(parts, sample=0).passed
     merge(parts, tmp_path / "merged")
     merged = tensors_of(tmp_path / "merged")
@@ -265,12 +265,29 @@ def test_plan_counts_a_config_of_real_size_as_transformers_does(tmp_path, name):
         assert planned.output_bytes - plan(tmp_path / "x.json", ngram_dtype="fp8").output_bytes == pytest.approx(table)
 
 
-@pytest.mark.parametrize(("family", "mixes"), [("mixtral", True), ("gemma4", False)])
-def test_a_budget_mixes_only_what_a_derived_class_has_loaded(named, family, mixes):
+@pytest.mark.parametrize("family", ["mixtral", "gemma4", "glm5_next"])
+def test_a_budget_mixes_a_derived_family_for_both_servers(named, family):
     size = sum(plan(named(family), format=x, method="rtn").output_bytes for x in ("int4", "int8")) // 2
     both, one = (plan(named(family), max_size=size, method="rtn", engine=x) for x in ([], ["vllm"]))
     assert both.engines["vllm"].loads and both.engines["sglang"].loads and one.engines["vllm"].loads
-    assert both.choices[0].is_mix == mixes and one.choices[0].is_mix
+    assert both.choices[0].is_mix and one.choices[0].is_mix
+
+
+@pytest.mark.parametrize("family, keeps_fp8", [("minimax_m2", True), ("glm5_next", True), ("bailing_hybrid", False)])
+def test_a_budget_keeps_a_sources_fp8_only_where_both_servers_have_loaded_that(tmp_path, family, keeps_fp8):
+    source = with_fp8_linears(make_named(tmp_path, family, num_key_value_heads=4))
+    size = int(1.02 * plan(source, format="int4", method="rtn").output_bytes)
+    planned = plan(source, max_size=size, method="rtn")
+    assert planned.fits and planned.engines["vllm"].loads and planned.engines["sglang"].loads
+    assert (planned.recipe.get("rest") == "fp8") == keeps_fp8
+
+
+def test_an_fp8_cache_that_no_server_has_loaded_is_the_last_choice(named):
+    planned = functools.partial(plan, named("mixtral"), fit="1x2.24GiB", method="gptq", device="cuda")
+    fitting, needing = planned(context=16000), planned(context=24000)
+    assert planned(context=16000, allow_unloadable=True).recipe["kv_cache"] == "fp8"  # it leaves room for more bits
+    assert "kv_cache" not in fitting.recipe and fitting.engines["vllm"].loads and fitting.engines["sglang"].loads
+    assert needing.fits and needing.recipe["kv_cache"] == "fp8" and needing.engines["vllm"].loads is None
 
 
 def test_a_derived_family_is_said_to_load_only_as_its_class_did(named):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from mlaquant.checkpoint.weights import module_of
 from mlaquant.config.options import MAX_TOKENS
 from mlaquant.config.recipe import Recipe
 from mlaquant.engines import Deployment, deployment_verdicts
+from mlaquant.engines.evidence import has_loaded
 from mlaquant.models import EMBEDDING, Architecture, Role
 from mlaquant.models.kv_cache import cache_size
 from mlaquant.quantization.cost.work import Work
@@ -105,8 +106,11 @@ class Serving:
     @cached_property
     def servers(self) -> list[str]:
         """Those that may load it."""
-        found = deployment_verdicts(self.deployment)
-        return [engine for engine in SERVERS if found[engine].loads is not False]
+        return [engine for engine in SERVERS if self._loads[engine] is not False]
+
+    def is_in_doubt(self, engines: Sequence[str]) -> bool:
+        """Whether one of these is known to load other outputs of the model, but not this one."""
+        return any(self._loads[x] is None and has_loaded(self.deployment.architecture, x) for x in engines)
 
     def engines(self, layout: Layout, recipe: Recipe) -> list[str]:
         """The servers that may load it so. There are none if one that the recipe names does not."""
@@ -118,6 +122,10 @@ class Serving:
         tokens, counts = context_of(recipe, self.deployment.architecture), {*COUNTS, recipe.tp or 1, recipe.ep or 1}
         possible = (layout for gpus in sorted(counts) for layout in layouts(recipe, gpus))
         return next((x for x in possible if self.needed(x, tokens) <= room(gib) and self.engines(x, recipe)), None)
+
+    @cached_property
+    def _loads(self) -> dict[str, bool | None]:
+        return {engine: verdict.loads for engine, verdict in deployment_verdicts(self.deployment).items()}
 
     def _cache(self, tp: int) -> Callable[[int], int]:
         if tp not in self._caches:
