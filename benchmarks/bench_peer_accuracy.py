@@ -40,6 +40,7 @@ PEERS = {
     "autoquantize": ("autoquantize", {"bits": 4.5, "method": "gradient"}),
     "autoquantize-kl": ("autoquantize", {"bits": 4.5, "method": "kl_div"}),
     "autoquantize-shapley": ("autoquantize", {"bits": 4.5, "method": "aumann_shapley"}),
+    "autoquantize-awq": ("autoquantize", {"bits": 4.5, "method": "aumann_shapley", "awq": True}),
     "q4_k_m": ("llama.cpp", "Q4_K_M"),
     "q4_k": ("llama.cpp", f"{SAME_TENSORS} Q4_K_M"),
     "iq4_nl": ("llama.cpp", f"{SAME_TENSORS} IQ4_NL"),

@@ -126,8 +126,11 @@ def nvfp4_without_cuda(inputs, block_size, amax, *_):
     return packed.dequantize(scale=groups, double_scale=scale, block_sizes={-1: block_size})
 
 
-def autoquantize(source, output, _, ids, bits, method):
-    """Choose among the formats that it exports, or none, and then run its GPTQ."""
+def autoquantize(source, output, _, ids, bits, method, awq=False):
+    """Choose among the formats that it exports, or none, and then run its GPTQ, with `awq` after its AWQ.
+
+    AWQ's scales of the inputs are folded into the decoded weights, and their bytes are not counted.
+    """
     import modelopt.torch.quantization as mtq
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -172,18 +175,20 @@ def autoquantize(source, output, _, ids, bits, method):
         method=method,
         verbose=True,
     )
-    chosen = mtq.get_auto_quantize_config(state, algorithm={"method": "gptq", "layerwise": {"enable": True}})
+    gptq = {"method": "gptq", "layerwise": {"enable": True}}
+    chosen = mtq.get_auto_quantize_config(state, algorithm=["awq_lite", gptq] if awq else gptq)
     matrices = {}
 
-    def add(names, weight, quantizer):
+    def add(names, weight, quantizer, input_scale=None):
         if quantizer.is_enabled:
-            for name, part in zip(names, quantizer(weight).chunk(len(names)), strict=True):
+            decoded = quantizer(weight) * (1 if input_scale is None else input_scale)
+            for name, part in zip(names, decoded.chunk(len(names)), strict=True):
                 matrices[f"{name}.weight"] = part, *formats[quantizer.num_bits][:2]
 
     with torch.no_grad():
         for name, x in mtq.quantize(load(), chosen, calibrate).named_modules():
             if hasattr(x, "weight_quantizer"):
-                add([name], x.weight, x.weight_quantizer)
+                add([name], x.weight, x.weight_quantizer, x.input_quantizer.pre_quant_scale)
             for index, quantizer in enumerate(getattr(x, "gate_up_proj_weight_quantizers", [])):
                 gate, up, down = (f"{name}.{index}.{part}_proj" for part in ("gate", "up", "down"))
                 add([gate, up], x.gate_up_proj[index], quantizer)
