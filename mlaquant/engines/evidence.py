@@ -40,7 +40,7 @@ def kinds(d: Deployment) -> set[str]:
         return set()
     role, layout = d.architecture.role, d.scheme.layout
     others = {
-        "an FP8 KV cache": d.kv_cache,
+        f"an FP8 KV cache ({layout})": d.kv_cache,
         f"unquantized experts among quantized ones ({layout})": d.plain_experts,
         "this mix of formats": d.other_formats,
         "quantized MTP layers": any(map(d.architecture.mtp_prefix, d.quantized)),

@@ -48,6 +48,8 @@ class Quirks:
     """SGLang matches the disk's names too, in every layout and not only in modelopt's."""
     sglang_maps_gate_up: bool = False
     """SGLang tells the quantization config what gate_up_proj merges. Its DeepSeek class does not."""
+    sglang_fuses_kv_scales: bool = False
+    """SGLang takes `k_proj.k_scale` for a part of qkv_proj, and stops."""
     sglang_unnamed_shared: bool = False
     """SGLang builds the shared experts without any prefix."""
     sglang_attention_dp: bool = True

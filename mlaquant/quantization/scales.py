@@ -35,7 +35,7 @@ def scale_steps(assignment: Assignment, cached: Iterable[int]) -> list[Scales | 
     for layer in cached:
         for attention, part in product(architecture.attentions(layer), "kv"):
             scale = Scale(f"{attention}.{part}", FP8)
-            if modelopt:
+            if modelopt and not architecture.family.quirks.sglang_fuses_kv_scales:
                 add(f"{attention}.{part}_proj.{part}_scale", (), scale)
             else:
                 add(f"{attention}.{part}_scale", (1,), scale)

@@ -28,6 +28,11 @@ class Case:
         return max(asked.get(key, 1) for key in ("tp", "ep", "ranks"))
 
     @property
+    def is_calibrated(self) -> bool:
+        options = self.options or {}
+        return options.get("format") == "nvfp4" or bool(options.keys() & {"kv_cache", "prune"})
+
+    @property
     def is_four_bit(self) -> bool:
         """Whether it has NVFP4 or INT4 alone. KTransformers and llama.cpp are given no others."""
         options = self.options or {}
@@ -154,6 +159,7 @@ _CASES = [
     Case("int4-fp8-cache", "`--kv-cache fp8` with MLA", INT4 | FP8_CACHE),
     Case("qwen3_moe-nvfp4-fp8-cache", "`--kv-cache fp8` without MLA", NVFP4 | FP8_CACHE, "qwen3_moe"),
     Case("qwen3_moe-int4-fp8-cache", "`--kv-cache fp8` without MLA", INT4 | FP8_CACHE, "qwen3_moe"),
+    Case("granitemoe-nvfp4-fp8-cache", "`--kv-cache fp8` without MLA", NVFP4 | FP8_CACHE, "granitemoe"),
     Case("nvfp4-pruned", "`--prune 25%`", DEFAULT | {"prune": "25%"}),
     Case("nvfp4-draft", "MTP speculation", DEFAULT, draft=True),
     Case("int4-draft", "MTP speculation", INT4, draft=True),

@@ -49,6 +49,15 @@ def differences(folder: Path, parameters: dict[str, torch.Tensor], draft: bool =
                 yield f"{name} was dropped"
 
 
+def dropped_kv_scales(folder: Path, parameters: dict[str, torch.Tensor]) -> Iterator[str]:
+    """These go by name, since the bytes of one number would turn up anywhere by chance."""
+    for name, stored in tensors_of(folder).items():
+        if (end := name.rpartition(".")[2]) in ("k_scale", "v_scale"):
+            held = (x for key, x in parameters.items() if key.endswith(f".{end}"))
+            if not any((x == stored.to(x.dtype)).all() for x in held):
+                yield f"{name} was dropped"
+
+
 def _is_poison(parameter: torch.Tensor) -> bool:
     return (raw := _raw(parameter)).count(0xFF) == len(raw) > 0
 

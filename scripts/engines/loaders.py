@@ -17,13 +17,14 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
 
 import torch
 import yaml
 from engines import on_sglang, on_vllm
-from engines.cases import Case
-from engines.contents import differences
+from engines.cases import FP8_CACHE, Case
+from engines.contents import differences, dropped_kv_scales
 from engines.environment import environment
 from engines.outputs import TEXT, Outputs
 from engines.parameters import TOWER
@@ -60,6 +61,13 @@ _OTHERS = {
     **dict.fromkeys(("fp8-rest", "fp8-source"), _INT4 | {"rest": "fp8"}),
     "fp8-experts": _INT4 | {"layer_format": {_FIRST: "fp8"}},
 }
+_CACHES = {f"{x}-fp8-cache": _OUTPUTS[x] | FP8_CACHE for x in ("nvfp4", "nvfp4-ct", "int4")}
+_PLAIN_ATTENTION = ("gemma4", "llama4", "minimax_m2", "mixtral", "nemotron_h", "qwen3_next", "qwen3_vl_moe")
+"""They have the engines' common grouped-query attention. No loader shows whether other kernels take an FP8 cache."""
+_WITH_CACHE_SCALES = ("glm4_moe", "granitemoe", "mimo_v2_flash", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
+"""The built-in families without MLA."""
+_DROPS_KV_SCALES = ("glm4_moe", "granitemoe", "llama4", "mimo_v2_flash", "mixtral", "qwen3_moe", "qwen3_vl_moe")
+"""SGLang runs their FP8 cache at a scale of 1, as the manual says."""
 _HUMMING = {"int3": {"format": "int3"}, "int5-all": {"format": "int5"} | _ALL}
 _NO_HUMMING = ("llama4",)
 """That kernel cannot weight an expert's input, which no loader would show."""
@@ -75,15 +83,23 @@ _SERVED = {
     "sglang": ("mixtral", "mistral4"),
 }
 """The others need an image processor, or kernels that the CPU builds lack."""
+
+
+def _mixes(family: str) -> dict[str, dict]:
+    mixes = _MIXES | {"mix-odd-all": _MIXES["mix-int8-all"] | {"layer_format": _APART[family]}}
+    return {name: x | {"exclude": ["*kv_b_proj"] * (family in WITH_MLA)} for name, x in mixes.items()}
+
+
+def _served(family: str) -> dict[str, dict]:
+    names = ["nvfp4", "int4", "mix-int8-all", *["nvfp4-fp8-cache", "int4-fp8-cache"] * (family in _PLAIN_ATTENTION)]
+    return {name: (_OUTPUTS | _mixes(family) | _CACHES)[name] for name in names}
+
+
 _CASES = [
-    *(Case(f"{x}-{y}", None, options, x) for x in KEYS for y, options in _OUTPUTS.items()),
-    *(
-        Case(f"{x}-{y}", None, z | {"exclude": ["*kv_b_proj"] * (x in WITH_MLA)}, x)
-        for x in KEYS
-        for y, z in (_MIXES | {"mix-odd-all": _MIXES["mix-int8-all"] | {"layer_format": _APART[x]}}).items()
-    ),
+    *(Case(f"{x}-{y}", None, options, x) for x in KEYS for y, options in (_OUTPUTS | _mixes(x)).items()),
     *(Case(f"{x}-{y}", None, _OUTPUTS[y], x) for x in _TEXT_ONLY for y in ("nvfp4", "int4")),
     *(Case(f"{x}-{y}", None, options, x) for x in KEYS for y, options in _OTHERS.items()),
+    *(Case(f"{x}-{y}", None, z, x) for x in _PLAIN_ATTENTION + _WITH_CACHE_SCALES for y, z in _CACHES.items()),
     *(
         Case(f"{x}-{y}-excluded", None, _OUTPUTS[y] | {"exclude": ["model.layers.0.*experts"]}, x)
         for x in _STACKED
@@ -101,10 +117,10 @@ _CASES = [
         for x in _WITH_DRAFTS
     ),
     *(
-        Case(f"{family}-{y}-served-{engine}", None, _OUTPUTS[y], family, only=engine)
+        Case(f"{family}-{y}-served-{engine}", None, options, family, only=engine)
         for engine, families in _SERVED.items()
         for family in families
-        for y in ("nvfp4", "int4")
+        for y, options in _served(family).items()
     ),
     Case("minimax_m2-int4-all-served-vllm", None, _OUTPUTS["int4-all"], "minimax_m2", only="vllm"),
 ]
@@ -172,7 +188,14 @@ def load(engine: str, flags: dict[str, list[str]], work: Path) -> Iterator[tuple
     command = [environment(engine) / "bin/python", "-m", f"engines.{engine}_cpu.load_many"]
     subprocess.run(command, input=json.dumps(jobs).encode(), env=os.environ | variables, check=True)
     for case, file in files.items():
-        yield case, held if isinstance(held := torch.load(file), str) else next(differences(work / case, held), "")
+        if isinstance(held := torch.load(file), str):
+            yield case, held
+            continue
+        excused = engine == "sglang" and CASES[case].family in _DROPS_KV_SCALES
+        yield (
+            case,
+            next(chain(differences(work / case, held), () if excused else dropped_kv_scales(work / case, held)), ""),
+        )
 
 
 def record(results: dict[str, dict[str, str]], outputs: Named) -> None:
@@ -182,7 +205,7 @@ def record(results: dict[str, dict[str, str]], outputs: Named) -> None:
         if engines := [engine for engine, faults in results.items() if faults.get(case.name) == ""]:
             model = open_checkpoint(locate(outputs.source(case)))
             model = model.with_mtp_names() if "quantize_mtp" in case.options else model
-            data = {"calibration": str(TEXT)} if case.options["format"] == "nvfp4" else {}
+            data = {"calibration": str(TEXT)} if case.is_calibrated else {}
             found = kinds(make_plan(model, Recipe().override(case.options | _ANYHOW | data)).deployment)
             for engine in engines:
                 table[class_name(model.architecture)][engine] |= found

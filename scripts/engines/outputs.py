@@ -96,8 +96,7 @@ class Outputs:
         source, folder = self.source(case), self.work / case.name
         if case.options is None:
             return Output(source, source, {})
-        calibrated = case.options.get("format") == "nvfp4" or case.options.keys() & {"kv_cache", "prune"}
-        data = {"calibration": str(TEXT), "samples": 4, "seq_len": 128} if calibrated else {}
+        data = {"calibration": str(TEXT), "samples": 4, "seq_len": 128} if case.is_calibrated else {}
         made = quantize(source, folder, **_ALWAYS, **case.options, **data)
         served, verdicts = folder, made.engines
         if case.split:

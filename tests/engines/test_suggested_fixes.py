@@ -81,3 +81,29 @@ def test_no_stack_lies_beside_quantized_experts_where_a_loader_trips_on_it(
     verdicts = check(out).verdicts
     assert [x for x in ("vllm", "sglang") if not verdicts[x].loads] == [engine]
     assert "silently skips" in verdicts[engine].problems[0]
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mimo_v2_flash"])
+def test_cache_scales_are_kept_out_of_projections_that_sglang_would_take_them_for(toy, release, out, data, family):
+    source = toy(family) if family == "granitemoe" else release(family, quantized=False)
+    made = quantize(source, out, kv_cache="fp8", method="rtn", device="cpu", **data)
+    attention = "model.layers.0.self_attn"
+    assert made.engines["sglang"].loads and json_of(out / "config.json")["quantization_config"]["quant_algo"]
+    assert {re.sub(r"\d", "0", x) for x in tensors_of(out) if x.endswith("k_scale")} == {f"{attention}.k_scale"}
+
+    with editing(out) as tensors:
+        tensors[f"{attention}.k_proj.k_scale"] = tensors.pop(f"{attention}.k_scale")
+    verdicts = check(out).verdicts
+    assert verdicts["vllm"].loads and verdicts["sglang"].loads is False and "qkv_proj" in verdicts["sglang"].problems[0]
+
+
+def test_a_cache_that_needs_its_scales_gets_a_warning_for_sglang(toy, out, data):
+    quantize(toy("qwen3_moe"), out, kv_cache="fp8", method="rtn", device="cpu", **data)
+    for scale, details in ((1.0, []), (2.0, ["made for 896"])):
+        with editing(out) as tensors:
+            tensors["model.layers.0.self_attn.k_proj.k_scale"].fill_(scale)
+        result = check(out)
+        assert result.verdicts["sglang"].loads
+        assert [
+            x for y in result.findings if y.rule == "kv-scale" for x in re.findall(r"made for \d+", str(y))
+        ] == details

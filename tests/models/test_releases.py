@@ -13,6 +13,7 @@ from transformers import CONFIG_MAPPING
 from mlaquant import InputError, check, dequantize, generate, merge, plan, quantize, split, validate
 from mlaquant.checkpoint.split_reader import open_model, open_rank
 from mlaquant.checkpoint.tensor_io import TensorIO
+from mlaquant.engines import evidence
 from mlaquant.eval.teacher_forced.reference import embed
 from mlaquant.layerwise.model import StreamedModel
 from tests.helpers.named import make_named
@@ -282,8 +283,12 @@ def test_a_budget_keeps_a_sources_fp8_only_where_both_servers_have_loaded_that(t
     assert (planned.recipe.get("rest") == "fp8") == keeps_fp8
 
 
-def test_an_fp8_cache_that_no_server_has_loaded_is_the_last_choice(named):
+def test_an_fp8_cache_that_no_server_has_loaded_is_the_last_choice(named, monkeypatch):
     planned = functools.partial(plan, named("mixtral"), fit="1x2.24GiB", method="gptq", device="cuda")
+    assert planned(context=16000).recipe["kv_cache"] == "fp8"
+    record = evidence.loaded()["MixtralForCausalLM"]
+    for engine, kinds in record.items():
+        monkeypatch.setitem(record, engine, [x for x in kinds if "KV cache" not in x])
     fitting, needing = planned(context=16000), planned(context=24000)
     assert planned(context=16000, allow_unloadable=True).recipe["kv_cache"] == "fp8"  # it leaves room for more bits
     assert "kv_cache" not in fitting.recipe and fitting.engines["vllm"].loads and fitting.engines["sglang"].loads
@@ -296,4 +301,6 @@ def test_a_derived_family_is_said_to_load_only_as_its_class_did(named):
         verdicts = plan(named(family), format="int4", scope=scope, method="rtn").engines
         case = f"{family}-int4{'-all' * (scope == 'all')}"
         assert all(bool(verdicts[engine].loads) == (not faults[case]) for engine, faults in results.items())
-    assert plan(named("mixtral"), format="int4", kv_cache="fp8", method="rtn").engines["vllm"].loads is None
+    for format, in_sglang in (("nvfp4a16", True), ("int4", None)):  # it stops at compressed-tensors' names
+        verdicts = plan(named("qwen3_next"), format=format, kv_cache="fp8", method="rtn").engines
+        assert verdicts["vllm"].loads and verdicts["sglang"].loads is in_sglang

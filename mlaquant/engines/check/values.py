@@ -172,20 +172,28 @@ class Values:
             yield Fault("head-tied", tables[0].name, effect, fix, SERVING, blocks=False, detail=detail)
 
     def _kv_scales(self, architecture: Architecture) -> Iterator[Fault]:
-        modules, is_mla = self._model.modules, architecture.family.is_mla
+        modules, is_mla, quirks = self._model.modules, architecture.family.is_mla, architecture.family.quirks
         held = {split_layer(name)[0] for name in modules}
         for layer in sorted(x for x in held if x is not None and x < architecture.layers):
             for attention, part in product(architecture.attentions(layer), _KV_SCALES):
                 homes = [f"{attention}.{part[0]}_proj", *([] if is_mla else [attention])]
                 names = [modules[x].parts[part].name for x in homes if x in modules and part in modules[x].parts]
+                scale = self._scalars.get(names[0], 1) if names else 1
                 if not names and not is_mla:
                     effect = "an FP8 KV cache is declared, but no scale has this name: 1 is used, which clips at 448"
                     fix = "calibrate with --kv-cache fp8, or serve with an unquantized cache"
                     yield Fault("kv-scale", f"{homes[0]}.{part}", effect, fix, SERVERS, blocks=False)
-                elif names and is_mla and (scale := self._scalars.get(names[0], 1)) != 1:
+                elif is_mla and scale != 1:
                     effect = "SGLang stores MLA's cache unscaled, yet its FlashMLA and TRT-LLM kernels multiply by this"
                     fix = "remove these tensors, or quantize again, which writes none"
                     yield Fault("kv-scale", names[0], effect, fix, ON_SGLANG, False, f"{scale:.9g}, not 1")
+                elif quirks.sglang_fuses_kv_scales and names[0].endswith(f"_proj.{part}"):
+                    effect = f"its class for {architecture.family.title} looks for this in qkv_proj, and stops"
+                    yield Fault("kv-scale", names[0], effect, f"name it self_attn.{part}, as quantize does", ON_SGLANG)
+                elif scale > 1:
+                    effect = "many of SGLang's classes drop this scale and use 1, which holds no value above 448"
+                    fix, detail = "serve with an unquantized cache there", f"made for {scale * fp8.LARGEST:.0f}"
+                    yield Fault("kv-scale", names[0], effect, fix, ON_SGLANG, False, detail)
 
 
 def _number(dtype: str, data: memoryview) -> float:

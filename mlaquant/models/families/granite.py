@@ -20,6 +20,6 @@ FAMILIES = {
         ties_head=True,
         moves_experts=(),
         parsers=Parsers(tools=(Parser(("<|tool_call|>",), "granite", ""),)),
-        quirks=Quirks(sglang_attention_dp=False, transformers_maps_experts=False),
+        quirks=Quirks(sglang_attention_dp=False, sglang_fuses_kv_scales=True, transformers_maps_experts=False),
     ),
 }

@@ -95,6 +95,6 @@ FAMILIES = {
         mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "dense"},
         uncounted_mtp_layers=3,
         parsers=Parsers((Parser(("<function=",), "mimo", "mimo"),), (_REASONING,)),
-        quirks=Quirks(sglang_maps_gate_up=True, sglang_quantizes_draft=True),
+        quirks=Quirks(sglang_maps_gate_up=True, sglang_fuses_kv_scales=True, sglang_quantizes_draft=True),
     ),
 }

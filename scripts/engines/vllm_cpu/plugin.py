@@ -13,6 +13,7 @@ def register() -> None:
 
     products.install()
     torch.cpu._is_amx_tile_supported = lambda: False  # its kernels are not built
+    torch.cpu._is_avx512_supported = lambda: True  # it asks before an FP8 cache, whose kernel is built for AVX2 here
     torch.compiler.set_stance("force_eager")  # the sampler compiles even under --enforce-eager
     check = CpuPlatform.check_and_update_config.__func__
 
