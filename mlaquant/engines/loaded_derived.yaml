@@ -80,6 +80,9 @@ BailingMoeV3ForCausalLM:
       (compressed-tensors), shared experts in nvfp4 (modelopt), shared experts in nvfp4a16 (compressed-tensors),
     shared experts in nvfp4a16 (modelopt), unquantized experts among quantized ones (compressed-tensors),
     unquantized experts among quantized ones (modelopt)]
+DeepseekV32ForCausalLM:
+  sglang: []
+  vllm: []
 Gemma4ForConditionalGeneration:
   sglang: [an FP8 KV cache (compressed-tensors), an FP8 KV cache (modelopt), attention in a mix of formats,
     attention in int4 (compressed-tensors), attention in int8 (compressed-tensors), attention in nvfp4
@@ -114,6 +117,9 @@ Gemma4ForConditionalGeneration:
       in FP8 (compressed-tensors), self_attn.v_proj in FP8 (compressed-tensors), unquantized experts among
       quantized ones (compressed-tensors), unquantized experts among quantized ones (modelopt)]
 Glm4MoeForCausalLM:
+  sglang: []
+  vllm: []
+Glm4MoeLiteForCausalLM:
   sglang: []
   vllm: []
 Glm5NextForConditionalGeneration:
@@ -156,6 +162,9 @@ Glm5NextForConditionalGeneration:
       (compressed-tensors), shared experts in nvfp4 (modelopt), shared experts in nvfp4a16 (compressed-tensors),
     shared experts in nvfp4a16 (modelopt), unquantized experts among quantized ones (compressed-tensors),
     unquantized experts among quantized ones (modelopt)]
+GlmMoeDsaForCausalLM:
+  sglang: []
+  vllm: []
 GptOssForCausalLM:
   vllm: ['attention in 2, 3, 5 or 6 bits (compressed-tensors)', attention in int4 (compressed-tensors),
     'routed experts alone in 2, 3, 5 or 6 bits (compressed-tensors)', routed experts alone in int4 (compressed-tensors),

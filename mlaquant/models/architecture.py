@@ -188,7 +188,7 @@ class Architecture:
             return self.family.expert_linears.get(projection)
         if owner == "self_attn" and (layer in self.recurrent_layers or not self.family.quantizes_attention):
             return None  # engines fuse these matrices each in its own way
-        return self.family.linears.get(local)
+        return None if layer >= self.layers and local in self.family.mtp_fixed else self.family.linears.get(local)
 
     @cached_property
     def _roles(self) -> dict[str, Role]:

@@ -123,6 +123,8 @@ class Family:
     """The transformers model type to build, where the family's own needs remote code."""
     mtp_kinds: Mapping[str, str] = field(default_factory=dict)
     """An MTP layer's entries in transformers' lists of layers, where they may not be the last layer's."""
+    mtp_fixed: tuple[str, ...] = ()
+    """An MTP layer's linears that are never quantized, since vLLM builds them in BF16 whatever the config says."""
     text_model: str | None = None
     """The model type of a multimodal family's language model, saved by itself."""
     native_attention: bool = True

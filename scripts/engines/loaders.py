@@ -1,5 +1,7 @@
 """Give vLLM's and SGLang's loaders our outputs of the derived families that are known by name.
 
+They also get the built-in families' caches, drafts and stacks, which the suite has only for a few.
+
 Each engine reads them all in one process, since a start takes longest. The families that its CPU build can run are
 served too, and compared with ours. Exits 1 if an engine fails on what mlaquant says that it loads.
 """
@@ -78,6 +80,9 @@ _STACKED = ("granitemoe", "qwen3_5_moe", "qwen3_5_moe_text")
 _WITH_DRAFTS = {"qwen3_next": "vllm", "qwen4_exp": None, "qwen4_moe": None}
 """With the one engine that speculates, if the other does not."""
 _DRAFTS = {"nvfp4-draft": _NVFP4, "int4-draft": _INT4, "int4-quantized-draft": _INT4 | {"quantize_mtp": True}}
+_BUILT_IN_DRAFTS = ("deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_5", "mimo_v2_flash", "qwen3_5_moe")
+"""The suite has V3's. Neither engine builds V4's on a CPU."""
+_WHOLE_DRAFTS = {"nvfp4-draft": _NVFP4, "int4-all-quantized-draft": _INT4 | _ALL | {"quantize_mtp": True}}
 _SERVED = {
     "vllm": ("mixtral", "minimax_m2", "axk1", "mistral4"),
     "sglang": ("mixtral", "mistral4"),
@@ -112,6 +117,7 @@ _CASES = [
         for family, engine in _WITH_DRAFTS.items()
         for y, options in _DRAFTS.items()
     ),
+    *(Case(f"{x}-{y}", None, z, x, draft=True) for x in _BUILT_IN_DRAFTS for y, z in _WHOLE_DRAFTS.items()),
     *(
         Case(f"{x}-nvfp4-quantized-draft", None, _NVFP4 | {"quantize_mtp": True}, x, draft=True, only="vllm")
         for x in _WITH_DRAFTS
@@ -148,7 +154,7 @@ class Named(Outputs):
             if case.family == "mistral4":  # SGLang serves the source too, and loads no stacks through transformers
                 _unstack(folder)
             return add_draft(folder) if case.draft else folder
-        whole = super().source(Case("", None, family=case.family.removesuffix("_text")))
+        whole = super().source(replace(case, family=case.family.removesuffix("_text")))
         if case.family not in _TEXT_ONLY:
             return whole
         with editing(shutil.copytree(whole, folder)) as held:

@@ -86,10 +86,10 @@ class Outputs:
                 toys.make_toy(folder, family, **sizes)
                 with toys.editing_json(folder / "config.json") as config:
                     config.pop("layer_types", None)  # no release has it, and sglang-kt refuses V3.2's
+                if case.draft:
+                    toys.add_mtp_layer(folder)
             else:
-                make_release(folder, case.family, quantized=False, **sizes)
-            if case.draft:
-                toys.add_mtp_layer(folder)
+                make_release(folder, case.family, quantized=False, **sizes)  # with its MTP layer, if it has one
         return folder
 
     def _make(self, case: Case) -> Output:

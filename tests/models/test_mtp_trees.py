@@ -10,7 +10,7 @@ from tests.helpers.named import add_draft, make_named
 from tests.helpers.oracles import relative_error, sequences_of
 from tests.helpers.releases import judge, plain_tensors
 from tests.helpers.shrunk import make_shrunk
-from tests.helpers.toys import editing_json, tensors_of
+from tests.helpers.toys import editing, editing_json, tensors_of
 
 JOB = {"quantize_mtp": True, "device": "cpu"}
 DRAFTS = {
@@ -38,6 +38,20 @@ def test_the_draft_is_quantized_under_its_own_names(release, out, text, name):
     before, after = plain_tensors(source), tensors_of(out.with_name("plain"))
     assert after.keys() == before.keys()
     assert all(relative_error(after[key], before[key]) < 0.12 for key in before if "mtp" in key)
+
+
+@pytest.mark.parametrize("settings", [{"format": "int4", "scope": "all"}, {"rest": "fp8"}], ids=["packed", "fp8"])
+def test_mimos_draft_keeps_the_projection_that_vllm_builds_in_bf16(release, out, settings):
+    quantize(release("mimo_v2_flash"), out, method="rtn", **settings, **JOB)
+    draft = "model.mtp.layers.0.self_attn"
+    assert errors_of(out) == [] and f"{draft}.q_proj.weight_scale" in tensors_of(out)
+    assert {x.dtype for name, x in tensors_of(out).items() if name.startswith(f"{draft}.o_proj")} == {torch.bfloat16}
+
+    with editing(out) as tensors:
+        del tensors[f"{draft}.o_proj.weight"]
+        own = {name: x for name, x in tensors.items() if name.startswith("model.layers.1.self_attn.o_proj")}
+        tensors |= {name.replace("model.layers.1.self_attn", draft): x.clone() for name, x in own.items()}
+    assert "mtp-quantized" in errors_of(out)
 
 
 @pytest.mark.parametrize("quantize_mtp", [False, True])

@@ -37,6 +37,9 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.speculates and _misbuilds_draft(d):
         problem = "it builds the MTP layer's experts in NVFP4 like the others, so this is served without speculation"
         yield Fault("mtp-quantized", "moe_quant_algo", problem, "to speculate, give --quantize-mtp", blocks=False)
+    if fixed := d.architecture.family.mtp_fixed:
+        for module in (x for x in (*d.quantized, *d.in_fp8) if x.endswith(fixed) and d.architecture.mtp_prefix(x)):
+            yield Fault("mtp-quantized", module, "it builds this in BF16, so speculation fails", "keep it in BF16")
 
 
 def _routing_kernel(d: Deployment) -> Iterator[Fault]:

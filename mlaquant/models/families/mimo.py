@@ -93,6 +93,7 @@ FAMILIES = {
         mtp_names={"": "model.mtp.layers.{}", "post_attention_layernorm": "model.mtp.layers.{}.pre_mlp_layernorm"},
         draft_names={"{}.shared_head.norm": "model.mtp.layers.0.final_layernorm"},
         mtp_kinds={"layer_types": "sliding_attention", "mlp_layer_types": "dense"},
+        mtp_fixed=("self_attn.o_proj",),
         uncounted_mtp_layers=3,
         parsers=Parsers((Parser(("<function=",), "mimo", "mimo"),), (_REASONING,)),
         quirks=Quirks(sglang_maps_gate_up=True, sglang_fuses_kv_scales=True, sglang_quantizes_draft=True),

@@ -27,7 +27,7 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import (
 )
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.mem_cache import kv_cache_configurator
-from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.models import deepseek_v2, deepseek_v4, glm4_moe, glm4_moe_lite, mimo_v2
 from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.platforms import current_platform
@@ -46,6 +46,7 @@ def replace_kernels() -> None:
     everywhere("triton_w8a8_block_fp8_linear", products.block_fp8_linear)
     for function in (products.fp4_quantize, products.fp4_gemm, products.apply_fp8_linear):
         everywhere(function.__name__, function)
+    MHATokenToKVPool._init_kv_copy_and_warmup = lambda _: None  # a chain of drafted tokens never moves in the cache
     for name, function in vars(attention).items():
         if name.endswith("_cpu"):
             setattr(torch.ops.sgl_kernel, name, function)
