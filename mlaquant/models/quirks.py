@@ -36,6 +36,8 @@ class Quirks:
     """vLLM builds the router as the quantization config says, like any other linear."""
     vllm_reads_mla_scales: bool = False
     """vLLM loads the scales of its MLA cache. For other families with MLA, it drops them."""
+    vllm_takes_draft_kv_scales: bool = True
+    """vLLM loads or skips the scales of its MTP layer's cache, and does not stop at them."""
     vllm_moves: str | None = None
     """A prefix that vLLM changes in the plain entries of an ignore list, but in no regular expression."""
     vllm_naming: Naming | None = None

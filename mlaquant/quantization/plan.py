@@ -22,7 +22,7 @@ from mlaquant.formats.mix import mix_rows
 from mlaquant.formats.quant_config_writer import Assignment, quantized_configs
 from mlaquant.formats.scheme import DEEPSEEK_FP8, Scheme
 from mlaquant.formats.tensors import TensorRef
-from mlaquant.models import Architecture, Role, split_layer
+from mlaquant.models import Architecture, Role
 from mlaquant.models.names import natural_order
 from mlaquant.quantization import sources
 from mlaquant.quantization.assignment import Matrices, assign_schemes, empty_modules
@@ -207,10 +207,9 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
 
 
 def _cached_layers(source: Checkpoint, assignment: Assignment, recipe: Recipe) -> list[int]:
-    """The layers whose KV cache gets scales. An MTP layer is among them if any of it is quantized."""
+    """The layers whose KV cache gets scales. An MTP layer's gets none: it changes no answer, and they may stop vLLM."""
     architecture = assignment.architecture
-    drafts = {split_layer(module)[0] for module in assignment.quantized if architecture.mtp_prefix(module)}
-    if recipe.quantize_mtp and not drafts:
+    if recipe.quantize_mtp and not any(map(architecture.mtp_prefix, assignment.quantized)):
         raise InputError(
             f"--quantize-mtp finds nothing to quantize in an MTP layer of {source.location.name}. Drop it."
         )
@@ -218,9 +217,7 @@ def _cached_layers(source: Checkpoint, assignment: Assignment, recipe: Recipe) -
         raise InputError(
             f"{architecture.family.title}'s cache has an FP8 format of its own, which takes no scales. Drop --kv-cache."
         )
-    if not recipe.scales_cache(architecture.family):
-        return []
-    return [*architecture.cached_layers, *(layer for layer in drafts if layer is not None)]
+    return architecture.cached_layers if recipe.scales_cache(architecture.family) else []
 
 
 def _deployment(assignment: Assignment, matrices: Matrices, plain_experts: Iterable[str], recipe: Recipe) -> Deployment:

@@ -64,9 +64,8 @@ def keeping_fp8(source: Checkpoint, recipe: Recipe) -> Iterator[Recipe]:
     architecture, family, kept = source.architecture, source.architecture.family, replace(recipe, rest=FP8.name)
     if not (recipe.engine or kept.scheme.layout == recipe.scheme.layout or family.quirks.experts_beside_fp8):
         return
-    is_open = not (recipe.mtp_dtype or recipe.quantize_mtp or recipe.scales_cache(family))  # scales need its inputs
     if (
-        is_open
+        not (recipe.mtp_dtype or recipe.quantize_mtp)
         and kept.scheme.layout != MODELOPT
         and not family.quirks.experts_beside_fp8
         and fp8_drafts(architecture, source.weights)

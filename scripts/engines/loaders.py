@@ -118,6 +118,7 @@ _CASES = [
         for y, options in _DRAFTS.items()
     ),
     *(Case(f"{x}-{y}", None, z, x, draft=True) for x in _BUILT_IN_DRAFTS for y, z in _WHOLE_DRAFTS.items()),
+    Case("glm4_moe-int4-cached-draft", None, _DRAFTS["int4-quantized-draft"] | FP8_CACHE, "glm4_moe", draft=True),
     *(
         Case(f"{x}-nvfp4-quantized-draft", None, _NVFP4 | {"quantize_mtp": True}, x, draft=True, only="vllm")
         for x in _WITH_DRAFTS

@@ -7,7 +7,9 @@ from compressed_tensors.utils.match import match_name
 
 from mlaquant import check, dequantize, quantize
 from tests.helpers.named import make_named
-from tests.helpers.toys import add_mtp_layer, editing, json_of, make_toy, same_bits, tensors_of
+from tests.helpers.number_formats import with_fp8_linears
+from tests.helpers.releases import to_fp8
+from tests.helpers.toys import add_mtp_layer, editing, editing_json, json_of, make_toy, same_bits, tensors_of
 
 LATENTS = [f"model.layers.0.self_attn.{name}" for name in ("q_a_proj", "kv_a_proj_with_mqa")]
 
@@ -107,3 +109,21 @@ def test_a_cache_that_needs_its_scales_gets_a_warning_for_sglang(toy, out, data)
         assert [
             x for y in result.findings if y.rule == "kv-scale" for x in re.findall(r"made for \d+", str(y))
         ] == details
+
+
+@pytest.mark.parametrize("settings", [{"quantize_mtp": True}, {"engine": ["vllm"]}], ids=["quantized", "kept in FP8"])
+def test_an_mtp_layer_gets_no_cache_scales(tmp_path, out, data, settings):
+    source = with_fp8_linears(add_mtp_layer(make_toy(tmp_path / "source", "glm4_moe", num_key_value_heads=4)))
+    with editing(source) as tensors, editing_json(source / "config.json") as config:
+        for module in [x.removesuffix(".weight") for x in tensors if re.search(r"layers\.2\.mlp\.experts", x)]:
+            tensors[f"{module}.weight"], tensors[f"{module}.weight_scale_inv"] = to_fp8(tensors[f"{module}.weight"])
+            config["quantization_config"]["ignored_layers"].remove(module)
+    quantize(source, out, format="int4", kv_cache="fp8", method="rtn", device="cpu", **settings, **data)
+    tensors, attention = tensors_of(out), "model.layers.{}.self_attn".format
+    assert sorted(x for x in tensors if x.endswith("k_scale")) == [f"{attention(layer)}.k_scale" for layer in (0, 1)]
+    assert "model.layers.2.mlp.experts.0.up_proj.weight_scale" in tensors and check(out).verdicts["vllm"].loads
+
+    with editing(out) as tensors:
+        tensors[f"{attention(2)}.k_scale"] = tensors[f"{attention(1)}.k_scale"].clone()
+    verdicts = check(out).verdicts
+    assert verdicts["sglang"].loads and verdicts["vllm"].loads is False and "MTP layer" in verdicts["vllm"].problems[0]

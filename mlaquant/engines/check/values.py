@@ -18,7 +18,7 @@ from mlaquant.formats.base import EXPONENT_SCALES
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.tensors import FLOATS, TensorRef
 from mlaquant.models import EMBEDDING, HEAD, Architecture, split_layer
-from mlaquant.utils.engine_names import ON_SGLANG, SERVERS, SERVING
+from mlaquant.utils.engine_names import ON_SGLANG, SERVERS, SERVING, VLLM
 from mlaquant.utils.faults import Fault
 
 FOLDER_BYTES, HUB_BYTES = 256 * 2**20, 8 * 2**20
@@ -173,6 +173,10 @@ class Values:
 
     def _kv_scales(self, architecture: Architecture) -> Iterator[Fault]:
         modules, is_mla, quirks = self._model.modules, architecture.family.is_mla, architecture.family.quirks
+        for name in () if quirks.vllm_takes_draft_kv_scales else filter(architecture.mtp_prefix, modules):
+            for part in sorted(modules[name].parts.keys() & _KV_SCALES):
+                effect, fix = "its class for the MTP layer stops at this", "remove these tensors, as quantize does"
+                yield Fault("kv-scale", modules[name].parts[part].name, effect, fix, (VLLM,))
         held = {split_layer(name)[0] for name in modules}
         for layer in sorted(x for x in held if x is not None and x < architecture.layers):
             for attention, part in product(architecture.attentions(layer), _KV_SCALES):

@@ -16,6 +16,7 @@ FAMILIES = {
         classes=("Glm4MoeForCausalLM",),
         has_draft_class=True,
         parsers=GLM_PARSERS,
+        quirks=Quirks(vllm_takes_draft_kv_scales=False),
     ),
     "glm4_moe_lite": replace(
         V3,
