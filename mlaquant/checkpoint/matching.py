@@ -13,7 +13,7 @@ from mlaquant.formats.encoding import Encoding
 from mlaquant.formats.fp8 import block_grid, scale_grid
 from mlaquant.formats.layouts import Packed
 from mlaquant.formats.quant_config import PLAIN, Declared
-from mlaquant.formats.quant_config_writer import SGLANG_DRAFT, SGLANG_GLOBAL_ENDINGS
+from mlaquant.formats.quant_config_writer import SGLANG_DRAFT, SGLANG_GLOBAL_ENDINGS, VLLM_MOVED_HEAD
 from mlaquant.formats.scheme import COMPRESSED_TENSORS, DEEPSEEK_FP8, MODELOPT
 from mlaquant.models import EXPERT_LINEARS, HEAD, Architecture, Role, layer_prefix
 from mlaquant.utils.engine_names import SGLANG, VLLM
@@ -185,6 +185,9 @@ def built_as(unit: Sequence[str], architecture: Architecture, engine: str, metho
     if engine == SGLANG and family.quirks.sglang_unnamed_shared and role is Role.SHARED:
         last, *others = (x.rpartition(".")[2] for x in (name, *members))  # it builds them without a prefix
         yield Built(last, tuple(others), experts, mapped)
+        return
+    if engine == VLLM and first == HEAD and family.quirks.vllm_moves and method == COMPRESSED_TENSORS:
+        yield Built(VLLM_MOVED_HEAD)
         return
     if engine == SGLANG and draft:
         renamed, *others = (SGLANG_DRAFT + x.removeprefix(draft) for x in (name, *members))

@@ -14,6 +14,8 @@ from mlaquant.models import EXPERT_LINEARS, HEAD, Architecture, Family, Role, la
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 # SGLang names the draft layer so, whatever its name on disk.
 SGLANG_DRAFT = "model.decoder."
+# vLLM's name for the head of Qwen3.5 with its tower.
+VLLM_MOVED_HEAD = f"language_model.{HEAD}"
 # Under modelopt, SGLang excludes these in every layer once any pattern ends in one of them.
 SGLANG_GLOBAL_ENDINGS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 # SGLang folds shared experts into the routed ones unless, in some numbered layer, only one of the two kinds is ignored.
@@ -156,6 +158,8 @@ def _compressed_tensors(a: Assignment) -> Config:
             targets = _targets(a, modules)
         else:  # engines quantize a head only if a target names it
             targets = ["Linear", *a.spelled([HEAD])] if HEAD in modules else ["Linear"]
+        if HEAD in modules and a.architecture.family.quirks.vllm_moves:  # it renames no entry that lacks a dot
+            targets.append(VLLM_MOVED_HEAD)
         if a.architecture.family.quirks.sglang_via_transformers:  # it asks for expert 0
             targets += a.spelled(x for x in modules if role(x) is not Role.EXPERT or _of_expert_0(x))
             targets = list(dict.fromkeys(targets))

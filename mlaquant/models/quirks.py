@@ -38,8 +38,10 @@ class Quirks:
     """vLLM loads the scales of its MLA cache. For other families with MLA, it drops them."""
     vllm_takes_draft_kv_scales: bool = True
     """vLLM loads or skips the scales of its MTP layer's cache, and does not stop at them."""
+    vllm_draft_reads_head: bool = False
+    """vLLM's MTP layer loads `lm_head.weight` into an unquantized head of its own."""
     vllm_moves: str | None = None
-    """A prefix that vLLM changes in the plain entries of an ignore list, but in no regular expression."""
+    """A prefix that vLLM changes in the plain entries of a list, but in no regular expression. The head moves too."""
     vllm_naming: Naming | None = None
     """The names of vLLM's modules, where they are not the disk's."""
     sglang_naming: Naming | None = None

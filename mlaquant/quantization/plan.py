@@ -22,7 +22,7 @@ from mlaquant.formats.mix import mix_rows
 from mlaquant.formats.quant_config_writer import Assignment, quantized_configs
 from mlaquant.formats.scheme import DEEPSEEK_FP8, Scheme
 from mlaquant.formats.tensors import TensorRef
-from mlaquant.models import Architecture, Role
+from mlaquant.models import HEAD, Architecture, Role
 from mlaquant.models.names import natural_order
 from mlaquant.quantization import sources
 from mlaquant.quantization.assignment import Matrices, assign_schemes, empty_modules
@@ -32,6 +32,7 @@ from mlaquant.quantization.ngram import table_steps
 from mlaquant.quantization.passthrough import Convert, Copy, only_packed, rounds
 from mlaquant.quantization.pruning import pruned_anyhow, pruning_warnings, removed_share
 from mlaquant.quantization.scales import scale_steps
+from mlaquant.quantization.selection import matching
 from mlaquant.quantization.stages import Stage, into_stages
 from mlaquant.quantization.steps import Encode, Quantize, Step, plain_steps
 from mlaquant.utils.engine_names import SERVERS, SERVING
@@ -139,7 +140,8 @@ def _make_plan(source: Checkpoint, recipe: Recipe, needs_load: bool) -> Plan:
         sources.require_format(source.location.name, recipe, four_bits.format, four_bits.group_size)
     if recipe.calibration:
         architecture.family.require_runnable()
-    if architecture.family.quirks.needs_modelopt:
+    takes_head = any(matching(x, {HEAD: Role.HEAD}, architecture.family.naming) for x in recipe.include)
+    if architecture.family.quirks.needs_modelopt or takes_head:  # SGLang takes an NVFP4 head in no other layout
         recipe = recipe.preferring_modelopt()
     tensors = {name: source.weights[name] for name in sorted(source.weights, key=natural_order)}
     matrices = {module_of(n): x for n, x in tensors.items() if n.endswith(".weight") and len(x.shape) == 2}

@@ -111,6 +111,10 @@ _CASES = [
         for y in ("nvfp4", "int4")
     ),
     *(Case(f"{x}-{y}", None, z, x, only="vllm") for x in KEYS for y, z in _HUMMING.items() if x not in _NO_HUMMING),
+    *(
+        Case(f"qwen3_5_moe-{x}-head", None, _INT4 | {"layer_format": {"lm_head": x}}, "qwen3_5_moe")
+        for x in ("int4", "int8")
+    ),
     *(Case(f"qwen4_moe-{x}-fp8-table", None, _OUTPUTS[x] | _FP8_TABLE, "qwen4_moe") for x in ("nvfp4", "int4")),
     *(
         Case(f"{family}-{y}", None, options, family, draft=True, only=engine)

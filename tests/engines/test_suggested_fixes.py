@@ -5,7 +5,7 @@ import re
 import pytest
 from compressed_tensors.utils.match import match_name
 
-from mlaquant import check, dequantize, quantize
+from mlaquant import check, dequantize, plan, quantize
 from tests.helpers.named import make_named
 from tests.helpers.number_formats import with_fp8_linears
 from tests.helpers.releases import to_fp8
@@ -127,3 +127,34 @@ def test_an_mtp_layer_gets_no_cache_scales(tmp_path, out, data, settings):
         tensors[f"{attention(2)}.k_scale"] = tensors[f"{attention(1)}.k_scale"].clone()
     verdicts = check(out).verdicts
     assert verdicts["sglang"].loads and verdicts["vllm"].loads is False and "MTP layer" in verdicts["vllm"].problems[0]
+
+
+@pytest.mark.parametrize("label, bits", [("int4", 4), ("int8", 8)])
+def test_qwens_head_is_a_target_under_the_name_that_vllm_gives_it(release, out, label, bits):
+    quantize(release("qwen3_5_moe"), out, format="int4", layer_format={"lm_head": label}, method="rtn")
+    groups = json_of(out / "config.json")["quantization_config"]["config_groups"].values()
+    for name in ("lm_head", "language_model.lm_head"):
+        assert [x["weights"]["num_bits"] for x in groups if name in x["targets"]] == [bits]
+    assert check(out).verdicts["vllm"].loads
+
+    with editing_json(out / "config.json") as config:
+        for group in config["quantization_config"]["config_groups"].values():
+            group["targets"] = [x for x in group["targets"] if x != "language_model.lm_head"]
+    verdicts = check(out).verdicts
+    assert verdicts["sglang"].loads and verdicts["vllm"].loads is False
+
+
+@pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
+def test_vllm_speculates_beside_a_packed_head_only_where_its_draft_skips_that(release, out, layout):
+    made = quantize(release("mimo_v2_flash", quantized=False), out, layout=layout, include=["lm_head"], method="rtn")
+    for verdict in (made.engines["vllm"], check(out).verdicts["vllm"]):
+        assert verdict.loads and ("--speculative-config" in verdict.command) == (layout != "modelopt")
+
+
+def test_an_nvfp4_head_gets_the_layout_in_which_sglang_repacks_it(toy, out):
+    job = {"include": ["lm_head"], "method": "rtn"}
+    assert plan(toy(), engine=["sglang"], **job).recipe["layout"] == "modelopt"
+    assert plan(toy(), engine=["sglang"], format="int4", **job).engines["sglang"].loads
+    made = quantize(toy(), out, layout="compressed-tensors", **job)
+    for verdicts in (made.engines, check(out).verdicts):
+        assert verdicts["vllm"].loads and "repacks lm_head" in verdicts["sglang"].problems[0]

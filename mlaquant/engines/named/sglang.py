@@ -9,8 +9,9 @@ from mlaquant.engines.engine import Engine
 from mlaquant.engines.launch import Launch, flag
 from mlaquant.engines.rules import balancing_faults, parallel_faults
 from mlaquant.engines.support import MARLIN
+from mlaquant.formats.nvfp4 import NVFP4
 from mlaquant.formats.scheme import MODELOPT, Scheme
-from mlaquant.models import Role, layer_prefix, split_layer
+from mlaquant.models import HEAD, Role, layer_prefix, split_layer
 from mlaquant.utils.engine_names import SGLANG
 from mlaquant.utils.errors import first_of
 from mlaquant.utils.faults import Fault, launch_with
@@ -68,6 +69,9 @@ def _format_faults(d: Deployment) -> Iterator[Fault]:
         yield Fault("moe-kernel", first, advice, "use another format", blocks=d.lacks_hopper)
     if d.routed and support.sglang_experts == MARLIN:
         yield from _moe_kernels(d)
+    if HEAD in d.quantized and d.scheme.format is NVFP4 and d.scheme.layout != MODELOPT:
+        problem = f"in this layout it stops as it repacks {HEAD} in NVFP4 (use --layout modelopt)"
+        yield Fault("moe-kernel", HEAD, problem, "use the modelopt layout, or give the head an integer format")
     yield from linear_faults(d, d.ranks)
     if not support.absorbs:
         yield from absorbing_faults(d)

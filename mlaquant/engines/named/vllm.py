@@ -9,6 +9,7 @@ from mlaquant.engines.engine import Engine
 from mlaquant.engines.launch import Launch, flag
 from mlaquant.engines.rules import balancing_faults, parallel_faults
 from mlaquant.formats.scheme import MODELOPT
+from mlaquant.models import HEAD
 from mlaquant.utils.engine_names import VLLM
 from mlaquant.utils.faults import Fault, launch_with
 
@@ -34,9 +35,8 @@ def _faults(d: Deployment) -> Iterator[Fault]:
     if d.kv_cache and d.architecture.family.is_mla and d.scheme.layout != MODELOPT:
         advice = "launch with {}: in this layout, MLA's cache would stay in 16 bits"
         yield launch_with("kv-cache", "kv_cache_scheme", advice, VLLM, "--kv-cache-dtype fp8")
-    if d.speculates and _misbuilds_draft(d):
-        problem = "it builds the MTP layer's experts in NVFP4 like the others, so this is served without speculation"
-        yield Fault("mtp-quantized", "moe_quant_algo", problem, "to speculate, give --quantize-mtp", blocks=False)
+    if d.speculates and (fault := _misbuilt_draft(d)):
+        yield fault
     if fixed := d.architecture.family.mtp_fixed:
         for module in (x for x in (*d.quantized, *d.in_fp8) if x.endswith(fixed) and d.architecture.mtp_prefix(x)):
             yield Fault("mtp-quantized", module, "it builds this in BF16, so speculation fails", "keep it in BF16")
@@ -65,8 +65,16 @@ def _moe_kernels(d: Deployment) -> Iterator[Fault]:
         yield Fault("moe-kernel", d.routed[0], problem, "give --ep, which leaves experts whole, or quantize to INT4")
 
 
-def _misbuilds_draft(d: Deployment) -> bool:
-    return d.architecture.family.quirks.experts_beside_fp8 and bool(d.routed) and not d.drafts
+def _misbuilt_draft(d: Deployment) -> Fault | None:
+    """Why its command does not speculate."""
+    quirks, so = d.architecture.family.quirks, "so this is served without speculation"
+    if quirks.experts_beside_fp8 and d.routed and not d.drafts:
+        problem = f"it builds the MTP layer's experts in NVFP4 like the others, {so}"
+        return Fault("mtp-quantized", "moe_quant_algo", problem, "to speculate, give --quantize-mtp", blocks=False)
+    if quirks.vllm_draft_reads_head and HEAD in d.quantized and d.scheme.layout == MODELOPT:
+        problem = f"its MTP layer stops at a packed head in this layout, {so}"
+        return Fault("mtp-quantized", HEAD, problem, "to speculate, give --layout compressed-tensors", blocks=False)
+    return None
 
 
 def _balances(d: Deployment) -> bool:
@@ -107,7 +115,7 @@ def _command(launch: Launch) -> str:
         words.append('$([ "$NODE" -eq 0 ] || echo --headless)')
     words.append(flag("--enable-auto-tool-choice --tool-call-parser", launch.tool_parser.vllm))
     words.append(flag("--reasoning-parser", launch.reasoning_parser.vllm))
-    if d.speculates and not _misbuilds_draft(d):
+    if d.speculates and not _misbuilt_draft(d):
         words.append(f"--speculative-config {_json(method='mtp', num_speculative_tokens=1)}")
     return launch.line("vllm serve", launch.model, *words)
 

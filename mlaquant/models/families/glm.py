@@ -16,7 +16,7 @@ FAMILIES = {
         classes=("Glm4MoeForCausalLM",),
         has_draft_class=True,
         parsers=GLM_PARSERS,
-        quirks=Quirks(vllm_takes_draft_kv_scales=False),
+        quirks=Quirks(vllm_takes_draft_kv_scales=False, vllm_draft_reads_head=True),
     ),
     "glm4_moe_lite": replace(
         V3,

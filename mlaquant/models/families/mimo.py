@@ -96,6 +96,11 @@ FAMILIES = {
         mtp_fixed=("self_attn.o_proj",),
         uncounted_mtp_layers=3,
         parsers=Parsers((Parser(("<function=",), "mimo", "mimo"),), (_REASONING,)),
-        quirks=Quirks(sglang_maps_gate_up=True, sglang_fuses_kv_scales=True, sglang_quantizes_draft=True),
+        quirks=Quirks(
+            sglang_maps_gate_up=True,
+            sglang_fuses_kv_scales=True,
+            sglang_quantizes_draft=True,
+            vllm_draft_reads_head=True,
+        ),
     ),
 }
