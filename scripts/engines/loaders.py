@@ -133,6 +133,7 @@ _CASES = [
         for family in families
         for y, options in _served(family).items()
     ),
+    *(Case(f"mistral4-tp2-served-{x}", None, _INT4 | {"tp": 2}, "mistral4", only=x) for x in _SERVED),
     Case("minimax_m2-int4-all-served-vllm", None, _OUTPUTS["int4-all"], "minimax_m2", only="vllm"),
 ]
 CASES = {case.name: case for case in _CASES}

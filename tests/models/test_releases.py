@@ -304,3 +304,11 @@ def test_a_derived_family_is_said_to_load_only_as_its_class_did(named):
     for format, in_sglang in (("nvfp4a16", True), ("int4", None)):  # it stops at compressed-tensors' names
         verdicts = plan(named("qwen3_next"), format=format, kv_cache="fp8", method="rtn").engines
         assert verdicts["vllm"].loads and verdicts["sglang"].loads is in_sglang
+
+
+def test_sglang_is_said_to_serve_mistral_4_on_one_gpu_only(named):
+    results = json_of(ROOT / "scripts/engines/results/loaders.json")
+    assert results["sglang"]["mistral4-tp2-served-sglang"] and not results["vllm"]["mistral4-tp2-served-vllm"]
+    for ranks, in_sglang in (({}, True), ({"tp": 2}, False), ({"ep": 2}, None)):
+        verdicts = plan(named("mistral4"), format="int4", method="rtn", **ranks).engines
+        assert verdicts["vllm"].loads and verdicts["sglang"].loads is in_sglang

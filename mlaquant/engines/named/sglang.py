@@ -47,6 +47,12 @@ def _faults(d: Deployment) -> Iterator[Fault]:
 def _via_transformers(d: Deployment) -> Iterator[Fault]:
     advice = "launch with {}: it has no class of its own for these tensor names"
     yield launch_with("family-class", "architectures", advice, SGLANG, "--model-impl transformers")
+    if d.tp > 1:
+        effect = "through transformers it divides the KV cache's heads, but not this family's attention, and stops"
+        yield Fault("tensor-parallel", "--tp", effect, "use vLLM, or one GPU")
+    elif d.ranks > 1:
+        effect = "through transformers it has not run replicas of attention in the tests"
+        yield Fault("expert-parallel", "--ep", effect, "use vLLM, or one GPU", blocks=False, unknown=True)
     if not d.routed:
         effect = "through transformers it loads no experts that are stacked, as unquantized ones usually are"
         yield Fault("family-class", "experts", effect, "quantize every layer's experts", blocks=False, unknown=True)
